@@ -1,0 +1,1 @@
+"""The back ends, and the descriptions of work that they take."""

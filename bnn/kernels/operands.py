@@ -1,0 +1,109 @@
+"""A Dot as every kernel sees it: a list of words to read, their weights, and border terms."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnn.kernels.layout import Layout
+from bnn.kernels.steps import Dot
+from bnn.packing import ceil_div, pack_bits, pad_axis
+from bnn.values import Pair
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Where a window's words lie, counted in words from the start of the source buffer.
+
+    The window at (y, x) of image n starts at n * image + y * down + x * across + start. It is
+    `rows` x `columns` taps of `depth` words each, `row_step` and `column_step` apart.
+    """
+
+    image: int
+    down: int
+    across: int
+    start: int
+    rows: int
+    columns: int
+    depth: int
+    row_step: int
+    column_step: int
+
+    @property
+    def words(self) -> int:
+        return self.rows * self.columns * self.depth
+
+
+def window_walk(dot: Dot, source: Layout) -> Walk:
+    image, row, pixel, _ = (stride // source.per_word for stride in source.strides)
+    window = dot.window
+    return Walk(
+        image=image,
+        down=row * window.stride[0],
+        across=pixel * window.stride[1],
+        start=source.origin // source.per_word
+        - window.padding[0] * row
+        - window.padding[1] * pixel,
+        rows=window.size[0],
+        columns=ceil_div(window.size[1], source.span),
+        depth=pixel,
+        row_step=row * window.dilation[0],
+        column_step=pixel * window.dilation[1] * source.span,
+    )
+
+
+def slot_weights(dot: Dot, source: Layout) -> np.ndarray:
+    """The weight of every slot that a window reads, as [out, words, elements of a word].
+
+    Spare slots, and the channels of other groups, weigh zero.
+    """
+    weights = dot.weights
+    outputs, height, width, depth = weights.shape
+    if dot.groups > 1:
+        grouped = weights.reshape(dot.groups, -1, height, width, depth)
+        weights = np.zeros((*grouped.shape[:4], dot.groups, depth), weights.dtype)
+        group = np.arange(dot.groups)
+        weights[group, :, :, :, group] = grouped
+        depth *= dot.groups
+    weights = pad_axis(weights.reshape(outputs, height, width, depth), 2, source.span)
+    taps = pad_axis(weights.reshape(outputs, -1, source.span * depth), 2, source.slots)
+    return taps.reshape(outputs, -1, source.per_word)
+
+
+def pack_weights(weights: np.ndarray, source: Layout) -> np.ndarray:
+    """Slot weights as uint32 [out, words], in the type that multiplies the source's element."""
+    if source.element == "bit":
+        return pack_bits(weights.reshape(len(weights), -1))
+    dtype = "int8" if source.element == "uint8" else source.element
+    return np.ascontiguousarray(weights, dtype).view(np.uint32)[..., 0]
+
+
+@dataclass(frozen=True)
+class Borders:
+    """Windows whose taps meet the padding alike form a class; a 3x3 convolution has nine.
+
+    With each stored element read as a plain number (a bit as 0 or 1), the window at (y, x) sums to
+
+        unit * dot(stored, weights) + bias[rows[y], columns[x]]
+
+    where unit is 2 for bits and 1 otherwise. This holds for any padding value.
+    """
+
+    rows: np.ndarray
+    columns: np.ndarray
+    bias: np.ndarray  # [row classes, column classes, out]: int64, or float64 for float weights
+
+
+def borders(dot: Dot, source: Layout) -> Borders:
+    positions: Pair = dot.window.positions(source.shape)
+    classes, padded = [], []
+    for axis in (0, 1):
+        starts = np.arange(positions[axis]) * dot.window.stride[axis] - dot.window.padding[axis]
+        taps = starts[:, None] + np.arange(dot.window.size[axis]) * dot.window.dilation[axis]
+        outside = ((taps < 0) | (taps >= source.shape[axis])) & (dot.pad_value != source.zero)
+        patterns, members = np.unique(outside, axis=0, return_inverse=True)
+        classes.append(members.reshape(-1).astype(np.int32))
+        padded.append(patterns)
+    tap_sums = dot.weights.sum(axis=3, dtype=np.int64 if dot.weights.dtype == np.int8 else float)
+    inside = np.einsum("ry,cx,oyx->rco", ~padded[0], ~padded[1], tap_sums, dtype=tap_sums.dtype)
+    outside_sums = tap_sums.sum(axis=(1, 2)) - inside
+    return Borders(classes[0], classes[1], source.zero * inside + dot.pad_value * outside_sums)

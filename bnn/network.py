@@ -1,0 +1,129 @@
+"""A network says what is computed: an input, and checked layers in topological order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from bnn.errors import LayerError, ModelError
+from bnn.layers import Layer
+from bnn.values import Shape, Value
+
+INPUT = "input"  # the name by which a layer reads the network's input
+MAX_LAYERS = 4096
+
+
+@dataclass(frozen=True)
+class PixelScale:
+    """How pictures reach a float input: pixels 0..255 become low..high, then (x - mean) / std."""
+
+    low: float = 0.0
+    high: float = 255.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+@dataclass(frozen=True)
+class Input:
+    """One image as `predict` takes it.
+
+    `shape` is as the caller's array has it: three sizes in the order of `layout`, two for a
+    single channel, or one for a flat row (where `layout` says how a picture is flattened).
+    """
+
+    shape: tuple[int, ...]
+    dtype: Literal["uint8", "float32"] = "uint8"
+    layout: Literal["NHWC", "NCHW"] = "NHWC"
+    pixels: PixelScale | None = None
+
+    @property
+    def image_shape(self) -> Shape:
+        """Height, width and channels, as the first layer sees them."""
+        match self.shape:
+            case (channels, height, width) if self.layout == "NCHW":
+                return height, width, channels
+            case (height, width, channels):
+                return height, width, channels
+            case (height, width):
+                return height, width, 1
+            case (length,):
+                return 1, 1, length
+        raise ModelError(f"the input's shape {list(self.shape)} must have one to three sizes")
+
+    @property
+    def planar(self) -> bool:
+        """Whether channels lie apart in memory, each as a picture of its own."""
+        height, width, channels = self.image_shape
+        return self.layout == "NCHW" and channels > 1 and height * width > 1
+
+    @property
+    def value(self) -> Value:
+        if self.dtype == "uint8":
+            return Value(self.image_shape, "integer", 0, 255)
+        return Value(self.image_shape, "float")
+
+    def to_nhwc(self, images: np.ndarray) -> np.ndarray:
+        if self.planar:
+            return images.transpose(0, 2, 3, 1)
+        return images.reshape(len(images), *self.image_shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Making one checks it, names its layers L1, L2 and so on, and spells out their inputs.
+
+    The scores are the last layer's output, flattened.
+    """
+
+    input: Input
+    layers: Sequence[Layer]
+    classes: Sequence[str] = ()
+    values: dict[str, Value] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.layers) <= MAX_LAYERS:
+            raise ModelError(f"a network has 1 to {MAX_LAYERS} layers, not {len(self.layers)}")
+        values = {INPUT: self.input.value}
+        layers: list[Layer] = []
+        for index, given in enumerate(self.layers):
+            name = given.name or f"L{index + 1}"
+            inputs = tuple(given.inputs) or (layers[-1].name if layers else INPUT,)
+            unchanged = (name, inputs) == (given.name, given.inputs)
+            layers.append(given if unchanged else replace(given, name=name, inputs=inputs))
+            try:
+                values[name] = _checked_output(layers[-1], values)
+            except ModelError as error:
+                raise LayerError(f"layer {name} ({given.type}): {error}", index) from None
+        read = {source for layer in layers for source in layer.inputs}
+        for index, layer in enumerate(layers[:-1]):
+            if layer.name not in read:
+                raise LayerError(f"no layer reads {layer.name}; remove it or use it", index)
+        object.__setattr__(self, "layers", tuple(layers))
+        object.__setattr__(self, "classes", tuple(self.classes))
+        object.__setattr__(self, "values", values)
+        if self.classes and len(self.classes) != self.score_count:
+            raise ModelError(f"{len(self.classes)} class names for {self.score_count} scores")
+
+    @property
+    def score_count(self) -> int:
+        return self.values[self.layers[-1].name].size
+
+    def operations(self, layer: Layer) -> int:
+        """The layer's arithmetic operations for one image."""
+        return layer.operations(self.values[layer.inputs[0]], self.values[layer.name])
+
+    def taking_bytes(self) -> "Network":
+        """The same network for uint8 input, whose first sums are then exact integers."""
+        return replace(self, input=replace(self.input, dtype="uint8"))
+
+
+def _checked_output(layer: Layer, values: dict[str, Value]) -> Value:
+    if layer.name in values:
+        raise ModelError("its name is taken; give each layer its own")
+    for source in layer.inputs:
+        if source not in values:
+            raise ModelError(f"input {source!r} is not the name of an earlier layer")
+    if len(layer.inputs) > 1 and not layer.joins:
+        raise ModelError(f"takes one input, not {len(layer.inputs)}")
+    return layer.output([values[source] for source in layer.inputs])

@@ -1,0 +1,227 @@
+"""The planner: fused groups become steps, with a copy or a repack wherever one is needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bnn import layers
+from bnn.kernels import steps
+from bnn.kernels.layout import Element, Layout
+from bnn.kernels.steps import Buffer, Step, Tensor
+from bnn.network import INPUT, Network
+from bnn.plan import bitplanes, lowering, storage
+from bnn.plan.fusion import POINTWISE, Group, fuse_layers, readers
+from bnn.profiles import CPU, Placement
+from bnn.values import Value
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`results` holds, by layer name, every output that some buffer keeps."""
+
+    steps: tuple[Step, ...]
+    input: Buffer
+    scores: Buffer
+    results: dict[str, Tensor]
+
+
+def make_plan(
+    network: Network, placements: Sequence[Placement], home: str = CPU, precision: str = "fp32"
+) -> Plan:
+    """Plan for images that arrive on the device `home`, where the scores must end up too."""
+    return _Planner(network, home, precision).plan(placements)
+
+
+def _new_tensor(device: str, layout: Layout) -> Tensor:
+    return Tensor(Buffer(device, layout), layout)
+
+
+class _Planner:
+    def __init__(self, network: Network, home: str, precision: str) -> None:
+        self.network = network
+        self.home = home
+        self.precision = precision
+        self.read_by = readers(network)
+        self.steps: list[Step] = []
+        given = Layout.dense(network.input.image_shape, network.input.dtype)
+        self.results = {INPUT: _new_tensor(home, replace(given, planar=network.input.planar))}
+        self.copies: dict[tuple[Buffer, str], Buffer] = {}
+        self.repacks: dict[tuple[Tensor, Layout], Tensor] = {}
+
+    def plan(self, placements: Sequence[Placement]) -> Plan:
+        for group in fuse_layers(self.network, placements):
+            if isinstance(group.members[0], layers.Concat):
+                self._add_concat(group)
+            else:
+                self._add_group(group)
+        last = self.results[self.network.layers[-1].name]
+        scores = self._repacked(last, Layout.dense(last.layout.shape, "float32"), placements[-1])
+        scores = self._moved(scores, self.home)
+        return Plan(tuple(self.steps), self.results[INPUT].buffer, scores.buffer, self.results)
+
+    def _floats(self, placement: Placement) -> Element:
+        return "float16" if self.precision == "fp16" and placement.on_gpu else "float32"
+
+    def _moved(self, tensor: Tensor, device: str) -> Tensor:
+        """The tensor on `device`. Between two GPUs it travels by way of the host."""
+        if tensor.buffer.device == device:
+            return tensor
+        if CPU not in (tensor.buffer.device, device):
+            return self._moved(self._moved(tensor, CPU), device)
+        buffer = tensor.buffer
+        if (buffer, device) not in self.copies:
+            copy = _new_tensor(device, buffer.layout)
+            gpu = Placement(buffer.device if device == CPU else device)
+            self.steps.append(Step(steps.Copy(), gpu, Tensor(buffer, buffer.layout), value=copy))
+            self.copies[buffer, device] = copy.buffer
+            self.copies[copy.buffer, buffer.device] = buffer
+        return Tensor(self.copies[buffer, device], tensor.layout)
+
+    def _repacked(self, tensor: Tensor, layout: Layout, placement: Placement) -> Tensor:
+        if tensor.layout == layout:
+            return tensor
+        if (tensor, layout) not in self.repacks:
+            target = self.repacks[tensor, layout] = _new_tensor(placement.device, layout)
+            self.steps.append(_writing(Step(steps.Map(), placement, tensor), target))
+        return self.repacks[tensor, layout]
+
+    def _fetched(self, name: str, placement: Placement, any_layout: bool = False) -> Tensor:
+        """A layer's result on the placement's device, in a layout that all its kernels read."""
+        tensor = self.results[name]
+        layout = tensor.layout
+        if layout.element == "float16" and not placement.on_gpu:
+            wider = Layout.dense(layout.shape, "float32")
+            tensor = self._repacked(tensor, wider, Placement(tensor.buffer.device))
+        tensor = self._moved(tensor, placement.device)
+        if layout.planar and not any_layout:
+            return self._repacked(tensor, replace(layout, planar=False), placement)
+        return tensor
+
+    def _result(self, name: str, placement: Placement) -> Tensor:
+        value = self.network.values[name]
+        layout = storage.stored_layout(value, self._floats(placement))
+        if not self.read_by[name] and value.kind != "bits":
+            layout = Layout.dense(value.shape, "float32")
+        layout = storage.with_halo_for(layout, self.read_by[name])
+        self.results[name] = _new_tensor(placement.device, layout)
+        return self.results[name]
+
+    def _add_concat(self, group: Group) -> None:
+        (layer,) = group.members
+        value = self.network.values[layer.name]
+        # Slices of bits would share words, so they are joined as bytes.
+        joined = replace(value, kind="integer") if value.kind == "bits" else value
+        layout = storage.stored_layout(joined, self._floats(group.placement))
+        sources = [self._fetched(name, group.placement) for name in layer.inputs]
+        whole = self.results[layer.name] = _new_tensor(group.placement.device, layout)
+        first = 0
+        for source in sources:
+            part = Tensor(
+                whole.buffer, replace(layout, shape=source.layout.shape, first_slot=first)
+            )
+            self.steps.append(
+                Step(steps.Map(), group.placement, source, part, layers=(layer.name,))
+            )
+            first += source.layout.shape[2]
+
+    def _add_group(self, group: Group) -> None:
+        head, placement = group.members[0], group.placement
+        source = self.network.values[head.inputs[0]]
+        operation = lowering.operation(head, source)
+        step = Step(
+            operation,
+            placement,
+            self._fetched(head.inputs[0], placement, isinstance(operation, steps.Dot | steps.Map)),
+            layers=tuple(layer.name for layer in group.members),
+        )
+        if isinstance(head, layers.Weighted) and bitplanes.needs_planes(head, source):
+            step, source = self._all_but_last_plane(step, source), Value(source.shape, "bits")
+        for before, layer in zip([None, *group.members], group.members, strict=False):
+            step = self._with_layer(step, layer, before)
+        if isinstance(step.operation, steps.Dot):
+            step = self._with_operand(step, source)
+        self._add_with_results(step, group)
+
+    def _with_operand(self, step: Step, source: Value) -> Step:
+        assert isinstance(step.operation, steps.Dot)
+        floats = self._floats(step.placement)
+        layout = storage.operand_layout(step.operation, source, step.source.layout, floats)
+        return replace(step, source=self._repacked(step.source, layout, step.placement))
+
+    def _with_layer(self, step: Step, layer: layers.Layer, before: layers.Layer | None) -> Step:
+        """The step, extended to compute one more layer of its group."""
+        source = self.network.values[layer.inputs[0]]
+        if isinstance(layer, layers.Add):
+            other = layer.inputs[0 if before and layer.inputs[1] == before.name else 1]
+            step = replace(step, addend=self._fetched(other, step.placement))
+        if isinstance(layer, POINTWISE):
+            return replace(step, stages=(*step.stages, lowering.stage(layer, source.channels)))
+        if isinstance(layer, layers.Step):
+            as_float = bool(step.stages)
+            threshold = lowering.threshold(layer.thresholds, layer.below, source, as_float)
+            return replace(step, threshold=threshold)
+        if isinstance(layer, layers.MaxPool) and isinstance(step.operation, steps.Dot):
+            dot = replace(step.operation, pool=layer.size)
+            if isinstance(before, layers.Step):
+                weights, thresholds, below = lowering.pool_before_step(dot.weights, before)
+                sums = self.network.values[before.inputs[0]]
+                threshold = lowering.threshold(thresholds, below, sums, as_float=False)
+                return replace(step, operation=replace(dot, weights=weights), threshold=threshold)
+            return replace(step, operation=dot)
+        return step
+
+    def _add_with_results(self, step: Step, group: Group) -> None:
+        *members, last = group.members
+        if members and isinstance(last, layers.Flatten):
+            written = self._result(members[-1].name, group.placement)
+            flat = Layout.dense((1, 1, self.network.values[last.name].size), written.layout.element)
+            self.results[last.name] = Tensor(
+                written.buffer, replace(flat, offset=written.layout.offset)
+            )
+        else:
+            written = self._result(last.name, group.placement)
+        step = _writing(step, written)
+        for layer in members:
+            if len(self.read_by[layer.name]) > 1:
+                step = _writing(step, self._result(layer.name, group.placement))
+        self.steps.append(step)
+
+    def _all_but_last_plane(self, step: Step, source: Value) -> Step:
+        """Add the steps for a multi-bit Dot's terms, and return the last, which completes the sum."""
+        dot = step.operation
+        assert isinstance(dot, steps.Dot)
+        device = step.placement.device
+        terms, constant = bitplanes.split(dot.weights, source, dot.pad_value)
+        planes = {term.plane: step.source for term in terms}
+        if source.kind != "bits":
+            layout = replace(Layout.dense(source.shape, "bit"), halo=dot.window.padding)
+            for index in planes:
+                planes[index] = _new_tensor(device, layout)
+                stages = (steps.Plane(index, source.low),)
+                self.steps.append(
+                    replace(step, operation=steps.Map(), stages=stages, bits=planes[index])
+                )
+        sums = Layout.dense(self.network.values[step.layers[0]].shape, "float32")
+        partial = None
+        for term in terms:
+            scale = np.full(len(constant), term.factor, np.float32)
+            shift = (0 * constant if partial else constant).astype(np.float32)
+            term_step = replace(
+                step,
+                operation=replace(dot, weights=term.weights, pad_value=term.pad_value),
+                source=planes[term.plane],
+                stages=(steps.Affine(scale, shift), *([steps.Residual()] if partial else [])),
+                addend=partial,
+            )
+            term_step = self._with_operand(term_step, Value(source.shape, "bits"))
+            if term is not terms[-1]:
+                partial = _new_tensor(device, sums)
+                self.steps.append(replace(term_step, value=partial))
+        return term_step
+
+
+def _writing(step: Step, target: Tensor) -> Step:
+    if target.layout.element == "bit":
+        return replace(step, bits=target)
+    return replace(step, value=target)

@@ -1,0 +1,55 @@
+"""The layout that a value is stored in, and the layout that a convolution wants to read."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bnn import layers
+from bnn.kernels.layout import Element, Layout
+from bnn.kernels.steps import Dot
+from bnn.packing import round_up
+from bnn.values import NO_MARGINS, Value
+
+
+def stored_layout(value: Value, floats: Element) -> Layout:
+    """The narrowest dense layout that provably holds the value."""
+    if value.kind == "bits":
+        return Layout.dense(value.shape, "bit")
+    if value.kind == "float":
+        return Layout.dense(value.shape, floats)
+    if value.high - value.low <= 255:
+        return Layout.dense(value.shape, "uint8", offset=value.low)
+    return Layout.dense(value.shape, "int16" if value.magnitude < 1 << 15 else "int32")
+
+
+def with_halo_for(layout: Layout, readers: Sequence[layers.Layer]) -> Layout:
+    """Give bits the halo that the convolutions which read them need, so that none repacks."""
+    if layout.element != "bit":
+        return layout
+    paddings = [layer.padding for layer in readers if isinstance(layer, layers.Conv)]
+    top, left, bottom, right = (
+        map(max, zip(NO_MARGINS, *paddings, strict=True)) if paddings else NO_MARGINS
+    )
+    return replace(layout, halo=(top, left, bottom, right))
+
+
+def operand_layout(dot: Dot, value: Value, held: Layout, floats: Element) -> Layout:
+    """The layout for a Dot's source: `held` itself if that will do."""
+    if value.kind == "float" or dot.weights.dtype == np.float32:
+        wanted = Layout.dense(value.shape, floats)
+    elif value.kind == "bits" and (np.abs(dot.weights) == 1).all():
+        wanted = Layout.dense(value.shape, "bit")
+    elif value.high - value.low <= 255:
+        wanted = Layout.dense(value.shape, "uint8", offset=value.low)
+    else:
+        wanted = Layout.dense(value.shape, "int32")
+    window = dot.window
+    span = 1
+    if wanted.element == "uint8" and window.size[1] > 1 and window.dilation[1] == 1:
+        span = max(1, wanted.per_word // value.channels)
+    wanted = replace(wanted, slots=round_up(wanted.slots, wanted.per_word), span=span)
+    covered = all(have >= need for have, need in zip(held.halo, window.padding, strict=True))
+    if covered and replace(held, halo=NO_MARGINS) == wanted:
+        return held
+    return replace(wanted, halo=window.padding)

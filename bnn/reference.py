@@ -1,0 +1,114 @@
+"""Every layer in plain NumPy, unpacked and obvious. It shares nothing with the kernels.
+
+Values are NHWC arrays: int64 for bits and integers, float32 for floats.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bnn import layers
+from bnn.network import INPUT, Network
+from bnn.values import Window
+
+_CHUNK_ELEMENTS = 1 << 22
+
+
+def scores(network: Network, images: np.ndarray) -> np.ndarray:
+    """What `predict` must return for these images."""
+    result = np.empty((len(images), network.score_count), np.float32)
+    chunk = chunk_size(network)
+    for start in range(0, len(images), chunk):
+        last = activations(network, images[start : start + chunk])[network.layers[-1].name]
+        result[start : start + chunk] = last.reshape(len(last), -1)
+    return result
+
+
+def chunk_size(network: Network) -> int:
+    """How many images to evaluate at once, so that memory stays small."""
+    return max(1, _CHUNK_ELEMENTS // max(value.size for value in network.values.values()))
+
+
+def activations(network: Network, images: np.ndarray) -> dict[str, np.ndarray]:
+    """The input and every layer's output, by name."""
+    dtype = np.int64 if network.input.dtype == "uint8" else np.float32
+    found = {INPUT: network.input.to_nhwc(images).astype(dtype)}
+    for layer in network.layers:
+        found[layer.name] = evaluate(layer, [found[name] for name in layer.inputs])
+    return found
+
+
+def evaluate(layer: layers.Layer, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    """One layer's output."""
+    x = inputs[0]
+    match layer:
+        case layers.Conv():
+            return _as_sums(_convolve(x, layer), x, layer)
+        case layers.Gemm():
+            return _as_sums(x.astype(np.float64) @ layer.weights.T.astype(np.float64), x, layer)
+        case layers.MaxPool():
+            lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+            return np.max(list(_taps(x, layer.window, lowest)), axis=0)
+        case layers.AvgPool():
+            total = sum(_taps(x.astype(np.float64), layer.window, 0))
+            count = sum(_taps(np.ones(x[:1].shape), layer.window, int(layer.count_padding)))
+            return np.asarray(total / count, np.float32)
+        case layers.GlobalAvgPool():
+            return x.mean(axis=(1, 2), keepdims=True, dtype=np.float64).astype(np.float32)
+        case layers.Step():
+            return np.where(_passes(x, layer.thresholds, layer.below), 1, -1)
+        case layers.Quantize():
+            x, columns = x.astype(np.float32), layer.thresholds.astype(np.float32).T
+            return layer.low + sum(_passes(x, column, layer.below) for column in columns)
+        case layers.Flatten():
+            return x.reshape(len(x), 1, 1, -1)
+        case layers.Scale():
+            return x.astype(np.float32) * layer.scale + layer.shift
+        case layers.Relu():
+            return np.maximum(x.astype(np.float32), 0)
+        case layers.Prelu():
+            x = x.astype(np.float32)
+            return np.where(x > 0, x, x * layer.slope)
+        case layers.Add():
+            return x.astype(np.float32) + inputs[1].astype(np.float32)
+        case layers.Concat():
+            joined = np.concatenate(inputs, axis=-1)
+            return joined.astype(np.float32) if joined.dtype.kind == "f" else joined
+        case layers.Softmax():
+            shifted = x.astype(np.float64) - x.max(axis=-1, keepdims=True)
+            logs = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+            return (logs if layer.log else np.exp(logs)).astype(np.float32)
+    raise NotImplementedError(layer.type)
+
+
+def _taps(x: np.ndarray, window: Window, fill: float) -> Iterator[np.ndarray]:
+    """For each tap in row order, what it sees from every window position."""
+    top, left, bottom, right = window.padding
+    padded = np.pad(x, [(0, 0), (top, bottom), (left, right), (0, 0)], constant_values=fill)
+    reach = [(size - 1) * gap + 1 for size, gap in zip(window.size, window.dilation, strict=True)]
+    views = np.lib.stride_tricks.sliding_window_view(padded, reach, axis=(1, 2))
+    views = views[:, :: window.stride[0], :: window.stride[1]]
+    for row, column in np.ndindex(*window.size):
+        yield views[..., row * window.dilation[0], column * window.dilation[1]]
+
+
+def _convolve(x: np.ndarray, layer: layers.Conv) -> np.ndarray:
+    # float64 holds every sum that a checked network allows exactly, and multiplies fast.
+    taps = _taps(x.astype(np.float64), layer.window, layer.pad_value)
+    seen = np.stack(list(taps), axis=3)
+    groups = zip(
+        np.split(seen, layer.groups, axis=-1),
+        np.split(layer.weights.astype(np.float64), layer.groups),
+        strict=True,
+    )
+    sums = [part.reshape(-1, w[0].size) @ w.reshape(len(w), -1).T for part, w in groups]
+    return np.concatenate(sums, axis=-1).reshape(*seen.shape[:3], -1)
+
+
+def _as_sums(sums: np.ndarray, x: np.ndarray, layer: layers.Weighted) -> np.ndarray:
+    is_float = x.dtype.kind == "f" or layer.weights.dtype.kind == "f"
+    return sums.astype(np.float32 if is_float else np.int64)
+
+
+def _passes(x: np.ndarray, thresholds: np.ndarray, below: np.ndarray) -> np.ndarray:
+    return np.where(below, x <= thresholds, x >= thresholds)
