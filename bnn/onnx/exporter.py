@@ -1,0 +1,180 @@
+"""A network as standard ONNX, which takes what `predict` takes and returns the same scores.
+
+Inside the graph every value is float32: NCHW, or [N, C] from a flatten onwards.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from bnn import layers
+from bnn.network import INPUT, Network
+from bnn.onnx.metadata import write_metadata
+
+_OPSET = 13
+_IR_VERSION = 7
+_SCORES = "scores"
+
+
+def export_model(network: Network) -> onnx.ModelProto:
+    """The network as an ONNX model with a dynamic batch size."""
+    writer = _Writer(network)
+    for layer in network.layers:
+        writer.add(layer)
+    dtype = TensorProto.UINT8 if network.input.dtype == "uint8" else TensorProto.FLOAT
+    graph = helper.make_graph(
+        writer.finish(),
+        "bnn",
+        [helper.make_tensor_value_info(INPUT, dtype, ["N", *network.input.shape])],
+        [helper.make_tensor_value_info(_SCORES, TensorProto.FLOAT, ["N", network.score_count])],
+        writer.constants,
+    )
+    model = helper.make_model(
+        graph,
+        producer_name="bnn",
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+    )
+    write_metadata(model, network)
+    return model
+
+
+class _Writer:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self.flat: set[str] = set()  # the layers whose tensors are [N, C]
+        self.scope = INPUT
+        self.tensors = {INPUT: self._input()}
+
+    def add(self, layer: layers.Layer) -> None:
+        self.scope = layer.name
+        spatial = isinstance(layer, layers.Conv | layers.Pooling | layers.GlobalAvgPool)
+        if isinstance(layer, layers.Flatten):
+            result = self._row(layer.inputs[0])
+            self.flat.add(layer.name)
+        else:
+            if isinstance(layer, layers.Gemm) or (not spatial and self.flat >= {*layer.inputs}):
+                self.flat.add(layer.name)
+            fetch = self._row if layer.name in self.flat else self._picture
+            result = self._compute(layer, *map(fetch, layer.inputs))
+        self.tensors[layer.name] = result
+
+    def finish(self) -> list[onnx.NodeProto]:
+        if self._row(self.network.layers[-1].name) == INPUT:
+            self._node("Identity", INPUT)
+        self.nodes[-1].output[0] = _SCORES
+        return self.nodes
+
+    def _node(self, operator: str, *inputs: str | np.ndarray | np.generic, **options: Any) -> str:
+        # The running number keeps names apart, whatever the layers are called.
+        name = f"{self.scope}/{operator}_{len(self.nodes)}"
+        names = [x if isinstance(x, str) else f"{name}/{i}" for i, x in enumerate(inputs)]
+        for given, constant in zip(inputs, names, strict=True):
+            if not isinstance(given, str):
+                self.constants.append(numpy_helper.from_array(np.asarray(given), constant))
+        self.nodes.append(helper.make_node(operator, names, [name], name, **options))
+        return name
+
+    def _floats(self, x: str | np.ndarray) -> str:
+        return self._node("Cast", x, to=TensorProto.FLOAT)
+
+    def _reshape(self, x: str, *sizes: int) -> str:
+        return self._node("Reshape", x, np.array([-1, *sizes], np.int64))
+
+    def _input(self) -> str:
+        given = self.network.input
+        x = self._floats(INPUT) if given.dtype == "uint8" else INPUT
+        height, width, channels = given.image_shape
+        if given.shape == (channels,):
+            self.flat.add(INPUT)
+            return x
+        planar = given.planar or channels == 1
+        sizes = (channels, height, width) if planar else (height, width, channels)
+        if given.shape != sizes:
+            x = self._reshape(x, *sizes)
+        return x if planar else self._node("Transpose", x, perm=[0, 3, 1, 2])
+
+    def _row(self, name: str) -> str:
+        x = self.tensors[name]
+        if name in self.flat:
+            return x
+        return self._node("Flatten", self._node("Transpose", x, perm=[0, 2, 3, 1]))
+
+    def _picture(self, name: str) -> str:
+        x = self.tensors[name]
+        return self._reshape(x, self.network.values[name].size, 1, 1) if name in self.flat else x
+
+    def _channelwise(self, values: np.ndarray) -> np.ndarray:
+        values = values.astype(np.float32)
+        return values if self.scope in self.flat else values.reshape(-1, 1, 1)
+
+    def _weights(self, weights: np.ndarray) -> str | np.ndarray:
+        return self._floats(weights) if weights.dtype == np.int8 else weights
+
+    def _compute(self, layer: layers.Layer, x: str, *others: str) -> str:
+        match layer:
+            case layers.Conv():
+                return self._conv(layer, x)
+            case layers.Gemm():
+                return self._node("Gemm", x, self._weights(layer.weights), transB=1)
+            case layers.MaxPool():
+                return self._pool("MaxPool", layer, x)
+            case layers.AvgPool():
+                return self._pool("AveragePool", layer, x, count_include_pad=layer.count_padding)
+            case layers.GlobalAvgPool():
+                return self._node("GlobalAveragePool", x)
+            case layers.Step():
+                (passes,) = self._passes(layer, x)
+                return self._node("Where", passes, np.float32(1), np.float32(-1))
+            case layers.Quantize():
+                level: str | np.float32 = np.float32(layer.low)
+                for passes in self._passes(layer, x):
+                    level = self._node("Add", level, self._floats(passes))
+                return str(level)
+            case layers.Scale():
+                scaled = self._node("Mul", x, self._channelwise(layer.scale))
+                return self._node("Add", scaled, self._channelwise(layer.shift))
+            case layers.Relu():
+                return self._node("Relu", x)
+            case layers.Prelu():
+                return self._node("PRelu", x, self._channelwise(layer.slope))
+            case layers.Add():
+                return self._node("Add", x, *others)
+            case layers.Concat():
+                return self._node("Concat", x, *others, axis=1)
+            case layers.Softmax():
+                return self._node("LogSoftmax" if layer.log else "Softmax", x, axis=1)
+        raise NotImplementedError(layer.type)
+
+    def _conv(self, layer: layers.Conv, x: str) -> str:
+        top, left, bottom, right = padding = layer.padding
+        if layer.pad_value and any(padding):
+            margins = np.array([0, 0, top, left, 0, 0, bottom, right], np.int64)
+            x, padding = self._node("Pad", x, margins, np.float32(layer.pad_value)), (0, 0, 0, 0)
+        return self._node(
+            "Conv",
+            x,
+            self._weights(layer.weights.transpose(0, 3, 1, 2)),
+            kernel_shape=layer.window.size,
+            strides=layer.stride,
+            pads=padding,
+            dilations=layer.dilation,
+            group=layer.groups,
+        )
+
+    def _pool(self, operator: str, layer: layers.Pooling, x: str, **options: int) -> str:
+        window = layer.window
+        geometry = {"kernel_shape": window.size, "strides": window.stride, "pads": window.padding}
+        return self._node(operator, x, **geometry, **options)
+
+    def _passes(self, layer: layers.Thresholded, x: str) -> list[str]:
+        """One comparison for each of a channel's thresholds. x <= t is written as -x >= -t."""
+        sign = np.where(layer.below, -1, 1)
+        if layer.below.any():
+            x = self._node("Mul", x, self._channelwise(sign))
+        columns = layer.thresholds.reshape(len(sign), -1).T * sign
+        return [self._node("GreaterOrEqual", x, self._channelwise(column)) for column in columns]

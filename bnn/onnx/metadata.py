@@ -1,0 +1,35 @@
+"""What ONNX has no place for, kept in a model's free-form properties across export and import."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx
+import pydantic
+
+from bnn.errors import ModelError
+from bnn.network import Network, PixelScale
+
+_KEY = "bnn"
+
+
+@dataclass(frozen=True)
+class Metadata:
+    layout: Literal["NHWC", "NCHW"] | None = None
+    pixels: PixelScale | None = None
+    classes: tuple[str, ...] = ()
+
+
+_JSON = pydantic.TypeAdapter(Metadata)
+
+
+def write_metadata(model: onnx.ModelProto, network: Network) -> None:
+    metadata = Metadata(network.input.layout, network.input.pixels, tuple(network.classes))
+    onnx.helper.set_model_props(model, {_KEY: _JSON.dump_json(metadata).decode()})
+
+
+def read_metadata(model: onnx.ModelProto) -> Metadata:
+    properties = {entry.key: entry.value for entry in model.metadata_props}
+    try:
+        return _JSON.validate_json(properties.get(_KEY, "{}"))
+    except pydantic.ValidationError:
+        raise ModelError(f"its metadata entry {_KEY!r} is damaged; export it again") from None
