@@ -1,0 +1,257 @@
+"""Configs: a model, and the place where each of its layers runs."""
+
+import operator
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from bnn.errors import BnnError, ConfigError
+from bnn.files import PathLike, shipped_dir, whole_file
+from bnn.layers import LAYER_TYPES, Layer
+from bnn.model_files import DESCRIPTION, WEIGHTS, load_model
+from bnn.network import Network
+from bnn.profiles import (
+    CPU,
+    KERNELS,
+    PRECISIONS,
+    Placement,
+    device_label,
+    parse_device,
+    parse_profile,
+)
+from bnn.yaml_files import Document, Schema, brief, choose, inline, one_of, parsed_by, suggest
+
+MAX_BATCH = 1 << 24
+MAX_THREADS = 1024
+DATA_NAMES = ("fashion-mnist", "fashion-mnist-sample", "cifar10", "random")
+SHIPPED_PREFIX = "shipped:"  # `model: shipped:fashion` holds wherever the package is installed
+
+
+@dataclass(frozen=True)
+class Config:
+    """`data` is a data set's name or a path; `data_origin` is the file and line that gave it."""
+
+    network: Network
+    placements: tuple[Placement, ...]
+    data: str | None = None
+    batch: int | None = None
+    threads: int | None = None
+    precision: str = "fp32"
+    model_dir: Path | None = None
+    data_origin: str = field(default="", compare=False)
+
+    @staticmethod
+    def on_cpu(network: Network, model_dir: Path | None = None) -> "Config":
+        """The config of a model that comes without one."""
+        return Config(network, (Placement(),) * len(network.layers), model_dir=model_dir)
+
+
+class _PlacementKeys(Schema):
+    device: Annotated[str, parsed_by(parse_device)] | None = None
+    profile: Annotated[str, parsed_by(parse_profile)] | None = None
+    kernel: Annotated[str, one_of("kernel", KERNELS)] | None = None
+    fuse: bool | None = None
+
+
+class _EntryKeys(_PlacementKeys):
+    type: Annotated[str, one_of("layer type", LAYER_TYPES)] | None = None
+    name: str | None = None
+
+
+_PathText = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+class _ConfigKeys(Schema):
+    model: _PathText
+    data: _PathText | None = None
+    default: Any = None
+    layers: list[Any] | None = None
+    batch: Annotated[int, Field(ge=1, le=MAX_BATCH)] | None = None
+    threads: Annotated[int, Field(ge=1, le=MAX_THREADS)] | None = None
+    precision: Annotated[str, one_of("precision", PRECISIONS)] = "fp32"
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((shipped_dir() / "configs").glob("*.yaml"))}
+
+
+def load_config(net: PathLike, random_weights: bool = False) -> Config:
+    """Read a config, a model folder (all on the CPU), or the shipped config of this name."""
+    path = Path(os.path.expanduser(net))  # noqa: PTH111  (pathlib's raises for an unknown user)
+    shipped = shipped_configs()
+    if path.name in (DESCRIPTION, WEIGHTS) and _is_file(path):
+        path = path.parent
+    if _is_file(path / DESCRIPTION):
+        return Config.on_cpu(load_model(path, random_weights), path.resolve())
+    if not _is_file(path) and str(net).lower() in shipped:
+        path = shipped[str(net).lower()]
+    if os.path.isdir(path):  # noqa: PTH112
+        raise ConfigError(f"{path} has no {DESCRIPTION}; give a model's folder or a config")
+    if not os.path.exists(path):  # noqa: PTH110
+        raise ConfigError(
+            f"{net}: no such config or model folder; for a shipped config, "
+            f"{suggest(path.stem, shipped)}"
+        )
+    if ".onnx" in (suffix.lower() for suffix in path.suffixes):
+        raise ConfigError(f"{path} is ONNX; first run: bnn import {path} --output DIR")
+    return _read_config(Document(path, ConfigError), random_weights)
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113  (pathlib's raises for a name that is too long)
+
+
+def _read_config(document: Document, random_weights: bool) -> Config:
+    if "model" not in document.data and {"version", "input"} <= document.data.keys():
+        raise document.error((), f"this describes a model; name it {DESCRIPTION}, in a folder")
+    keys = document.parse(_ConfigKeys)
+    default = document.parse(_PlacementKeys, "default")
+    entries = [document.parse(_EntryKeys, "layers", i) for i in range(len(keys.layers or ()))]
+    home = Path(os.path.realpath(document.path)).parent
+    if keys.model.lower().startswith(SHIPPED_PREFIX):
+        model_dir = shipped_dir() / "models" / keys.model[len(SHIPPED_PREFIX) :].lower()
+    else:
+        model_dir = _beside(home, keys.model)
+    model_dir = model_dir.parent if model_dir.name == DESCRIPTION else model_dir
+    if not _is_file(model_dir / DESCRIPTION):
+        raise document.error(
+            ("model",),
+            f"there is no {model_dir / DESCRIPTION}; give a model's folder, relative to this file",
+        )
+    network = load_model(model_dir, random_weights)
+    if keys.layers is None:
+        with document.blame("default"):
+            placements = [_placement(_EntryKeys(), default)] * len(network.layers)
+    else:
+        placements = []
+        for index, (entry, layer) in enumerate(zip(entries, network.layers, strict=False)):
+            with document.blame("layers", index):
+                _check_match(entry, layer, index)
+                placements.append(_placement(entry, default))
+        _check_count(document, len(entries), network)
+    data = keys.data
+    if data:
+        data = data.lower() if data.lower() in DATA_NAMES else str(_beside(home, data))
+    return Config(
+        network,
+        tuple(placements),
+        data,
+        keys.batch,
+        keys.threads,
+        keys.precision,
+        model_dir,
+        document.where(("data",)),
+    )
+
+
+def _beside(home: Path, text: str) -> Path:
+    """A path that a config gives. Windows' separators mean the same everywhere."""
+    return Path(os.path.realpath(home / os.path.expanduser(text.replace("\\", "/"))))  # noqa: PTH111
+
+
+def _check_match(entry: _EntryKeys, layer: Layer, index: int) -> None:
+    for key, given, wanted in (("type", entry.type, layer.type), ("name", entry.name, layer.name)):
+        if given is not None and given.lower() != wanted.lower():
+            raise ConfigError(
+                f"entry {index + 1} has {key} {brief(given)}, but the model's layer {index + 1} is "
+                f"{layer.name} ({layer.type}); list the layers in order, as `bnn info MODEL` does"
+            )
+
+
+def _check_count(document: Document, count: int, network: Network) -> None:
+    wanted = len(network.layers)
+    if count != wanted:
+        mend = "remove this one and those after it"
+        if count < wanted:
+            mend = f"next comes {network.layers[count].name} ({network.layers[count].type})"
+        raise document.error(
+            ("layers", min(count - 1, wanted)),
+            f"layers has {count} entries, but the model has {wanted} layers; {mend}",
+        )
+
+
+def _placement(entry: _EntryKeys, default: _PlacementKeys) -> Placement:
+    device = entry.device or default.device or CPU
+    return Placement(
+        device,
+        entry.profile or default.profile or "XYZ",
+        entry.kernel or (device != CPU and default.kernel) or "auto",
+        next((fuse for fuse in (entry.fuse, default.fuse) if fuse is not None), True),
+    )
+
+
+def override(
+    config: Config,
+    device: str | None = None,
+    profile: str | None = None,
+    kernel: str | None = None,
+    threads: int | None = None,
+    batch: int | None = None,
+    fuse: bool = True,
+    precision: str | None = None,
+) -> Config:
+    """Apply the options. `device` moves every layer; `kernel` then sets the GPU's layers, and
+    `profile` sets those too, or all layers where none is on a GPU."""
+    device = None if device is None else parse_device(str(device))
+    profile = None if profile is None else parse_profile(str(profile))
+    try:
+        kernel = None if kernel is None else choose("kernel", kernel, KERNELS)
+        precision = None if precision is None else choose("precision", precision, PRECISIONS)
+    except BnnError as error:
+        raise ConfigError(str(error)) from None
+    any_on_gpu = any((device or old.device) != CPU for old in config.placements)
+
+    def moved(old: Placement) -> Placement:
+        on_gpu = (device or old.device) != CPU
+        return Placement(
+            device or old.device,
+            profile if profile and (on_gpu or not any_on_gpu) else old.profile,
+            kernel or old.kernel if on_gpu else "auto",
+            old.fuse and fuse,
+        )
+
+    return replace(
+        config,
+        placements=tuple(map(moved, config.placements)),
+        threads=config.threads if threads is None else _count("threads", threads, MAX_THREADS),
+        batch=config.batch if batch is None else _count("batch", batch, MAX_BATCH),
+        precision=precision or config.precision,
+    )
+
+
+def _count(name: str, value: Any, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= most:
+        raise ConfigError(f"{name} must be a whole number from 1 to {most:,}, not {brief(value)}")
+    return operator.index(value)
+
+
+def write_config(config: Config, path: PathLike, comment: str = "") -> None:
+    """Write a config that `load_config` reads back, replacing any file at `path`."""
+    if config.model_dir is None:
+        raise ConfigError("a config needs a model folder; save the network with save_model first")
+    home = Path(os.path.realpath(path)).parent
+
+    def relative(target: PathLike) -> str:
+        return Path(os.path.relpath(os.path.realpath(target), home)).as_posix()
+
+    keys: dict[str, Any] = {"model": relative(config.model_dir), "data": config.data}
+    if config.data and config.data.lower() not in DATA_NAMES:
+        keys["data"] = f"./{relative(config.data)}".replace("./../", "../", 1)
+    keys |= {"batch": config.batch, "threads": config.threads}
+    keys["precision"] = None if config.precision == "fp32" else config.precision
+    lines = [f"# {line}".rstrip() for line in comment.splitlines()]
+    lines += [f"{key}: {inline(value)}" for key, value in keys.items() if value is not None]
+    lines.append("layers:")
+    for layer, placement in zip(config.network.layers, config.placements, strict=True):
+        entry: dict[str, Any] = {"name": layer.name, "type": layer.type}
+        entry |= {"device": device_label(placement.device), "profile": placement.profile}
+        if placement.kernel != "auto":
+            entry["kernel"] = placement.kernel
+        if not placement.fuse:
+            entry["fuse"] = False
+        lines.append(f"  - {inline(entry)}")
+    with whole_file(path) as draft:
+        draft.write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -1,0 +1,79 @@
+"""Where the package keeps its files, how it writes them, and what its extras provide."""
+
+import importlib
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from errno import EDQUOT, ENOSPC
+from pathlib import Path
+from types import ModuleType
+
+import platformdirs
+
+from bnn.errors import BnnError, RunError
+
+DISTRIBUTION = "bnn-engine"
+
+PathLike = str | os.PathLike[str]
+
+
+def cache_dir() -> Path:
+    """The folder for compiled kernels and downloads. It may not exist yet."""
+    return Path(os.environ.get("BNN_CACHE_DIR") or platformdirs.user_cache_dir("bnn")).expanduser()
+
+
+def shipped_dir() -> Path:
+    """The folder that holds configs/ and models/: inside an installed package, or a clone's top."""
+    package = Path(__file__).resolve().parent
+    return package / "shipped" if (package / "shipped").is_dir() else package.parent
+
+
+@contextmanager
+def whole_file(path: PathLike) -> Iterator[Path]:
+    """Yield an empty file with the same suffix, which replaces `path` if the block succeeds.
+
+    A path that can't be written is refused on entry, so enter before any long work.
+    """
+    target = Path(os.path.realpath(path))  # write through a link, not over it
+    draft = target.parent / f".bnn-{os.urandom(8).hex()}{Path(path).suffix}"
+    try:
+        if target.exists() and not target.is_file():
+            raise BnnError(f"can't write {path}: it is a folder or a device; name a file")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+        if target.exists():
+            shutil.copymode(target, draft)
+    except OSError as error:
+        kind = RunError if error.errno in (ENOSPC, EDQUOT) else BnnError
+        raise kind(f"can't write {path}: {error.strerror}; choose another place") from None
+    try:
+        yield draft
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        draft.replace(target)
+    except OSError as error:
+        # The block may also read other files, or print; those failures aren't this file's.
+        if isinstance(error, BrokenPipeError) or str(error.filename or draft) != str(draft):
+            raise
+        raise RunError(f"can't write {path}: {error.strerror or error}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def install_command(extra: str) -> str:
+    """The command that adds an extra to this very installation."""
+    return shlex.join([sys.executable, "-m", "pip", "install", f"{DISTRIBUTION}[{extra}]"])
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that `extra` provides, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise BnnError(
+            f"this needs the {extra} extra ({error}); install it with: {install_command(extra)}"
+        ) from None

@@ -1,0 +1,68 @@
+"""A model on disk: a folder with model.yaml and weights.safetensors."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from bnn.errors import ModelError
+from bnn.files import PathLike, whole_file
+from bnn.model_files.description import MAX_PARAMETERS, describe, read_input, read_network
+from bnn.model_files.untrained import RandomParameters
+from bnn.model_files.weights import StoredParameters, serialize
+from bnn.network import Network
+from bnn.yaml_files import Document
+
+DESCRIPTION = "model.yaml"
+WEIGHTS = "weights.safetensors"
+
+__all__ = ["DESCRIPTION", "MAX_PARAMETERS", "WEIGHTS", "load_model", "save_model"]
+
+
+def load_model(folder: PathLike, random_weights: bool = False) -> Network:
+    """Read a model. With `random_weights`, only model.yaml is read, and the rest is seeded."""
+    document = Document(Path(folder, DESCRIPTION), ModelError)
+    if random_weights:
+        return _untrained(document)
+    taken = read_input(document)
+    stored = StoredParameters(Path(folder, WEIGHTS))
+    network = read_network(document, taken, stored)
+    stored.check_all_read()
+    return network
+
+
+def save_model(network: Network, folder: PathLike, overwrite: bool = False) -> None:
+    """Write a model, whole or not at all. The same network always gives the same bytes.
+
+    A model.yaml that already describes this network is left as it is, with its comments.
+    """
+    folder = Path(folder)
+    text = describe(network)
+    # Nothing is written that couldn't be read back.
+    _untrained(Document(folder / DESCRIPTION, ModelError, text.encode()))
+    contents = {folder / WEIGHTS: serialize(network)}
+    if not _describes(folder, text):
+        contents[folder / DESCRIPTION] = text.encode()
+    for path in contents:
+        if not overwrite and path.exists():
+            raise ModelError(f"{path} exists; choose another folder, or ask to overwrite it")
+    is_new = not folder.exists()
+    try:
+        with ExitStack() as drafts:
+            for path, content in contents.items():
+                drafts.enter_context(whole_file(path)).write_bytes(content)
+    except BaseException:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def _untrained(document: Document) -> Network:
+    taken = read_input(document)
+    return read_network(document, taken, RandomParameters(taken))
+
+
+def _describes(folder: Path, text: str) -> bool:
+    try:
+        return describe(load_model(folder, random_weights=True)) == text
+    except ModelError:
+        return False

@@ -1,0 +1,163 @@
+"""From model.yaml to a network and back. The arrays come from elsewhere."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any, Protocol
+
+import numpy as np
+
+from bnn.errors import LayerError, ModelError
+from bnn.layers import LAYER_TYPES, Layer
+from bnn.model_files.schema import (
+    FORMAT_VERSION,
+    LAYER_KEYS,
+    Array,
+    InputKeys,
+    LayerKeys,
+    ModelKeys,
+    PixelKeys,
+)
+from bnn.network import INPUT, MAX_LAYERS, Input, Network, PixelScale, _checked_output
+from bnn.values import Value, shape_text
+from bnn.yaml_files import Document, brief, choose, inline
+
+MAX_PARAMETERS = 1 << 28
+
+
+class Parameters(Protocol):
+    """A source of each layer's arrays, asked in the layers' order."""
+
+    def arrays(self, name: str, wanted: dict[str, Array], source: str) -> dict[str, np.ndarray]:
+        """The arrays of layer `name`, whose first input is `source`."""
+
+    def made(self, layer: Layer, values: dict[str, Value]) -> None:
+        """Learn of the layer that the last arrays went into."""
+
+
+def read_input(document: Document) -> Input:
+    """Check the format version, which decides what all else means, and read `input`."""
+    version = str(document.data.get("version", ""))
+    if version.isdecimal() and version.lstrip("0") not in ("", str(FORMAT_VERSION)):
+        raise document.error(
+            ("version",),
+            f"format version {brief(version)} is newer than this bnn reads ({FORMAT_VERSION}); "
+            "upgrade bnn",
+        )
+    if not version or document.parse(ModelKeys).version != FORMAT_VERSION:
+        raise document.error(("version",), f"a model starts with `version: {FORMAT_VERSION}`")
+    keys = document.parse(InputKeys, "input")
+    pixels = None
+    if keys.pixels is not None:
+        pixels = PixelScale(**dict(document.parse(PixelKeys, "input", "pixels")))
+    found = Input(keys.shape, keys.dtype, keys.layout, pixels)
+    with document.blame("input", "shape"):
+        channels = found.value.channels
+    with document.blame("input", "pixels"):
+        if pixels and (pixels.low == pixels.high or 0 in pixels.std):
+            raise ModelError("low must differ from high, and no std can be 0")
+        # A flat input doesn't say how many colours its pictures have.
+        counts = {len(pixels.mean), len(pixels.std)} - {1} if pixels else set()
+        if counts - ({channels} if len(keys.shape) > 1 else {2, 3, 4}) or len(counts) > 1:
+            raise ModelError("mean and std take one number, or one for each channel")
+    return found
+
+
+def read_network(document: Document, taken: Input, parameters: Parameters) -> Network:
+    """Build layer after layer, since the shape of a layer's arrays follows from its input."""
+    keys = document.parse(ModelKeys)
+    if not 1 <= len(keys.layers) <= MAX_LAYERS:
+        raise document.error(("layers",), f"list 1 to {MAX_LAYERS} layers, not {len(keys.layers)}")
+    values = {INPUT: taken.value}
+    layers: list[Layer] = []
+    parameter_count = 0
+    for index, entry in enumerate(keys.layers):
+        with document.blame("layers", index, "type"):
+            if not isinstance(entry, dict) or "type" not in entry:
+                raise ModelError("a layer is a mapping with a type, such as {type: step}")
+            kind = choose("layer type", entry["type"], LAYER_TYPES)
+        given = document.parse(LAYER_KEYS[kind], "layers", index)
+        name = given.name or f"L{index + 1}"
+        with document.blame("layers", index, prefix=f"layer {name} ({kind}): "):
+            inputs = tuple(_earlier(source, values) for source in given.inputs)
+            inputs = inputs or (layers[-1].name if layers else INPUT,)
+            source = values[inputs[0]]
+            if name in values:
+                raise ModelError("its name is taken; give each layer its own")
+            wanted = given.arrays(source.channels)
+            parameter_count += sum(math.prod(array.shape) for array in wanted.values())
+            if parameter_count > MAX_PARAMETERS:
+                raise ModelError(
+                    f"it brings the model to {parameter_count:,} parameters, "
+                    f"past the limit of {MAX_PARAMETERS:,}"
+                )
+            options = {key: getattr(given, key) for key in given.option_names()}
+            arrays = parameters.arrays(name, wanted, inputs[0])
+            layers.append(LAYER_TYPES[kind](**arrays, **options, name=name, inputs=inputs))
+            values[name] = _checked_output(layers[-1], values)
+            parameters.made(layers[-1], values)
+    try:
+        return Network(taken, layers, keys.classes)
+    except ModelError as error:
+        place = ("layers", error.index) if isinstance(error, LayerError) else ("classes",)
+        raise document.error(place, str(error)) from None
+
+
+def _earlier(name: str, values: dict[str, Value]) -> str:
+    if name in values:
+        return name
+    alike = [known for known in values if known.lower() == name.lower()]
+    if len(alike) != 1:
+        raise ModelError(f"input {brief(name)} is not the name of an earlier layer, nor {INPUT!r}")
+    return alike[0]
+
+
+def layer_keys(layer: Layer) -> dict[str, Any]:
+    """The keys of a layer's entry, apart from its name and inputs. Defaults are left out."""
+    schema: type[LayerKeys] = LAYER_KEYS[layer.type]
+    keys = {"type": layer.type, **schema.sizes_of(layer)}
+    for key in schema.option_names():
+        value = getattr(layer, key)
+        value = tuple(value) if isinstance(value, list) else value
+        if value != schema.model_fields[key].default:
+            keys[key] = value
+    if keys.get("stride") == keys.get("size") and layer.type != "conv":
+        keys.pop("stride", None)
+    return {key: _short(value) if key != "range" else value for key, value in keys.items()}
+
+
+def _short(value: Any) -> Any:
+    """Plain Python numbers in place of NumPy's, and 3 in place of [3, 3]."""
+    plain = np.asarray(value).tolist()
+    return plain[0] if isinstance(plain, list) and len(set(plain)) == 1 else plain
+
+
+def describe(network: Network) -> str:
+    """The text of a network's model.yaml."""
+    taken = network.input
+    keys: dict[str, Any] = {"shape": [int(size) for size in taken.shape]}
+    keys |= {"dtype": taken.dtype, "layout": taken.layout}
+    if taken.pixels:
+        keys["pixels"] = {key: _short(value) for key, value in asdict(taken.pixels).items()}
+    lines = [f"version: {FORMAT_VERSION}", f"input: {inline(keys)}"]
+    if network.classes:
+        lines.append(f"classes: {inline([str(name) for name in network.classes])}")
+    entries = list(_entries(network))
+    width = min(max(map(len, entries)), 72)
+    lines.append("layers:")
+    for layer, entry in zip(network.layers, entries, strict=True):
+        value = network.values[layer.name]
+        lines.append(f"  - {entry:{width}}  # {shape_text(value.shape)} {value.kind}")
+    return "\n".join(lines) + "\n"
+
+
+def _entries(network: Network) -> Iterable[str]:
+    before = INPUT
+    for index, layer in enumerate(network.layers):
+        keys = layer_keys(layer)
+        if layer.name != f"L{index + 1}":
+            keys["name"] = str(layer.name)
+        if layer.inputs != (before,):
+            keys["inputs"] = [str(source) for source in layer.inputs]
+        before = layer.name
+        yield inline(keys)

@@ -1,0 +1,236 @@
+"""YAML that people write by hand: read within limits, with errors that name the line.
+
+Every scalar is read as text, and only the schema turns it into a number or a truth value.
+So a class called `no` or `007` keeps its name.
+"""
+
+import difflib
+import io
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
+
+from bnn.errors import BnnError
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 200_000  # counted with aliases expanded
+MAX_DEPTH = 16
+_NULL = "tag:yaml.org,2002:null"
+
+Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
+
+
+class Schema(BaseModel):
+    """The keys of one YAML mapping."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+SchemaT = TypeVar("SchemaT", bound=Schema)
+
+
+def choose(what: str, text: object, choices: Collection[str]) -> str:
+    """The choice that `text` spells, in any letter case."""
+    for choice in choices:
+        if choice.lower() == str(text).strip().lower():
+            return choice
+    raise BnnError(f"unknown {what} {brief(text)}; {suggest(str(text), choices)}")
+
+
+def suggest(text: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(text[:100], choices, n=1)
+    return (f"did you mean {close[0]!r}? Use" if close else "use") + f" one of {', '.join(choices)}"
+
+
+def brief(value: object) -> str:
+    """A value as a message quotes it."""
+    if isinstance(value, dict | list):
+        return "a list" if isinstance(value, list) else "a mapping"
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def parsed_by(parse: Callable[[str], str]) -> BeforeValidator:
+    """A field's text goes through `parse`, whose complaint then gets the field's line."""
+
+    def validate(value: object) -> str:
+        if not isinstance(value, str) or len(value) > 100:
+            raise ValueError(f"expected one word, not {brief(value)}")
+        try:
+            return parse(value)
+        except BnnError as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(validate)
+
+
+def one_of(what: str, choices: Collection[str]) -> BeforeValidator:
+    return parsed_by(lambda text: choose(what, text, choices))
+
+
+class Document:
+    """A file's `data` as dicts, lists and text. Keys are lower case; empty ones are left out."""
+
+    def __init__(self, path: Path, error_type: type[BnnError], content: bytes | None = None):
+        self.path = path
+        self._error_type = error_type
+        self._lines: dict[Place, int] = {(): 1}
+        self._values_left = MAX_VALUES
+        root = self._compose(self._read() if content is None else content)
+        if not isinstance(root, MappingNode):
+            raise self.error((), "expected lines of the form `key: value`")
+        self.data: dict[str, Any] = self._mapping(root, ())
+
+    def where(self, place: Place) -> str:
+        """The file and line of a value, or of the nearest one around it."""
+        while place not in self._lines:
+            place = place[:-1]
+        return f"{self.path}, line {self._lines[place]}"
+
+    def error(self, place: Place, message: str) -> BnnError:
+        return self._error_type(f"{self.where(place)}: {message}")
+
+    @contextmanager
+    def blame(self, *place: str | int, prefix: str = "") -> Iterator[None]:
+        """Put this place's line on any complaint from the block."""
+        try:
+            yield
+        except BnnError as error:
+            raise self.error(place, f"{prefix}{error}") from None
+
+    def parse(self, schema: type[SchemaT], *place: str | int) -> SchemaT:
+        """Check the mapping at `place`, which is taken as empty if its key is absent."""
+        data: Any = self.data
+        for step in place:
+            data = data.get(step, {}) if isinstance(step, str) else data[step]
+        try:
+            return schema.model_validate(data)
+        except ValidationError as error:
+            # A misspelt key also makes the right one missing; the first is the cause.
+            fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+            raise self.error((*place, *fault["loc"]), _explain(fault, schema)) from None
+
+    def _read(self) -> bytes:
+        try:
+            with self.path.open("rb") as file:
+                return file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise self._error_type(f"can't read {self.path}: {error.strerror}") from None
+
+    def _compose(self, content: bytes) -> Node | None:
+        if len(content) > MAX_BYTES:
+            raise self._error_type(f"{self.path} is past the limit of {MAX_BYTES:,} bytes of YAML")
+        yaml = YAML(typ="safe", pure=True)
+        yaml.max_depth = MAX_DEPTH
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return yaml.compose(content)
+        except ReaderError as error:
+            line = content.count(b"\n", 0, error.position) + 1
+            problem = "this is not UTF-8 text; save the file as UTF-8"
+        except MarkedYAMLError as error:
+            line, problem = _syntax_fault(error)
+        except (YAMLError, AssertionError, ValueError, OverflowError) as error:
+            # The parser lets these out for an unknown %YAML version or an impossible escape.
+            line, problem = 1, f"this is not valid YAML: {error}"
+        raise self._error_type(f"{self.path}, line {line}: {problem}")
+
+    def _plain(self, node: Node, place: Place) -> Any:
+        self._count(place)
+        if isinstance(node, MappingNode):
+            return self._mapping(node, place)
+        if isinstance(node, SequenceNode):
+            for index, item in enumerate(node.value):
+                self._lines[*place, index] = item.start_mark.line + 1
+            return [self._plain(item, (*place, index)) for index, item in enumerate(node.value)]
+        return node.value
+
+    def _mapping(self, node: MappingNode, place: Place, merges: int = 0) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        seen: set[str] = set()
+        # Merged mappings go first, so that a mapping's own keys win.
+        for key_node, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
+            self._count(place, merges)
+            key = key_node.value.strip().lower() if isinstance(key_node, ScalarNode) else ""
+            self._lines[*place, key] = key_node.start_mark.line + 1
+            if not key or key in seen:
+                problem = f"key {brief(key)} appears twice; keep one" if key else "expected a key"
+                raise self.error((*place, key), problem)
+            seen.add(key)
+            if key == "<<":
+                for merged in reversed(value.value) if isinstance(value, SequenceNode) else [value]:
+                    self._count(place, merges)
+                    if not isinstance(merged, MappingNode):
+                        raise self.error((*place, key), "<< takes a mapping, or a list of them")
+                    found |= self._mapping(merged, place, merges + 1)
+            elif isinstance(value, ScalarNode) and value.tag == _NULL and ":" not in key:
+                found.pop(key, None)
+            else:
+                found[key] = self._plain(value, (*place, key))
+        return found
+
+    def _count(self, place: Place, merges: int = 0) -> None:
+        self._values_left -= 1
+        if self._values_left < 0 or len(place) + merges > MAX_DEPTH:
+            raise self.error(
+                place[:1],
+                f"with its aliases expanded, the file is past the limit of {MAX_VALUES:,} values "
+                f"in {MAX_DEPTH} levels",
+            )
+
+
+def _syntax_fault(error: MarkedYAMLError) -> tuple[int, str]:
+    problem = str(error.problem or error.context)
+    mark = error.problem_mark or error.context_mark
+    if "depth" in problem:
+        problem = f"values are nested past the limit of {MAX_DEPTH} levels"
+    elif "'\\t'" in problem:
+        problem = "YAML allows no tab here; use spaces"
+    elif error.context_mark and error.context_mark.line != mark.line:
+        problem = f"this is not valid YAML: {problem}; check the indentation, brackets and quotes "
+        problem += f"from line {error.context_mark.line + 1} on"
+    else:
+        problem = f"this is not valid YAML: {problem}; check the indentation, brackets and quotes"
+    return mark.line + 1, problem
+
+
+def _explain(fault: ErrorDetails, schema: type[Schema]) -> str:
+    key = str(fault["loc"][0]) if fault["loc"] else ""
+    match fault["type"]:
+        case "extra_forbidden" if ":" in key:
+            return f"unknown key {brief(key)}; put a space after the colon"
+        case "extra_forbidden":
+            return f"unknown key {brief(key)}; {suggest(key, schema.model_fields)}"
+        case "missing":
+            return f"key {key!r} is missing; add it"
+        case "model_type":
+            keys = ", ".join(schema.model_fields)
+            return f"expected a mapping with keys among {keys}, not {brief(fault['input'])}"
+        case "value_error":
+            return f"{key}: {fault['ctx']['error']}"
+    rule = fault["msg"].removeprefix("Input ").split(", unable")[0]
+    return f"{key} {rule[0].lower()}{rule[1:]}, not {brief(fault['input'])}"
+
+
+def inline(value: object) -> str:
+    """A value as YAML on one line."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = True
+    yaml.width = 2 * MAX_BYTES
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.ignore_aliases = lambda _: True
+    text = io.StringIO()
+    if isinstance(value, dict):
+        yaml.dump(value, text)
+        return text.getvalue().strip()
+    yaml.dump([value], text)  # a scalar on its own would get a document's end marker
+    return text.getvalue().strip()[1:-1]

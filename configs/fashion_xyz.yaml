@@ -1,0 +1,14 @@
+# Every layer on the GPU, spread over images, windows and neurons.
+model: ../models/fashion
+data: fashion-mnist
+layers:
+  - {type: conv,    device: gpu, profile: XYZ}
+  - {type: maxpool, device: gpu, profile: XYZ}
+  - {type: step,    device: gpu, profile: XYZ}
+  - {type: conv,    device: gpu, profile: XYZ}
+  - {type: maxpool, device: gpu, profile: XYZ}
+  - {type: step,    device: gpu, profile: XYZ}
+  - {type: flatten, device: gpu, profile: XYZ}
+  - {type: gemm,    device: gpu, profile: XYZ}
+  - {type: step,    device: gpu, profile: XYZ}
+  - {type: gemm,    device: gpu, profile: XYZ}
