@@ -1,0 +1,48 @@
+"""Binary neural networks on CPUs and GPUs, with the same result wherever each layer runs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from bnn.errors import BnnError, ConfigError, DataError, DeviceError, ModelError, RunError
+
+if TYPE_CHECKING:
+    from bnn.api import load
+    from bnn.model_files import load_model, save_model
+    from bnn.network import Input, Network, PixelScale
+    from bnn.scheduler.net import Net
+    from bnn.verification import verify
+
+__all__ = [
+    "BnnError",
+    "ConfigError",
+    "DataError",
+    "DeviceError",
+    "Input",
+    "ModelError",
+    "Net",
+    "Network",
+    "PixelScale",
+    "RunError",
+    "load",
+    "load_model",
+    "save_model",
+    "verify",
+]
+
+# Imported on first use, so that `bnn --help` never waits for NumPy.
+_HOMES = {
+    "Input": "network",
+    "Net": "scheduler.net",
+    "Network": "network",
+    "PixelScale": "network",
+    "load": "api",
+    "load_model": "model_files",
+    "save_model": "model_files",
+    "verify": "verification",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bnn' has no attribute {name!r}")
+    return getattr(import_module(f"bnn.{_HOMES[name]}"), name)

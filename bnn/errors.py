@@ -36,3 +36,7 @@ class DeviceError(BnnError):
 
 class RunError(BnnError):
     """Good input failed while it ran."""
+
+
+class OutOfMemoryError(RunError):
+    """A GPU has no room for what was asked of it."""

@@ -90,10 +90,7 @@ class Layout:
     def decode(self, raw: np.ndarray) -> np.ndarray:
         """Turn the bytes of whole images into NHWC values: int64, or float32."""
         height, width, channels = self.shape
-        if self.element == "bit":
-            stored = unpack_bits(raw, 8 * raw.size)
-        else:
-            stored = raw.view(self.element)
+        stored = unpack_bits(raw, 8 * raw.size) if self.element == "bit" else raw.view(self.element)
         if self.planar:
             stored = stored.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
         values = stored.reshape(-1, *self.stored_shape)

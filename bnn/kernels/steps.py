@@ -95,7 +95,7 @@ class Leak:
 
 @dataclass(frozen=True, eq=False)
 class Levels:
-    """`low` plus the number of `bounds` [channels, count], in rising order, that are <= x * sign."""
+    """`low` plus how many `bounds` [channels, count], in rising order, are <= x * sign."""
 
     bounds: np.ndarray
     sign: np.ndarray

@@ -32,9 +32,9 @@ def needs_planes(layer: layers.Weighted, source: Value) -> bool:
         return False
     if source.kind == "bits" and layer.binary:
         return False
-    if isinstance(layer, layers.Conv) and any(layer.padding):
-        if not source.low <= layer.pad_value <= source.high:
-            return False
+    padding = layer.pad_value if isinstance(layer, layers.Conv) and any(layer.padding) else None
+    if padding is not None and not source.low <= padding <= source.high:
+        return False
     largest_activation = 2 * source.magnitude + 2 * (source.high - source.low)
     largest_weight = 2 * int(np.abs(layer.weights).max())
     exact = layer.weights[0].size * largest_activation * largest_weight < _EXACT_SUMS

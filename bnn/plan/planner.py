@@ -188,7 +188,7 @@ class _Planner:
         self.steps.append(step)
 
     def _all_but_last_plane(self, step: Step, source: Value) -> Step:
-        """Add the steps for a multi-bit Dot's terms, and return the last, which completes the sum."""
+        """Add the steps for a multi-bit Dot's terms, and return the one that completes the sum."""
         dot = step.operation
         assert isinstance(dot, steps.Dot)
         device = step.placement.device

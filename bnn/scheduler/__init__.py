@@ -1,0 +1,1 @@
+"""The engine: binds plans to devices, runs them and times them."""

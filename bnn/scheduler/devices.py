@@ -1,0 +1,63 @@
+"""The devices at hand. CUDA is not touched until a GPU is asked for."""
+
+import os
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from bnn.errors import DeviceError
+from bnn.kernels.backend import Program, Segment
+from bnn.profiles import CPU, gpu_ordinal
+
+if TYPE_CHECKING:
+    from bnn.kernels.cuda.device import Gpu
+
+
+def open_gpu(device: str) -> "Gpu":
+    """The GPU named 'gpu:K', or a DeviceError that gives the real cause."""
+    from bnn.kernels.cuda.probe import driver_major_version
+
+    major = driver_major_version()
+    if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
+        raise DeviceError("NUMBA_ENABLE_CUDASIM is set, and a simulator is no GPU; unset it")
+    if not find_spec("numba_cuda"):
+        raise DeviceError(
+            f"the cuda{major} extra is not installed; "
+            f'in the project\'s folder, run: pip install ".[cuda{major}]"'
+        )
+    try:
+        from bnn.kernels.cuda.device import open_device
+    except ImportError as error:
+        raise DeviceError(f"a CUDA library fails to import: {error}") from error
+    return open_device(gpu_ordinal(device))
+
+
+def gpu_problem() -> str | None:
+    """Why no GPU can be used, or None if one can."""
+    try:
+        open_gpu("gpu:0")
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def describe_gpus() -> list[dict[str, object]]:
+    """The name, capability, memory and driver of each usable GPU."""
+    if gpu_problem():
+        return []
+    from bnn.kernels.cuda.device import device_count
+
+    return [open_gpu(f"gpu:{ordinal}").describe() for ordinal in range(device_count())]
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def make_program(segment: Segment, threads: int | None) -> Program:
+    if segment.device != CPU:
+        return open_gpu(segment.device).program(segment)
+    from bnn.kernels.cpu.program import CpuProgram
+
+    return CpuProgram(segment, threads)

@@ -1,0 +1,100 @@
+"""What `predict` accepts. Anything that would be silently mangled is refused."""
+
+from typing import Any
+
+import numpy as np
+
+from bnn.errors import DataError
+from bnn.network import Input
+from bnn.values import shape_text
+
+_CHECK_ELEMENTS = 1 << 18
+
+
+def image_count(shape: tuple[int, ...], wanted: Input) -> int:
+    """How many images an array holds. It may lack the batch axis, or a lone channel's axis."""
+    if shape[1:] == wanted.shape:
+        return shape[0]
+    height, width, channels = wanted.image_shape
+    forms = [wanted.shape, (height, width)] if channels == 1 else [wanted.shape]
+    if shape in forms:
+        return 1
+    if shape[1:] in forms or shape == (0,):
+        return shape[0]
+    raise DataError(
+        f"the images have shape {list(shape)}, but the model takes "
+        f"[N, {', '.join(map(str, wanted.shape))}]; {_shape_mend(shape, wanted)}"
+    )
+
+
+def _shape_mend(shape: tuple[int, ...], wanted: Input) -> str:
+    if len(shape) >= 3:
+        first, second, third = shape[-3:]
+        if (second, third, first) == wanted.shape:
+            return "move the channels last, with transpose(0, 2, 3, 1) or torch's permute"
+        if (third, first, second) == wanted.shape:
+            return "move the channels first, with transpose(0, 3, 1, 2) or torch's permute"
+    if np.prod(shape[1:]) == np.prod(wanted.shape):
+        return f"reshape them, in {wanted.layout} order"
+    return f"resize them to {shape_text(wanted.shape)}"
+
+
+def host_images(given: Any, wanted: Input) -> np.ndarray:
+    """A view [N, *shape] whose values all survive a cast to the model's type."""
+    images = given if type(given) is np.ndarray else _as_array(given)
+    if images.shape[1:] != wanted.shape:
+        images = images.reshape(image_count(images.shape, wanted), *wanted.shape)
+    if images.dtype.char != "B" and images.size:
+        _check_values(images, wanted)
+    return images
+
+
+def _as_array(given: Any) -> np.ndarray:
+    if np.ma.is_masked(given):
+        raise DataError("the images have masked values; choose what they become with filled()")
+    try:
+        return np.asarray(given.detach() if hasattr(given, "detach") else given)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"the images must form one array of numbers: {error}") from None
+
+
+def _check_values(images: np.ndarray, wanted: Input) -> None:
+    if images.dtype.kind not in "iuf":
+        raise DataError(
+            f"the images must be numbers, not {images.dtype}; convert to {wanted.dtype}"
+        )
+    low, high = float(images.min()), float(images.max())
+    if not max(-low, high) <= float(np.finfo(np.float32).max):
+        raise DataError("the images hold NaN or infinity; replace them, as numpy.nan_to_num does")
+    if wanted.dtype == "float32":
+        return
+    if images.dtype.kind == "f" and low >= 0 and 0 < high <= 1:
+        raise DataError(
+            "the images lie in 0..1, but the model takes pixels 0..255; "
+            "pass (images * 255).round().astype('uint8')"
+        )
+    if low < 0 or high > 255:
+        raise DataError(
+            f"the images span {low:g}..{high:g}, but the model takes pixels 0..255; "
+            "pass them as uint8, before any normalising"
+        )
+    step = max(1, _CHECK_ELEMENTS // images[0].size)
+    parts = (images[start : start + step] for start in range(0, len(images), step))
+    if images.dtype.kind == "f" and any((part != part.round()).any() for part in parts):
+        raise DataError(
+            "the images have fractions, but the model takes whole pixels; "
+            "pass images.round().astype('uint8')"
+        )
+
+
+def host_scores(out: Any, shape: tuple[int, int], images: np.ndarray) -> np.ndarray:
+    """The caller's `out`, checked."""
+    if not (
+        isinstance(out, np.ndarray)
+        and (out.shape, out.dtype) == (shape, np.float32)
+        and out.flags.carray
+    ):
+        raise DataError(f"out must be a writable, contiguous float32 array of shape {list(shape)}")
+    if np.may_share_memory(out, images):
+        raise DataError("out overlaps the images; give it memory of its own")
+    return out

@@ -1,0 +1,226 @@
+"""A loaded network."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from bnn.errors import BnnError, ConfigError, DataError, ModelError
+from bnn.network import Network
+from bnn.plan.planner import make_plan
+from bnn.profiles import CPU, Placement
+from bnn.scheduler import devices, inputs
+from bnn.scheduler.executable import Executable
+from bnn.scheduler.timing import Timings, layer_timings, time_steps
+
+# One thread fills pinned memory at about a fifth of the rate at which the GPU reads it.
+_UPLOAD_THREADS = 8
+_WORTH_A_THREAD_BYTES = 1 << 19
+
+
+class Net:
+    """A network on its devices. Any number of threads may call it at once."""
+
+    def __init__(
+        self,
+        network: Network,
+        placements: Sequence[Placement],
+        threads: int | None = None,
+        batch: int | None = None,
+        precision: str = "fp32",
+    ) -> None:
+        if len(placements) != len(network.layers):
+            raise ConfigError(f"{len(placements)} placements for {len(network.layers)} layers")
+        self.network, self.placements = network, tuple(placements)
+        self.threads, self.batch, self.precision = threads, batch, precision
+        self._score_count = network.score_count
+        self._executables: dict[tuple[bool, str], Executable] = {}
+        self._uploaders = ThreadPoolExecutor(_UPLOAD_THREADS, "bnn-upload")
+        self._lock = threading.Lock()
+        self._calls: list[None] = []  # one entry for each call under way; lists need no lock
+        self._closed = False
+        self._timing_setup_seconds = 0.0
+        self._executable(network.input.dtype == "uint8", CPU)
+
+    @property
+    def compile_seconds(self) -> float:
+        """Time spent so far on compiling or loading kernels, and laying out weights and buffers."""
+        bound = list(self._executables.values())
+        return self._timing_setup_seconds + sum(each.setup_seconds for each in bound)
+
+    def predict(self, images: Any, out: Any = None) -> Any:
+        """Float32 scores [N, classes], on the GPU if the images are there."""
+        self._calls.append(None)
+        try:
+            if self._closed:
+                raise BnnError("this net is closed; load it again")
+            if type(images) is not np.ndarray and _on_gpu(images):
+                return self._predict_on_gpu(images, out)
+            return self._predict_on_host(inputs.host_images(images, self.network.input), out)
+        finally:
+            self._calls.pop()
+            if self._closed:
+                self.close()
+
+    def _predict_on_host(self, images: np.ndarray, out: Any) -> np.ndarray:
+        shape = (len(images), self._score_count)
+        scores = np.empty(shape, "f") if out is None else inputs.host_scores(out, shape, images)
+        executable = self._executable(images.dtype.char == "B", CPU)
+        limit = executable.limit
+        long_upload = len(images) > limit and executable.gpu_only
+        if long_upload and images[:limit].nbytes >= _WORTH_A_THREAD_BYTES:
+            self._overlap_uploads(executable, images, scores)
+        else:
+            _run_on_host(executable, images, scores)
+        return scores
+
+    def _overlap_uploads(self, executable: Executable, images: np.ndarray, out: np.ndarray) -> None:
+        """Each thread stages, uploads and computes on a stream of its own, so all three overlap."""
+        limit = executable.limit
+        starts = list(range(0, len(images), limit))[::-1]
+
+        def work() -> None:
+            for start in _draining(starts):
+                _run_on_host(executable, images[start : start + limit], out[start : start + limit])
+
+        count = min(_UPLOAD_THREADS, self.threads or devices.available_cores(), len(starts))
+        helpers = [self._uploaders.submit(work) for _ in range(count - 1)]
+        try:
+            work()
+        finally:
+            starts.clear()
+            errors = [helper.exception() for helper in helpers]
+        for error in filter(None, errors):
+            raise error
+
+    def _predict_on_gpu(self, given: Any, out: Any) -> Any:
+        from bnn.scheduler.gpu_arrays import GpuCall
+
+        call = GpuCall(given, out, self.network.input, self._score_count)
+        executable = self._executable(call.takes_bytes, call.device)
+        source_bytes = executable.plan.input.layout.image_bytes
+        done = 0
+        while done < call.count:
+            workspace = executable.borrow(call.count - done)
+            try:
+                count = min(call.count - done, workspace.capacity)
+                target = call.target + done * self._score_count * 4
+                workspace.run(call.source + done * source_bytes, target, count)
+            finally:
+                executable.give_back(workspace)
+            done += count
+        return call.result()
+
+    def time_layers(self, images: Any) -> Timings:
+        """Time every layer, fused and alone, on one batch from the start of the images."""
+        if self._closed:
+            raise BnnError("this net is closed; load it again")
+        if _on_gpu(images):
+            raise DataError("time_layers times the copies too, so pass it images on the host")
+        images = inputs.host_images(images, self.network.input)
+        if not len(images):
+            raise DataError("time_layers needs at least one image")
+        takes_bytes = images.dtype == np.uint8
+        batch = self.batch or len(images)
+        timed = []
+        for fuse in (True, False) if any(p.fuse for p in self.placements) else (False,):
+            executable = self.bind(takes_bytes, fuse=fuse, batch=batch)
+            try:
+                batch, steps = time_steps(executable, images[:batch])
+            finally:
+                self._timing_setup_seconds += executable.setup_seconds
+                executable.close()
+            timed.append(steps)
+        return layer_timings(self.network, batch, timed[0], timed[-1])
+
+    def network_for(self, takes_bytes: bool) -> Network:
+        """The network as it is planned for uint8 images, or for others."""
+        return self._byte_network if takes_bytes else self.network
+
+    @cached_property
+    def _byte_network(self) -> Network:
+        try:
+            return self.network.taking_bytes()
+        except ModelError:  # its sums could overflow as integers
+            return self.network
+
+    def bind(
+        self,
+        takes_bytes: bool,
+        home: str = CPU,
+        fuse: bool = True,
+        batch: int | None = None,
+        keep_results: bool = False,
+    ) -> Executable:
+        """A new executable of this net, which the caller closes."""
+        placements = [replace(each, fuse=each.fuse and fuse) for each in self.placements]
+        plan = make_plan(self.network_for(takes_bytes), placements, home, self.precision)
+        return Executable(plan, self.threads, batch or self.batch, keep_results)
+
+    def _executable(self, takes_bytes: bool, home: str) -> Executable:
+        key = (takes_bytes or self.network.input.dtype == "uint8", home)
+        if key not in self._executables:
+            with self._lock:
+                if key not in self._executables:
+                    self._executables[key] = self.bind(*key)
+        return self._executables[key]
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """For Ray Data's `map_batches`: column 'image' becomes 'scores', and the others stay."""
+        if not isinstance(batch, Mapping) or "image" not in batch:
+            raise DataError("calling a net takes columns with one named 'image'; else use predict")
+        columns = dict(batch)
+        images = columns.pop("image")
+        if isinstance(images, np.ndarray) and images.dtype == object:
+            images = list(images)
+        return columns | {"scores": self.predict(images)}
+
+    def close(self) -> None:
+        """Free all memory, once the calls that are under way have ended."""
+        self._closed = True
+        with self._lock:
+            if not self._calls:
+                self._uploaders.shutdown()
+                while self._executables:
+                    self._executables.popitem()[1].close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        return type(self), (self.network, self.placements, self.threads, self.batch, self.precision)
+
+
+def _on_gpu(images: Any) -> bool:
+    # Asking a tensor for its interface costs microseconds, and fails if it needs gradients.
+    is_cuda: bool | None = getattr(images, "is_cuda", None)
+    return hasattr(images, "__cuda_array_interface__") if is_cuda is None else is_cuda
+
+
+def _run_on_host(executable: Executable, images: np.ndarray, scores: np.ndarray) -> None:
+    while len(images):
+        workspace = executable.borrow(len(images))
+        try:
+            count = workspace.capacity
+            if len(images) <= count:
+                return workspace.run_on_host(images, scores)
+            workspace.run_on_host(images[:count], scores[:count])
+        finally:
+            executable.give_back(workspace)
+        images, scores = images[count:], scores[count:]
+
+
+def _draining(items: list[int]) -> Iterator[int]:
+    """Take items from a list that other threads take from too."""
+    while True:
+        try:
+            yield items.pop()
+        except IndexError:
+            return

@@ -1,0 +1,119 @@
+"""Timings of steps, and of the layers that they compute."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from bnn.kernels.steps import Copy, Step
+from bnn.network import Network
+from bnn.profiles import CPU, device_label
+from bnn.scheduler.executable import Executable
+from bnn.values import Shape
+
+_BUDGET_SECONDS = 0.1
+_FEWEST_REPEATS, _MOST_REPEATS = 3, 15
+
+
+@dataclass(frozen=True)
+class StepTiming:
+    """One launch. `ms` is the median of `samples`; a copy's kernel is 'upload' or 'download'."""
+
+    kind: Literal["compute", "copy", "repack"]
+    layers: tuple[str, ...]
+    shape: Shape
+    device: str
+    profile: str
+    kernel: str
+    ms: float
+    samples: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class LayerTiming:
+    """A fused layer has no `ms`: `fused_into` carries it. `operations` are for the whole batch."""
+
+    name: str
+    type: str
+    shape: Shape
+    device: str
+    profile: str
+    kernel: str
+    ms: float | None
+    fused_into: str | None
+    ms_alone: float
+    operations: int
+
+
+@dataclass(frozen=True)
+class Timings(Sequence[LayerTiming]):
+    """A sequence of layers. `steps` is the plan as it runs, copies and repacks included."""
+
+    batch: int
+    layers: tuple[LayerTiming, ...]
+    steps: tuple[StepTiming, ...]
+
+    @property
+    def total_ms(self) -> float:
+        return sum(step.ms for step in self.steps)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[LayerTiming]:
+        return iter(self.layers)
+
+    def __getitem__(self, index):  # type: ignore[no-untyped-def]  # an index or a slice
+        return self.layers[index]
+
+
+def time_steps(executable: Executable, images: np.ndarray) -> tuple[int, list[StepTiming]]:
+    """Time each step on as many of the images as one run takes, and say how many that is."""
+    plan = executable.plan
+    with executable.borrowed(len(images)) as workspace:
+        images = np.require(images[: workspace.capacity], plan.input.layout.element, "CA")
+        count = len(images)
+        scores = np.empty((count, plan.scores.layout.strides[0]), np.float32)
+        kernels = workspace.kernels(count)
+        started = time.perf_counter()
+        workspace.run_on_host(images, scores)
+        affordable = int(_BUDGET_SECONDS / (time.perf_counter() - started))
+        samples = workspace.time(count, min(max(affordable, _FEWEST_REPEATS), _MOST_REPEATS))
+    return count, [_step_timing(*row) for row in zip(plan.steps, kernels, samples, strict=True)]
+
+
+def _step_timing(step: Step, kernel: str, samples: list[float]) -> StepTiming:
+    kind: Literal["compute", "copy", "repack"] = "compute" if step.layers else "repack"
+    if isinstance(step.operation, Copy):
+        kind, kernel = "copy", "upload" if step.source.buffer.device == CPU else "download"
+    device, profile = device_label(step.placement.device), step.placement.profile
+    median = statistics.median(samples)
+    return StepTiming(kind, step.layers, step.shape, device, profile, kernel, median, (*samples,))
+
+
+def layer_timings(
+    network: Network, batch: int, planned: Sequence[StepTiming], unfused: Sequence[StepTiming]
+) -> Timings:
+    rows = []
+    for layer in network.layers:
+        steps = [step for step in planned if layer.name in step.layers]
+        last = steps[-1]
+        carries = last.layers[0] == layer.name
+        rows.append(
+            LayerTiming(
+                name=layer.name,
+                type=layer.type,
+                shape=network.values[layer.name].shape,
+                device=last.device,
+                profile=last.profile,
+                kernel=last.kernel,
+                ms=sum(step.ms for step in steps) if carries else None,
+                fused_into=None if carries else last.layers[0],
+                ms_alone=sum(step.ms for step in unfused if layer.name in step.layers),
+                operations=batch * network.operations(layer),
+            )
+        )
+    return Timings(batch, tuple(rows), tuple(planned))

@@ -1,0 +1,213 @@
+"""Comparing the engine with the NumPy reference.
+
+Integer and binary results must be identical. A float sum may be off by its tolerance, so each
+layer is judged on the engine's own inputs, and gets the range of results that this error allows:
+a bit may then go either way only where its sum lies within the tolerance of the threshold.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bnn import layers, reference
+from bnn.network import INPUT, Network
+from bnn.scheduler import inputs
+from bnn.scheduler.executable import Executable
+from bnn.scheduler.net import Net
+from bnn.scheduler.workspace import Workspace
+
+# As a share of the largest magnitude that the layer handles for that image.
+TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3}
+_SUMMING = (layers.Weighted, layers.AvgPool, layers.GlobalAvgPool, layers.Softmax)
+_KEPT_BYTES = 1 << 30
+
+Range = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The first element that differs. `element` is its row, column and channel."""
+
+    layer: str
+    type: str
+    image: int
+    element: tuple[int, ...]
+    expected: float
+    found: float
+    plan: str = ""
+
+    def __str__(self) -> str:
+        row, column, channel = self.element
+        return (
+            f"layer {self.layer} ({self.type}){f', {self.plan},' if self.plan else ''} differs at "
+            f"image {self.image}, row {row}, column {column}, channel {channel}: "
+            f"expected {self.expected:.9g}, found {self.found:.9g}"
+        )
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`exact` says that the network has no float sums, so no tolerance was applied."""
+
+    images: int
+    exact: bool
+    tolerance: float
+    mismatch: Mismatch | None
+
+
+def verify(net: Net, images: Any, progress: Callable[[int], object] | None = None) -> Verdict:
+    """Check every layer unfused, then the fused plan, then the scores of `predict`."""
+    images = inputs.host_images(images, net.network.input)
+    takes_bytes = images.dtype == np.uint8
+    network = net.network_for(takes_bytes)
+    exact = not any(_is_rounded(network, layer, net.precision) for layer in network.layers)
+    verdict = Verdict(len(images), exact, 0 if exact else TOLERANCES[net.precision], None)
+    with ExitStack() as stack:
+        unfused, fused = (
+            stack.enter_context(closing(net.bind(takes_bytes, fuse=fuse, keep_results=True)))
+            for fuse in (False, True)
+        )
+        kept = sum(tensor.buffer.layout.image_bytes for tensor in unfused.plan.results.values())
+        batch = max(1, min(unfused.limit, fused.limit, _KEPT_BYTES // kept))
+        start = 0
+        while start < len(images):
+            with unfused.borrowed(batch) as apart, fused.borrowed(batch) as together:
+                part = images[start : start + min(batch, apart.capacity, together.capacity)]
+                runs = _Run(unfused, apart, network, part), _Run(fused, together, network, part)
+                for mismatch in _mismatches(net, *runs, progress):
+                    return replace(
+                        verdict, mismatch=replace(mismatch, image=start + mismatch.image)
+                    )
+            start += len(part)
+    return verdict
+
+
+class _Run:
+    """One run whose layers' results can be read back."""
+
+    def __init__(
+        self, executable: Executable, workspace: Workspace, network: Network, images: np.ndarray
+    ) -> None:
+        self.plan, self.workspace = executable.plan, workspace
+        self.network, self.images = network, images
+        self.scores = np.empty((len(images), network.score_count), np.float32)
+        workspace.run_on_host(images, self.scores)
+        self.inner = {name for step in self.plan.steps for name in step.layers[:-1]}
+
+    def results(self, start: int, stop: int) -> dict[str, np.ndarray]:
+        last = self.network.layers[-1].name
+        found = {
+            name: self.workspace.read(tensor, start, stop)
+            for name, tensor in self.plan.results.items()
+            if name != INPUT and tensor.buffer is not self.plan.scores
+        }
+        found[last] = self.scores[start:stop].reshape(-1, *self.network.values[last].shape)
+        given = self.network.input.to_nhwc(self.images[start:stop])
+        found[INPUT] = given.astype(np.int64 if self.network.input.dtype == "uint8" else np.float32)
+        return found
+
+
+def _mismatches(
+    net: Net, unfused: _Run, fused: _Run, progress: Callable[[int], object] | None
+) -> Iterator[Mismatch]:
+    network, count = fused.network, len(fused.images)
+    chunk = reference.chunk_size(network)
+    for start in range(0, count, chunk):
+        stop = min(start + chunk, count)
+        apart, together = unfused.results(start, stop), fused.results(start, stop)
+        if found := first_mismatch(network, apart, net.precision):
+            yield replace(found, image=start + found.image, plan="unfused")
+        same = all(np.array_equal(apart.get(name, ()), held) for name, held in together.items())
+        if not same and (found := first_mismatch(network, together, net.precision, fused.inner)):
+            yield replace(found, image=start + found.image, plan="fused")
+        if progress:
+            progress(stop - start)
+    last = network.layers[-1]
+    shape = (count, *network.values[last.name].shape)
+    checked, predicted = fused.scores.reshape(shape), net.predict(fused.images).reshape(shape)
+    if found := _outside(last, (checked, checked), predicted):
+        yield replace(found, plan="through predict")
+
+
+def first_mismatch(
+    network: Network,
+    found: Mapping[str, np.ndarray],
+    precision: str = "fp32",
+    inner: Collection[str] = (),
+) -> Mismatch | None:
+    """Judge NHWC results by layer name. They include the input, and may leave layers out.
+
+    The next layer reads an `inner` result before it is rounded to be stored.
+    """
+    ranges: dict[str, Range] = {INPUT: (found[INPUT], found[INPUT])}
+    for layer in network.layers:
+        allowed = ranges[layer.name] = _allowed(layer, [ranges[name] for name in layer.inputs])
+        if _is_rounded(network, layer, precision):
+            source = ranges[layer.inputs[0]][0]
+            slack = TOLERANCES[precision] * _magnitude(layer, source, allowed[0])
+            allowed = ranges[layer.name] = (allowed[0] - slack, allowed[1] + slack)
+        if layer.name in found:
+            result = found[layer.name]
+            if mismatch := _outside(layer, allowed, result):
+                return mismatch
+            if layer.name in inner:
+                continue
+            result = result.astype(allowed[0].dtype, copy=False)
+            ranges[layer.name] = (result, result)
+    return None
+
+
+def _is_rounded(network: Network, layer: layers.Layer, precision: str) -> bool:
+    is_float = network.values[layer.name].kind == "float"
+    return is_float and (precision == "fp16" or isinstance(layer, _SUMMING))
+
+
+def _allowed(layer: layers.Layer, sources: Sequence[Range]) -> Range:
+    """The least and the greatest result for inputs anywhere in their ranges."""
+    lows, highs = zip(*sources, strict=True)
+    if all(low is high or np.array_equal(low, high) for low, high in sources):
+        result = reference.evaluate(layer, lows)
+        return result, result
+    if isinstance(layer, layers.Conv | layers.Gemm):
+        middle = reference.evaluate(layer, [(lows[0] + highs[0]) / 2])
+        unsigned: layers.Layer = replace(layer, weights=np.abs(layer.weights))
+        if isinstance(unsigned, layers.Conv):
+            unsigned = replace(unsigned, pad_value=0)
+        reach = reference.evaluate(unsigned, [(highs[0] - lows[0]) / 2])
+        return middle - reach, middle + reach
+    if isinstance(layer, layers.Softmax):
+        middle = reference.evaluate(layer, [(lows[0] + highs[0]) / 2])
+        reach = (highs[0] - lows[0]).max(axis=-1, keepdims=True)
+        return middle - reach, middle + reach
+    # The other layers are monotonic, but for a bend at zero.
+    bends = [np.clip(0, low, high) for low, high in sources]
+    results = [reference.evaluate(layer, corner) for corner in (lows, highs, bends)]
+    return np.min(results, axis=0), np.max(results, axis=0)
+
+
+def _magnitude(layer: layers.Layer, source: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """For each image, the size of the numbers that the layer rounds, whether or not they cancel."""
+    largest_in, largest_out = (
+        np.abs(x).max(axis=(1, 2, 3), keepdims=True) for x in (source, result)
+    )
+    if isinstance(layer, layers.Weighted):
+        rows = layer.weights.reshape(len(layer.weights), -1).astype(np.float32)
+        largest_out = np.maximum(largest_out, largest_in * np.linalg.norm(rows, axis=1).max())
+    elif isinstance(layer, layers.AvgPool | layers.GlobalAvgPool):
+        largest_out = largest_in
+    return np.asarray(largest_out, np.float32)
+
+
+def _outside(layer: layers.Layer, allowed: Range, found: np.ndarray) -> Mismatch | None:
+    # Scores are float32, so large integer sums are compared as they round to it.
+    low, high = (x.astype(np.float32) if found.dtype == np.float32 else x for x in allowed)
+    inside = (low <= found) & (found <= high)
+    if inside.all():
+        return None
+    at = np.unravel_index(np.argmin(inside), inside.shape)
+    image, *element = map(int, at)
+    expected = (float(low[at]) + float(high[at])) / 2
+    return Mismatch(layer.name, layer.type, image, tuple(element), expected, float(found[at]))

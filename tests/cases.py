@@ -1,0 +1,216 @@
+"""Seeded random networks, with thresholds that sit on values which really occur."""
+
+import numpy as np
+
+from bnn import layers, reference
+from bnn.errors import ModelError
+from bnn.network import INPUT, Input, Network
+from bnn.profiles import PROFILES, Placement
+from bnn.scheduler.net import Net
+from bnn.verification import verify
+
+CHANNELS = (1, 3, 8, 31, 32, 33, 64, 65, 100, 128, 130, 256)
+TINY_CHANNELS = (1, 3, 8, 31, 32, 33, 65)
+
+
+class Builder:
+    """Adds layers one by one, keeping each one's output for some images."""
+
+    def __init__(self, seed, shape, dtype="uint8", layout="NHWC", count=3):
+        self.rng = np.random.default_rng(seed)
+        self.input = Input(shape, dtype, layout)
+        if dtype == "uint8":
+            self.images = self.rng.integers(0, 256, (count, *shape), dtype=np.uint8)
+        else:
+            self.images = self.rng.normal(size=(count, *shape)).astype(np.float32)
+        given = self.input.to_nhwc(self.images)
+        self.outputs = {INPUT: given.astype(np.int64 if dtype == "uint8" else np.float32)}
+        self.layers = []
+        self.last = INPUT
+
+    def pick(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def shape(self, source=None):
+        return self.outputs[source or self.last].shape[1:]
+
+    def add(self, kind, *arguments, inputs=(), **options):
+        name, inputs = f"L{len(self.layers) + 1}", tuple(filter(None, inputs)) or (self.last,)
+        layer = kind(*arguments, name=name, inputs=inputs, **options)
+        self.outputs[name] = reference.evaluate(layer, [self.outputs[each] for each in inputs])
+        self.layers.append(layer)
+        self.last = name
+        return self
+
+    def weights(self, shape, kind):
+        """Binary, float, or whole numbers in a (low, high) range."""
+        if kind == "binary":
+            return self.rng.choice(np.int8([-1, 1]), shape)
+        if kind == "float":
+            return (self.rng.normal(size=shape) / np.sqrt(np.prod(shape[1:]))).astype(np.float32)
+        return self.rng.integers(kind[0], kind[1] + 1, shape)
+
+    def conv(self, channels, size=(3, 3), kind="binary", source=None, **options):
+        depth = self.shape(source)[2] // options.get("groups", 1)
+        options.setdefault("padding", (size[0] // 2, size[1] // 2) * 2)
+        weights = self.weights((channels, *size, depth), kind)
+        return self.add(layers.Conv, weights, inputs=(source,), **options)
+
+    def gemm(self, channels, kind="binary"):
+        return self.add(layers.Gemm, self.weights((channels, self.shape()[2]), kind))
+
+    def _thresholds(self, count):
+        seen = self.outputs[self.last]
+        seen = seen.reshape(-1, seen.shape[-1])
+        rows = self.rng.integers(len(seen), size=(count, seen.shape[1]))
+        return np.take_along_axis(seen, rows, 0).T, self.rng.random(seen.shape[1]) < 0.3
+
+    def step(self):
+        thresholds, below = self._thresholds(1)
+        return self.add(layers.Step, thresholds[:, 0], below)
+
+    def quantize(self, count=3, low=0):
+        return self.add(layers.Quantize, *self._thresholds(count), low=low)
+
+    def scale(self):
+        spread = self.outputs[self.last].std() + 1
+        scale, shift = self.rng.normal(size=(2, self.shape()[2]))
+        return self.add(layers.Scale, scale / spread, shift)
+
+    def prelu(self):
+        return self.add(layers.Prelu, self.rng.normal(size=self.shape()[2]) / 2)
+
+    def maxpool(self, size=(2, 2), **options):
+        return self.add(layers.MaxPool, size, **options)
+
+    def flatten(self):
+        return self.add(layers.Flatten)
+
+    def done(self):
+        return Network(self.input, self.layers), self.images
+
+    def random_conv(self, channels, kind="binary"):
+        height, width, depth = self.shape()
+        while True:
+            size = tuple(int(n) for n in self.rng.choice([1, 2, 3, 3, 3, 5], 2))
+            options = {
+                "stride": self.pick([(1, 1), (1, 1), (1, 1), (2, 2), (1, 3)]),
+                "padding": tuple(int(n) for n in self.rng.integers(0, 3, 4)),
+                "dilation": self.pick([(1, 1)] * 5 + [(2, 2), (1, 2)]),
+                "pad_value": self.pick([0, 0, 1, -1]),
+            }
+            groups = [g for g in (2, 4, depth) if depth % g == 0 and channels % g == 0]
+            options["groups"] = self.pick([1] * 3 + groups)
+            probe = layers.Conv(np.ones((1, *size, 1)), **options)
+            try:
+                probe.window.positions((height, width, depth))
+            except ModelError:
+                continue
+            return self.conv(channels, size, kind, **options)
+
+    def random_pool(self, kind=layers.MaxPool, **options):
+        size = self.pick([(2, 2), (2, 2), (2, 2), (3, 3), (2, 1), (2, 3)])
+        if self.rng.random() < 0.25:
+            options |= {"stride": (1, 2), "padding": (size[0] - 1, 0, 1, size[1] // 2)}
+        if size[0] <= self.shape()[0] and size[1] <= self.shape()[1]:
+            self.add(kind, size, **options)
+        return self
+
+
+def _start(seed, tiny, count, dtype="uint8"):
+    rng = np.random.default_rng([seed, 1])
+    height, width = (int(n) for n in rng.integers(3, 6 if tiny else 15, 2))
+    channels = int(rng.choice([1, 1, 2, 3, 3, 4, 5]))
+    if rng.random() < 0.3:
+        return Builder(seed, (channels, height, width), dtype, "NCHW", count)
+    return Builder(seed, (height, width, channels), dtype, count=count)
+
+
+def binary_case(seed, tiny=False, count=3):
+    """conv, maxpool, step, flatten and gemm, with pools on either side of the steps."""
+    build = _start(seed, tiny, count)
+    sizes = TINY_CHANNELS if tiny else CHANNELS
+    for _ in range(build.pick([0, 1, 2, 2] if tiny else [0, 1, 2, 2, 3])):
+        build.random_conv(build.pick(sizes))
+        order = build.pick(["step", "pool step", "pool step", "step pool"])
+        for name in order.split():
+            build.step() if name == "step" else build.random_pool()
+    build.flatten()
+    if build.pick([True, False]):
+        build.gemm(build.pick(sizes)).step()
+    build.gemm(build.pick([1, 10, 33]))
+    return build.step().done() if build.rng.random() < 0.1 else build.done()
+
+
+def quantized_case(seed, tiny=False, count=3):
+    """Weights and activations of 1 to 4 bits, and sums that feed sums."""
+    build = _start(seed, tiny, count)
+    sizes = TINY_CHANNELS if tiny else CHANNELS[:9]
+    kinds = ["binary", (-1, 1), (-2, 1), (0, 3)] + ([] if tiny else [(-7, 7), (-8, 7)])
+
+    def activate():
+        levels = build.pick([1, 2, 3] if tiny else [1, 2, 3, 7, 15, 40])
+        return build.step() if levels == 1 else build.quantize(levels, build.pick([0, -1, -2]))
+
+    build.random_conv(build.pick(sizes[:3]), build.pick(kinds))
+    if build.rng.random() < 0.2:
+        build.conv(build.pick(sizes), (1, 1))
+    activate().random_conv(build.pick(sizes), build.pick(kinds)).random_pool()
+    if build.pick([True, False]):
+        build.scale()
+    return activate().flatten().gemm(10, build.pick(kinds)).done()
+
+
+def branching_case(seed, tiny=False, count=3):
+    """A float stem, then residual and dense blocks around binary convolutions."""
+    build = _start(seed, tiny, count, "float32" if seed % 2 else "uint8")
+    sizes = TINY_CHANNELS if tiny else CHANNELS[:10]
+    build.random_conv(build.pick(sizes), build.pick(["float", "float", "binary"])).scale()
+    if build.pick([True, False]):
+        build.add(layers.Relu).random_pool()
+    for _ in range(1 if tiny else 3):
+        trunk, block = build.last, build.pick(["residual", "residual", "dense", "bits"])
+        build.step()
+        if block == "residual":
+            build.conv(build.shape()[2]).scale().add(layers.Add, inputs=(trunk, build.last))
+            build.prelu() if build.pick([True, False]) else None
+        elif block == "dense":
+            build.conv(build.pick(sizes)).add(layers.Concat, inputs=(trunk, build.last)).scale()
+        else:
+            bits = build.last
+            build.conv(build.pick(sizes)).step().add(layers.Concat, inputs=(build.last, bits))
+            build.conv(build.pick(sizes), (1, 1)).scale()
+    build.random_pool(layers.AvgPool, count_padding=build.pick([True, False]))
+    build.add(layers.GlobalAvgPool) if build.pick([True, False]) else build.flatten()
+    build.gemm(build.pick([10, 33]), "float")
+    if build.pick([True, False]):
+        build.add(layers.Softmax, log=build.pick([True, False]))
+    return build.done()
+
+
+CASES = {"binary": binary_case, "quantized": quantized_case, "branching": branching_case}
+
+
+def everywhere(network, device="cpu", profile="XYZ", kernel="auto"):
+    return [Placement(device, profile, kernel)] * len(network.layers)
+
+
+def mixed(network, seed, devices=("cpu", "gpu:0")):
+    """Short runs of random placements."""
+    rng = np.random.default_rng([seed, 2])
+    placements = []
+    while len(placements) < len(network.layers):
+        device, profile = str(rng.choice(devices)), str(rng.choice(PROFILES))
+        placements += [Placement(device, profile, fuse=rng.random() < 0.8)] * int(
+            rng.integers(1, 4)
+        )
+    return placements[: len(network.layers)]
+
+
+def check(network, images, placements, **options):
+    """Assert that every layer agrees with the reference, unfused and fused."""
+    with Net(network, placements, **options) as net:
+        verdict = verify(net, images)
+        assert verdict.mismatch is None, str(verdict.mismatch)
+        if verdict.exact:
+            np.testing.assert_array_equal(net.predict(images), reference.scores(network, images))
