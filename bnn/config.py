@@ -85,7 +85,8 @@ def load_config(net: PathLike, random_weights: bool = False) -> Config:
     if path.name in (DESCRIPTION, WEIGHTS) and _is_file(path):
         path = path.parent
     if _is_file(path / DESCRIPTION):
-        return Config.on_cpu(load_model(path, random_weights), path.resolve())
+        config = Config.on_cpu(load_model(path, random_weights), path.resolve())
+        return replace(config, data=_usual_data(path.resolve()), data_origin=str(path))
     if not _is_file(path) and str(net).lower() in shipped:
         path = shipped[str(net).lower()]
     if os.path.isdir(path):  # noqa: PTH112
@@ -132,7 +133,7 @@ def _read_config(document: Document, random_weights: bool) -> Config:
                 _check_match(entry, layer, index)
                 placements.append(_placement(entry, default))
         _check_count(document, len(entries), network)
-    data = keys.data
+    data = keys.data or _usual_data(model_dir)
     if data:
         data = data.lower() if data.lower() in DATA_NAMES else str(_beside(home, data))
     return Config(
@@ -145,6 +146,14 @@ def _read_config(document: Document, random_weights: bool) -> Config:
         model_dir,
         document.where(("data",)),
     )
+
+
+def _usual_data(model_dir: Path) -> str | None:
+    """The data set that a shipped model is for. Other models don't say."""
+    config = shipped_configs().get(f"{model_dir.name}_cpu")
+    if config and model_dir.parent == shipped_dir() / "models":
+        return str(Document(config, ConfigError).data["data"])
+    return None
 
 
 def _beside(home: Path, text: str) -> Path:

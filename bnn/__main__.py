@@ -1,0 +1,3 @@
+from bnn.cli import main
+
+main()

@@ -1,0 +1,72 @@
+"""The command line. Commands import NumPy and the engine only when they run, so help is quick."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from io import TextIOWrapper
+from typing import Annotated, NoReturn
+
+import typer
+
+from bnn.cli import info, run, verify
+from bnn.errors import BnnError, RunError
+from bnn.report.output import print_text, show_notices
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run")(run.run)
+app.command("verify")(verify.verify)
+app.command("info")(info.info)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from bnn.report.machine import own_version
+
+        print_text(f"bnn {own_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _all_commands(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Run binary neural networks on CPUs and GPUs. Try: bnn run fashion_xyz --batch 64"""
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Unwinding removes any half-written file, which the default for this signal wouldn't.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    show_notices()
+    try:
+        app(prog_name="bnn")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except (RunError, OSError) as error:
+        _fail(str(error), FAILED)
+    except MemoryError:
+        _fail("out of memory; try a smaller --batch or --limit", FAILED)
+    except BnnError as error:
+        _fail(str(error), BAD_INPUT)
+    sys.exit(0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    with suppress(OSError):
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    # Python flushes standard output again as it exits, and would complain if that is what failed.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(status)

@@ -1,0 +1,76 @@
+"""The run command."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from bnn.cli import options
+
+
+def run(
+    net: options.NetArgument,
+    batch: options.BatchOption = None,
+    data: options.DataOption = None,
+    labels: options.LabelsOption = None,
+    limit: options.LimitOption = None,
+    device: options.DeviceOption = None,
+    profile: options.ProfileOption = None,
+    kernel: options.KernelOption = None,
+    threads: options.ThreadsOption = None,
+    precision: options.PrecisionOption = None,
+    no_fuse: Annotated[bool, Option("--no-fuse", help="Run each layer on its own.")] = False,
+    random_weights: options.RandomWeightsFlag = False,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the scores, as .csv or .npy.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw a confusion matrix and sample predictions.")
+    ] = None,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Classify images; print accuracy, speed and each layer's time."""
+    from bnn.api import load
+    from bnn.cli.images import open_images
+    from bnn.cli.measuring import classify, latencies
+    from bnn.config import load_config, override
+    from bnn.data.plots import check_plot_path, write_plot
+    from bnn.data.scores import check_scores_path, write_scores
+    from bnn.errors import DataError
+    from bnn.report.output import print_json, print_text
+    from bnn.report.runs import RunReport
+
+    config = load_config(net, random_weights)
+    config = override(config, device, profile, kernel, threads, batch, not no_fuse, precision)
+    if (output or plot) and data is None and config.data is None:
+        raise DataError(f"{net} names no images to classify; give some with --data")
+    images = open_images(config, data, limit, labels)
+    if output:
+        check_scores_path(output, images)
+    if plot:
+        check_plot_path(plot, images)
+    with load(config, device) as loaded:
+        classified = classify(loaded, images)
+        if output:
+            write_scores(output, classified.scores, images)
+        if plot:
+            write_plot(plot, classified.scores, images)
+        first = classified.first_batch
+        report = RunReport(
+            net=net,
+            data=images.title,
+            images=len(images),
+            accuracy=None if random_weights else images.accuracy(classified.scores),
+            random_weights=random_weights,
+            seconds=classified.seconds,
+            reading_seconds=classified.reading_seconds,
+            latencies_ms=latencies(loaded, first),
+            timings=loaded.time_layers(first),
+            compile_seconds=loaded.compile_seconds,
+            threads=loaded.threads,
+            precision=loaded.precision,
+        )
+    if as_json:
+        print_json(report.as_json())
+    else:
+        print_text(report.as_text())

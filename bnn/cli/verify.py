@@ -1,0 +1,68 @@
+"""The verify command."""
+
+from typing import Annotated
+
+import typer
+
+from bnn.cli import options
+
+_DEFAULT_IMAGES = 256  # the reference takes about a minute for a thousand CIFAR-10 images
+
+
+def verify(
+    net: options.NetArgument,
+    device: options.DeviceOption = None,
+    data: options.DataOption = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help=f"Check only the first N images. By default: all of --data, or {_DEFAULT_IMAGES}.",
+        ),
+    ] = None,
+    profile: options.ProfileOption = None,
+    kernel: options.KernelOption = None,
+    threads: options.ThreadsOption = None,
+    batch: options.BatchOption = None,
+    precision: options.PrecisionOption = None,
+    random_weights: options.RandomWeightsFlag = False,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Compare every layer, unfused and fused, with the NumPy reference."""
+    from dataclasses import replace
+
+    from bnn import verification
+    from bnn.api import load
+    from bnn.cli.images import open_images
+    from bnn.config import DATA_NAMES, load_config, override
+    from bnn.errors import DataError, notices
+    from bnn.report.output import print_json, print_text, progress_bar
+    from bnn.report.verdicts import verdict_json, verdict_text
+
+    config = load_config(net, random_weights)
+    config = override(config, device, profile, kernel, threads, batch, precision=precision)
+    if limit is None and (data or "random").lower() == "random":
+        limit = _DEFAULT_IMAGES
+    with load(config, device, fall_back=False) as loaded:
+        try:
+            images = open_images(config, data, limit)
+        except DataError as error:
+            if data is not None or config.data not in DATA_NAMES:
+                raise
+            notices.warning("%s\nChecking random images instead.", error)
+            images = open_images(config, "random", limit)
+        done = 0
+        with progress_bar(len(images)) as advance:
+            for chunk in images.chunks():
+                verdict = verification.verify(loaded, chunk, advance)
+                if found := verdict.mismatch:
+                    verdict = replace(verdict, mismatch=replace(found, image=done + found.image))
+                    break
+                done += len(chunk)
+    verdict = replace(verdict, images=len(images))
+    if as_json:
+        print_json(verdict_json(net, images.title, loaded, verdict))
+    else:
+        print_text(verdict_text(net, images.title, loaded, verdict))
+    raise typer.Exit(1 if verdict.mismatch else 0)

@@ -1,0 +1,87 @@
+"""The timing table: the plan's layers, copies and repacks in the order they run."""
+
+from dataclasses import asdict
+from typing import Any
+
+from bnn.report.output import milliseconds, table, with_prefix
+from bnn.scheduler.timing import LayerTiming, Timings
+from bnn.values import shape_text
+
+_TEXT_HEADERS = ("layer", "type", "shape", "device", "profile", "kernel")
+_NUMBER_HEADERS = ("ms", "share", "op/s", "ms alone", "op/s alone")
+
+
+def layers_json(timings: Timings) -> list[dict[str, Any]]:
+    """A fused group's time, share and rate stand with the layer that carries it."""
+    group_operations = dict.fromkeys((layer.name for layer in timings), 0)
+    for layer in timings:
+        group_operations[layer.fused_into or layer.name] += layer.operations
+    total_ms = timings.total_ms
+    return [
+        asdict(layer)
+        | {
+            "share": None if layer.ms is None else _ratio(layer.ms, total_ms),
+            "operations_per_second": _rate(group_operations[layer.name], layer.ms),
+            "operations_per_second_alone": _rate(layer.operations, layer.ms_alone),
+        }
+        for layer in timings
+    ]
+
+
+def steps_json(timings: Timings) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in asdict(step).items() if key != "samples"}
+        | {"ms_min": min(step.samples), "ms_max": max(step.samples)}
+        for step in timings.steps
+    ]
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def _rate(operations: int, ms: float | None) -> float | None:
+    return 1e3 * operations / ms if operations and ms else None
+
+
+def timing_table(timings: Timings) -> str:
+    waiting = {row["name"]: row for row in layers_json(timings)}
+    total_ms = timings.total_ms
+    rows = []
+    for step in timings.steps:
+        if step.kind != "compute":
+            profile = "" if step.kind == "copy" else step.profile
+            place = [shape_text(step.shape), step.device, profile, step.kernel]
+            share = _percent(_ratio(step.ms, total_ms))
+            rows.append(["", step.kind, *place, milliseconds(step.ms), share, "", "", ""])
+        rows += [_layer_row(waiting.pop(name)) for name in step.layers if name in waiting]
+    operations = sum(layer.operations for layer in timings)
+    totals = [milliseconds(total_ms), _percent(1), _rate_text(_rate(operations, total_ms))]
+    rows.append(["total", *[""] * (len(_TEXT_HEADERS) - 1), *totals, "", ""])
+    text = table(_TEXT_HEADERS + _NUMBER_HEADERS, rows, len(_TEXT_HEADERS))
+    if any(_wastes_y(layer) for layer in timings):
+        text += "\nA gemm has one window, so Y in its profile divides nothing."
+    return text
+
+
+def _wastes_y(layer: LayerTiming) -> bool:
+    return layer.type == "gemm" and layer.profile in ("Y", "XY", "YZ")
+
+
+def _layer_row(layer: dict[str, Any]) -> list[str]:
+    row = [layer["name"], layer["type"], shape_text(layer["shape"])]
+    row += [layer["device"], layer["profile"]]
+    if layer["ms"] is None:
+        row += [f"(in {layer['fused_into']})", "", "", ""]
+    else:
+        row += [layer["kernel"], milliseconds(layer["ms"]), _percent(layer["share"])]
+        row.append(_rate_text(layer["operations_per_second"]))
+    return [*row, milliseconds(layer["ms_alone"]), _rate_text(layer["operations_per_second_alone"])]
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def _rate_text(rate: float | None) -> str:
+    return "" if rate is None else with_prefix(rate)
