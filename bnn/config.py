@@ -32,7 +32,10 @@ SHIPPED_PREFIX = "shipped:"  # `model: shipped:fashion` holds wherever the packa
 
 @dataclass(frozen=True)
 class Config:
-    """`data` is a data set's name or a path; `data_origin` is the file and line that gave it."""
+    """`data` is a data set's name or a path; `data_origin` is the file and line that gave it.
+
+    `placed` is false until a config or an option has chosen the devices.
+    """
 
     network: Network
     placements: tuple[Placement, ...]
@@ -42,11 +45,13 @@ class Config:
     precision: str = "fp32"
     model_dir: Path | None = None
     data_origin: str = field(default="", compare=False)
+    placed: bool = True
 
     @staticmethod
     def on_cpu(network: Network, model_dir: Path | None = None) -> "Config":
         """The config of a model that comes without one."""
-        return Config(network, (Placement(),) * len(network.layers), model_dir=model_dir)
+        placements = (Placement(),) * len(network.layers)
+        return Config(network, placements, model_dir=model_dir, placed=False)
 
 
 class _PlacementKeys(Schema):
@@ -228,6 +233,7 @@ def override(
         threads=config.threads if threads is None else _count("threads", threads, MAX_THREADS),
         batch=config.batch if batch is None else _count("batch", batch, MAX_BATCH),
         precision=precision or config.precision,
+        placed=config.placed or device is not None,
     )
 
 
