@@ -51,8 +51,7 @@ def whole_file(path: PathLike) -> Iterator[Path]:
         raise kind(f"can't write {path}: {error.strerror}; choose another place") from None
     try:
         yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
+        sync(draft)
         draft.replace(target)
     except OSError as error:
         # The block may also read other files, or print; those failures aren't this file's.
@@ -62,6 +61,12 @@ def whole_file(path: PathLike) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def sync(path: Path) -> None:
+    """Wait until a file is on its disk. Some file systems only then find that they are full."""
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
 
 
 def install_command(extra: str) -> str:

@@ -6,6 +6,7 @@ So a class called `no` or `007` keeps its name.
 
 import difflib
 import io
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.representer import SafeRepresenter
 
 from bnn.errors import BnnError
 
@@ -25,6 +27,8 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # counted with aliases expanded
 MAX_DEPTH = 16
 _NULL = "tag:yaml.org,2002:null"
+_SIMPLE_TEXT = re.compile(r"[\w./][\w./ -]*")
+_TRUTH_WORDS = ("yes", "no", "on", "off")  # to readers of YAML 1.1
 
 Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
 
@@ -221,13 +225,27 @@ def _explain(fault: ErrorDetails, schema: type[Schema]) -> str:
     return f"{key} {rule[0].lower()}{rule[1:]}, not {brief(fault['input'])}"
 
 
+class _Representer(SafeRepresenter):
+    """Quotes all but simple words. Unaided, the library writes `?a` and `no` bare."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> ScalarNode:
+        is_simple = _SIMPLE_TEXT.fullmatch(text) and text.lower() not in _TRUTH_WORDS
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_simple else '"')
+
+
+_Representer.add_representer(str, _Representer.represent_text)
+
+
 def inline(value: object) -> str:
     """A value as YAML on one line."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
     yaml.default_flow_style = True
     yaml.width = 2 * MAX_BYTES
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.representer.ignore_aliases = lambda _: True
     text = io.StringIO()
     if isinstance(value, dict):
         yaml.dump(value, text)

@@ -4,8 +4,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from bnn.errors import ModelError
-from bnn.files import PathLike, whole_file
-from bnn.model_files.description import MAX_PARAMETERS, describe, read_input, read_network
+from bnn.files import PathLike, sync, whole_file
+from bnn.model_files.description import MAX_PARAMETERS, Architecture, describe
 from bnn.model_files.untrained import RandomParameters
 from bnn.model_files.weights import StoredParameters, serialize
 from bnn.network import Network
@@ -19,12 +19,11 @@ __all__ = ["DESCRIPTION", "MAX_PARAMETERS", "WEIGHTS", "load_model", "save_model
 
 def load_model(folder: PathLike, random_weights: bool = False) -> Network:
     """Read a model. With `random_weights`, only model.yaml is read, and the rest is seeded."""
-    document = Document(Path(folder, DESCRIPTION), ModelError)
+    architecture = Architecture(Document(Path(folder, DESCRIPTION), ModelError))
     if random_weights:
-        return _untrained(document)
-    taken = read_input(document)
+        return architecture.build(RandomParameters(architecture.input))
     stored = StoredParameters(Path(folder, WEIGHTS))
-    network = read_network(document, taken, stored)
+    network = architecture.build(stored)
     stored.check_all_read()
     return network
 
@@ -37,7 +36,7 @@ def save_model(network: Network, folder: PathLike, overwrite: bool = False) -> N
     folder = Path(folder)
     text = describe(network)
     # Nothing is written that couldn't be read back.
-    _untrained(Document(folder / DESCRIPTION, ModelError, text.encode()))
+    Architecture(Document(folder / DESCRIPTION, ModelError, text.encode()))
     contents = {folder / WEIGHTS: serialize(network)}
     if not _describes(folder, text):
         contents[folder / DESCRIPTION] = text.encode()
@@ -48,17 +47,14 @@ def save_model(network: Network, folder: PathLike, overwrite: bool = False) -> N
     try:
         with ExitStack() as drafts:
             for path, content in contents.items():
-                drafts.enter_context(whole_file(path)).write_bytes(content)
+                draft = drafts.enter_context(whole_file(path))
+                draft.write_bytes(content)
+                sync(draft)  # both are safe before either replaces anything
     except BaseException:
         if is_new:
             with suppress(OSError):
                 folder.rmdir()
         raise
-
-
-def _untrained(document: Document) -> Network:
-    taken = read_input(document)
-    return read_network(document, taken, RandomParameters(taken))
 
 
 def _describes(folder: Path, text: str) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,17 +35,56 @@ class Parameters(Protocol):
         """Learn of the layer that the last arrays went into."""
 
 
-def read_input(document: Document) -> Input:
-    """Check the format version, which decides what all else means, and read `input`."""
+@dataclass(frozen=True)
+class _Entry:
+    keys: LayerKeys
+    name: str
+    inputs: tuple[str, ...]
+    arrays: dict[str, Array]
+
+
+class Architecture:
+    """A checked model.yaml: all of a network but its arrays."""
+
+    def __init__(self, document: Document) -> None:
+        _check_version(document)
+        keys = document.parse(ModelKeys)
+        self.input = _read_input(document)
+        self._entries = _read_entries(document, self.input, keys.layers)
+        self._document, self._classes = document, keys.classes
+
+    def build(self, parameters: Parameters) -> Network:
+        values = {INPUT: self.input.value}
+        layers: list[Layer] = []
+        for index, entry in enumerate(self._entries):
+            name, kind = entry.name, entry.keys.type
+            with self._document.blame("layers", index, prefix=f"layer {name} ({kind}): "):
+                arrays = parameters.arrays(name, entry.arrays, entry.inputs[0])
+                fields: dict[str, Any] = arrays | entry.keys.options()
+                layers.append(LAYER_TYPES[kind](**fields, name=name, inputs=entry.inputs))
+                values[name] = _checked_output(layers[-1], values)
+            parameters.made(layers[-1], values)
+        try:
+            return Network(self.input, layers, self._classes)
+        except ModelError as error:
+            place = ("layers", error.index) if isinstance(error, LayerError) else ("classes",)
+            raise self._document.error(place, str(error)) from None
+
+
+def _check_version(document: Document) -> None:
+    """The version goes first, since it decides what all else means."""
     version = str(document.data.get("version", ""))
-    if version.isdecimal() and version.lstrip("0") not in ("", str(FORMAT_VERSION)):
+    if version.isdecimal() and float(version) > FORMAT_VERSION:
         raise document.error(
             ("version",),
             f"format version {brief(version)} is newer than this bnn reads ({FORMAT_VERSION}); "
             "upgrade bnn",
         )
-    if not version or document.parse(ModelKeys).version != FORMAT_VERSION:
+    if version.removesuffix(".0") != str(FORMAT_VERSION):
         raise document.error(("version",), f"a model starts with `version: {FORMAT_VERSION}`")
+
+
+def _read_input(document: Document) -> Input:
     keys = document.parse(InputKeys, "input")
     pixels = None
     if keys.pixels is not None:
@@ -63,44 +102,35 @@ def read_input(document: Document) -> Input:
     return found
 
 
-def read_network(document: Document, taken: Input, parameters: Parameters) -> Network:
-    """Build layer after layer, since the shape of a layer's arrays follows from its input."""
-    keys = document.parse(ModelKeys)
-    if not 1 <= len(keys.layers) <= MAX_LAYERS:
-        raise document.error(("layers",), f"list 1 to {MAX_LAYERS} layers, not {len(keys.layers)}")
-    values = {INPUT: taken.value}
-    layers: list[Layer] = []
+def _read_entries(document: Document, taken: Input, listed: list[Any]) -> list[_Entry]:
+    """Follow the shapes through the layers, so that an absurd model is refused unbuilt."""
+    if not 1 <= len(listed) <= MAX_LAYERS:
+        raise document.error(("layers",), f"list 1 to {MAX_LAYERS} layers, not {len(listed)}")
+    values = {INPUT: Value(taken.image_shape, "float")}
+    entries: list[_Entry] = []
     parameter_count = 0
-    for index, entry in enumerate(keys.layers):
+    for index, given in enumerate(listed):
         with document.blame("layers", index, "type"):
-            if not isinstance(entry, dict) or "type" not in entry:
+            if not isinstance(given, dict) or "type" not in given:
                 raise ModelError("a layer is a mapping with a type, such as {type: step}")
-            kind = choose("layer type", entry["type"], LAYER_TYPES)
-        given = document.parse(LAYER_KEYS[kind], "layers", index)
-        name = given.name or f"L{index + 1}"
+            kind = choose("layer type", given["type"], LAYER_TYPES)
+        keys = document.parse(LAYER_KEYS[kind], "layers", index)
+        name = keys.name or f"L{index + 1}"
         with document.blame("layers", index, prefix=f"layer {name} ({kind}): "):
-            inputs = tuple(_earlier(source, values) for source in given.inputs)
-            inputs = inputs or (layers[-1].name if layers else INPUT,)
-            source = values[inputs[0]]
             if name in values:
                 raise ModelError("its name is taken; give each layer its own")
-            wanted = given.arrays(source.channels)
-            parameter_count += sum(math.prod(array.shape) for array in wanted.values())
+            inputs = tuple(_earlier(source, values) for source in keys.inputs)
+            inputs = inputs or (entries[-1].name if entries else INPUT,)
+            arrays = keys.arrays(values[inputs[0]].channels)
+            parameter_count += sum(math.prod(array.shape) for array in arrays.values())
             if parameter_count > MAX_PARAMETERS:
                 raise ModelError(
                     f"it brings the model to {parameter_count:,} parameters, "
                     f"past the limit of {MAX_PARAMETERS:,}"
                 )
-            options = {key: getattr(given, key) for key in given.option_names()}
-            arrays = parameters.arrays(name, wanted, inputs[0])
-            layers.append(LAYER_TYPES[kind](**arrays, **options, name=name, inputs=inputs))
-            values[name] = _checked_output(layers[-1], values)
-            parameters.made(layers[-1], values)
-    try:
-        return Network(taken, layers, keys.classes)
-    except ModelError as error:
-        place = ("layers", error.index) if isinstance(error, LayerError) else ("classes",)
-        raise document.error(place, str(error)) from None
+            values[name] = Value(keys.shape([values[source] for source in inputs]), "float")
+        entries.append(_Entry(keys, name, inputs, arrays))
+    return entries
 
 
 def _earlier(name: str, values: dict[str, Value]) -> str:

@@ -1,6 +1,5 @@
 """The keys of model.yaml. Users' files depend on them: add keys, but never change a meaning."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
@@ -8,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.values import MAX_ELEMENTS, MAX_REACH, NO_MARGINS, Pair
+from bnn.values import MAX_ELEMENTS, MAX_REACH, NO_MARGINS, Pair, Shape, Value, Window
 from bnn.yaml_files import Schema, one_of
 
 FORMAT_VERSION = 1
@@ -25,19 +24,20 @@ class Array:
     range: Pair = (-1, 1)  # of integers
 
 
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
+def _listed(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _repeated(*lengths: int) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+def _repeated(*lengths: int) -> BeforeValidator:
     """Repeat a short list to the last of `lengths`: a size of 3 is [3, 3]."""
 
-    def repeat(numbers: tuple[int, ...]) -> tuple[int, ...]:
+    def repeat(value: object) -> list[Any]:
+        numbers = _listed(value)
         if len(numbers) not in lengths:
             raise ValueError(f"give {' or '.join(map(str, lengths))} numbers, not {len(numbers)}")
         return numbers * (lengths[-1] // len(numbers))
 
-    return repeat
+    return BeforeValidator(repeat)
 
 
 def _printable(text: str) -> str:
@@ -52,8 +52,8 @@ Count = Annotated[int, Field(ge=1, le=MAX_ELEMENTS)]
 Reach = Annotated[int, Field(ge=1, le=MAX_REACH)]
 Margin = Annotated[int, Field(ge=0, le=MAX_REACH)]
 Weight = Annotated[int, Field(ge=-layers.MAX_WEIGHT, le=layers.MAX_WEIGHT)]
-Sizes = Annotated[tuple[Reach, ...], OneOrMore, AfterValidator(_repeated(1, 2))]
-Padding = Annotated[tuple[Margin, ...], OneOrMore, AfterValidator(_repeated(1, 2, 4))]
+Sizes = Annotated[tuple[Reach, Reach], _repeated(1, 2)]
+Padding = Annotated[tuple[Margin, Margin, Margin, Margin], _repeated(1, 2, 4)]
 Floats = Annotated[tuple[float, ...], OneOrMore]
 WeightKind = Literal["binary", "integer", "float"]
 
@@ -83,13 +83,23 @@ class LayerKeys(Schema):
     """One entry of `layers`. A key goes to the layer's field of its name, unless it is `sizing`."""
 
     sizing: ClassVar[tuple[str, ...]] = ()  # keys that only describe the layer's arrays
-    type: str
+    type: Annotated[str, one_of("layer type", layers.LAYER_TYPES)]
     name: Name | None = None
     inputs: Annotated[tuple[Name, ...], OneOrMore] = ()
 
     def arrays(self, channels: int) -> dict[str, Array]:
         """The layer's arrays by field name, for an input of so many channels."""
         return {}
+
+    def shape(self, sources: list[Value]) -> Shape:
+        """The output's shape, found without making any of the layer's arrays."""
+        if self.arrays(sources[0].channels):
+            return sources[0].shape
+        layer = layers.LAYER_TYPES[self.type](**self.options())
+        return layer.output(sources if layer.joins else sources[:1]).shape
+
+    def options(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self.option_names()}
 
     @classmethod
     def sizes_of(cls, layer: Any) -> dict[str, Any]:
@@ -120,6 +130,9 @@ class GemmKeys(LayerKeys):
     def _neuron_shape(self, channels: int) -> tuple[int, ...]:
         return (channels,)
 
+    def shape(self, sources: list[Value]) -> Shape:
+        return 1, 1, self.channels
+
     @classmethod
     def sizes_of(cls, layer: layers.Weighted) -> dict[str, Any]:
         keys: dict[str, Any] = {"channels": len(layer.weights)}
@@ -144,6 +157,10 @@ class ConvKeys(GemmKeys):
         if channels % self.groups:
             raise ModelError(f"{self.groups} groups don't divide the input's {channels} channels")
         return (*self.size, channels // self.groups)
+
+    def shape(self, sources: list[Value]) -> Shape:
+        window = Window(self.size, self.stride, self.padding, self.dilation)
+        return *window.positions(sources[0].shape), self.channels
 
     @classmethod
     def sizes_of(cls, layer: layers.Weighted) -> dict[str, Any]:

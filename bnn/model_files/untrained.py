@@ -17,7 +17,10 @@ from bnn.values import Value
 
 _NOISE_MEAN, _NOISE_SPREAD = 127.5, 73.9  # of uniformly random pixels
 _LARGEST = 1e30  # estimates stay finite in float32, however deep the network
-Moments = tuple[np.ndarray, np.ndarray]  # mean and standard deviation; one for all, or per channel
+_MOST_CHANNELS = 1 << 16  # beyond this, a concat's channels share one estimate
+
+# Means and standard deviations. A short array repeats over the channels, so a flatten changes none.
+Moments = tuple[np.ndarray, np.ndarray]
 
 
 class RandomParameters:
@@ -37,7 +40,7 @@ class RandomParameters:
 
     def _array(self, field: str, wanted: Array, source: str) -> np.ndarray:
         random, shape = self._random, wanted.shape
-        mean, spread = self._moments[source]
+        mean, spread = (np.resize(part, shape[0]) for part in self._moments[source])
         match field, wanted.storage:
             case "weights", "binary":
                 count = math.prod(shape)
@@ -106,21 +109,19 @@ def _moments(layer: layers.Layer, inputs: list[Moments], sources: list[Value]) -
             count = layer.thresholds.shape[1]
             return _same(layer.low + count / 2, (count * (count + 2) / 12) ** 0.5)
         case layers.Relu() | layers.Prelu():
-            slope = layer.slope if isinstance(layer, layers.Prelu) else 0
+            slope = layer.slope.mean() if isinstance(layer, layers.Prelu) else 0
             size = np.hypot(mean, 0.8 * spread)  # about the mean of |x|
             return ((1 + slope) * mean + (1 - slope) * size) / 2, (0.6 + 0.4 * slope) * spread
         case layers.Add():
             count = max(len(part) for moments in inputs for part in moments)
             means, spreads = ([np.resize(each[k], count) for each in inputs] for k in (0, 1))
             return means[0] + means[1], np.hypot(*spreads)
-        case layers.Concat():
+        case layers.Concat() if sum(value.channels for value in sources) <= _MOST_CHANNELS:
             pairs = list(zip(inputs, sources, strict=True))
             mean, spread = (
                 np.concatenate([np.resize(each[k], value.channels) for each, value in pairs])
                 for k in (0, 1)
             )
-        case layers.Flatten() if len(mean) > 1 or len(spread) > 1:
-            return np.resize(mean, source.size), np.resize(spread, source.size)
         case layers.Softmax():
             share = 1 / source.channels
             return _same(math.log(share), 1) if layer.log else _same(share, share)
