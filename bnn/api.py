@@ -6,7 +6,7 @@ from dataclasses import replace
 from bnn.config import Config, load_config, override
 from bnn.errors import DeviceError, notices
 from bnn.network import Network
-from bnn.profiles import CPU, Placement
+from bnn.profiles import CPU, device_label
 from bnn.scheduler import devices
 from bnn.scheduler.net import Net
 
@@ -27,12 +27,15 @@ def load(
     """Load a config, a model folder, a shipped config by name, or a `Network`.
 
     The options override the config. Without a usable GPU, its layers run on the CPU with a notice,
-    unless `device` asks for the GPU or `fall_back` is off.
+    unless `device` asks for the GPU or `fall_back` is off. A model folder or a `Network` chooses no
+    devices, and runs on the GPU where there is one.
     """
     if isinstance(net, Network):
-        config = Config(net, (Placement("gpu:0"),) * len(net.layers))
+        config = Config.on_cpu(net)
     else:
         config = net if isinstance(net, Config) else load_config(net, random_weights)
+    if device is None and not config.placed and not devices.gpu_problem():
+        device = "gpu"
     config = override(
         config,
         device=device,
@@ -43,10 +46,22 @@ def load(
         fuse=fuse,
         precision=precision,
     )
-    placements = config.placements
-    if any(each.on_gpu for each in placements) and (problem := devices.gpu_problem()):
-        if device is not None or not fall_back:
-            raise DeviceError(f"no usable GPU: {problem}. To run on the CPU, use --device cpu")
+    config = on_this_machine(config, fall_back and device is None)
+    return Net(config.network, config.placements, config.threads, config.batch, config.precision)
+
+
+def on_this_machine(config: Config, fall_back: bool) -> Config:
+    """The config, with GPU layers on the CPU if there is no GPU; a missing one is refused."""
+    gpus = sorted({each.device for each in config.placements if each.on_gpu})
+    if gpus and (problem := devices.gpu_problem()):
+        if not fall_back:
+            raise DeviceError(
+                f"can't use {' or '.join(map(device_label, gpus))}: {problem}. "
+                "To run on the CPU, use --device cpu"
+            )
         notices.warning("No usable GPU, so its layers run on the CPU: %s.", problem)
-        placements = tuple(replace(each, device=CPU, kernel="auto") for each in placements)
-    return Net(config.network, placements, config.threads, config.batch, config.precision)
+        moved = tuple(replace(each, device=CPU, kernel="auto") for each in config.placements)
+        return replace(config, placements=moved)
+    for gpu in gpus:
+        devices.open_gpu(gpu)
+    return config

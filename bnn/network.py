@@ -1,5 +1,6 @@
 """A network says what is computed: an input, and checked layers in topological order."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -30,17 +31,26 @@ class Input:
 
     `shape` is as the caller's array has it: three sizes in the order of `layout`, two for a
     single channel, or one for a flat row (where `layout` says how a picture is flattened).
+    The first layer sees it reshaped to `view`, if that gives three sizes in the order of `layout`.
     """
 
     shape: tuple[int, ...]
     dtype: Literal["uint8", "float32"] = "uint8"
     layout: Literal["NHWC", "NCHW"] = "NHWC"
     pixels: PixelScale | None = None
+    view: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.view and (len(self.view) != 3 or math.prod(self.view) != math.prod(self.shape)):
+            raise ModelError(
+                f"the input's view {list(self.view)} must be three sizes that hold as many "
+                f"values as its shape {list(self.shape)}"
+            )
 
     @property
     def image_shape(self) -> Shape:
         """Height, width and channels, as the first layer sees them."""
-        match self.shape:
+        match self.view or self.shape:
             case (channels, height, width) if self.layout == "NCHW":
                 return height, width, channels
             case (height, width, channels):
@@ -65,7 +75,7 @@ class Input:
 
     def to_nhwc(self, images: np.ndarray) -> np.ndarray:
         if self.planar:
-            return images.transpose(0, 2, 3, 1)
+            return images.reshape(len(images), *(self.view or self.shape)).transpose(0, 2, 3, 1)
         return images.reshape(len(images), *self.image_shape)
 
 
@@ -92,7 +102,7 @@ class Network:
             unchanged = (name, inputs) == (given.name, given.inputs)
             layers.append(given if unchanged else replace(given, name=name, inputs=inputs))
             try:
-                values[name] = _checked_output(layers[-1], values)
+                values[name] = checked_output(layers[-1], values)
             except ModelError as error:
                 raise LayerError(f"layer {name} ({given.type}): {error}", index) from None
         read = {source for layer in layers for source in layer.inputs}
@@ -118,7 +128,7 @@ class Network:
         return replace(self, input=replace(self.input, dtype="uint8"))
 
 
-def _checked_output(layer: Layer, values: dict[str, Value]) -> Value:
+def checked_output(layer: Layer, values: dict[str, Value]) -> Value:
     if layer.name in values:
         raise ModelError("its name is taken; give each layer its own")
     for source in layer.inputs:

@@ -18,7 +18,7 @@ from bnn.model_files.schema import (
     ModelKeys,
     PixelKeys,
 )
-from bnn.network import INPUT, MAX_LAYERS, Input, Network, PixelScale, _checked_output
+from bnn.network import INPUT, MAX_LAYERS, Input, Network, PixelScale, checked_output
 from bnn.values import Value, shape_text
 from bnn.yaml_files import Document, brief, choose, inline
 
@@ -62,7 +62,7 @@ class Architecture:
                 arrays = parameters.arrays(name, entry.arrays, entry.inputs[0])
                 fields: dict[str, Any] = arrays | entry.keys.options()
                 layers.append(LAYER_TYPES[kind](**fields, name=name, inputs=entry.inputs))
-                values[name] = _checked_output(layers[-1], values)
+                values[name] = checked_output(layers[-1], values)
             parameters.made(layers[-1], values)
         try:
             return Network(self.input, layers, self._classes)

@@ -1,10 +1,12 @@
 """The devices at hand. CUDA is not touched until a GPU is asked for."""
 
 import os
+from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from bnn.errors import DeviceError
+from bnn.files import install_command
 from bnn.kernels.backend import Program, Segment
 from bnn.profiles import CPU, gpu_ordinal
 
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
     from bnn.kernels.cuda.device import Gpu
 
 
+@cache
 def open_gpu(device: str) -> "Gpu":
     """The GPU named 'gpu:K', or a DeviceError that gives the real cause."""
     from bnn.kernels.cuda.probe import driver_major_version
@@ -22,13 +25,17 @@ def open_gpu(device: str) -> "Gpu":
     if not find_spec("numba_cuda"):
         raise DeviceError(
             f"the cuda{major} extra is not installed; "
-            f'in the project\'s folder, run: pip install ".[cuda{major}]"'
+            f"to add it, run: {install_command(f'cuda{major}')}"
         )
     try:
-        from bnn.kernels.cuda.device import open_device
+        from bnn.kernels.cuda import device as cuda_device
     except ImportError as error:
         raise DeviceError(f"a CUDA library fails to import: {error}") from error
-    return open_device(gpu_ordinal(device))
+    count = cuda_device.device_count()
+    if gpu_ordinal(device) >= count:
+        present = ", ".join(f"gpu:{ordinal}" for ordinal in range(count)) or "none"
+        raise DeviceError(f"there is no {device}; this machine has {present}")
+    return cuda_device.open_device(gpu_ordinal(device))
 
 
 def gpu_problem() -> str | None:
@@ -47,12 +54,6 @@ def describe_gpus() -> list[dict[str, object]]:
     from bnn.kernels.cuda.device import device_count
 
     return [open_gpu(f"gpu:{ordinal}").describe() for ordinal in range(device_count())]
-
-
-def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def make_program(segment: Segment, threads: int | None) -> Program:

@@ -1,6 +1,7 @@
 """A loaded network."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,10 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from bnn.errors import BnnError, ConfigError, DataError, ModelError
+from bnn.kernels.cores import available_cores
 from bnn.network import Network
 from bnn.plan.planner import make_plan
 from bnn.profiles import CPU, Placement
-from bnn.scheduler import devices, inputs
+from bnn.scheduler import inputs
 from bnn.scheduler.executable import Executable
 from bnn.scheduler.timing import Timings, layer_timings, time_steps
 
@@ -43,6 +45,7 @@ class Net:
         self._lock = threading.Lock()
         self._calls: list[None] = []  # one entry for each call under way; lists need no lock
         self._closed = False
+        self._spare_scores: deque[Any] = deque(maxlen=2)
         self._timing_setup_seconds = 0.0
         self._executable(network.input.dtype == "uint8", CPU)
 
@@ -51,6 +54,11 @@ class Net:
         """Time spent so far on compiling or loading kernels, and laying out weights and buffers."""
         bound = list(self._executables.values())
         return self._timing_setup_seconds + sum(each.setup_seconds for each in bound)
+
+    @property
+    def batch_limit(self) -> int:
+        """The most uint8 images from the host that one run takes; longer inputs are split."""
+        return self._executable(True, CPU).limit
 
     def predict(self, images: Any, out: Any = None) -> Any:
         """Float32 scores [N, classes], on the GPU if the images are there."""
@@ -87,7 +95,7 @@ class Net:
             for start in _draining(starts):
                 _run_on_host(executable, images[start : start + limit], out[start : start + limit])
 
-        count = min(_UPLOAD_THREADS, self.threads or devices.available_cores(), len(starts))
+        count = min(_UPLOAD_THREADS, self.threads or available_cores(), len(starts))
         helpers = [self._uploaders.submit(work) for _ in range(count - 1)]
         try:
             work()
@@ -100,7 +108,7 @@ class Net:
     def _predict_on_gpu(self, given: Any, out: Any) -> Any:
         from bnn.scheduler.gpu_arrays import GpuCall
 
-        call = GpuCall(given, out, self.network.input, self._score_count)
+        call = GpuCall(given, out, self.network.input, self._score_count, self._spare_scores)
         executable = self._executable(call.takes_bytes, call.device)
         source_bytes = executable.plan.input.layout.image_bytes
         done = 0
@@ -185,6 +193,7 @@ class Net:
         with self._lock:
             if not self._calls:
                 self._uploaders.shutdown()
+                self._spare_scores.clear()
                 while self._executables:
                     self._executables.popitem()[1].close()
 
