@@ -1,0 +1,7 @@
+"""Images as people have them, streamed in the form that a network takes."""
+
+from bnn.data.dataset import DataSet
+from bnn.data.named import NAMES
+from bnn.data.opening import open_data
+
+__all__ = ["NAMES", "DataSet", "open_data"]

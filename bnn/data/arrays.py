@@ -1,0 +1,237 @@
+"""Arrays stored as a header and raw values: .npy, .npz and IDX, plain or gzipped."""
+
+import gzip
+import io
+import math
+import mmap
+import shutil
+import struct
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Literal, cast
+
+import numpy as np
+
+from bnn.data.source import Block, Source, by_range, damaged, reading, ready, spans
+from bnn.errors import DataError, notices
+from bnn.values import shape_text
+
+GZIP_MAGIC = b"\x1f\x8b"
+NPY_MAGIC = b"\x93NUMPY"
+IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+MAX_LABEL_BYTES = 1 << 30
+_MAX_DEFLATE_RATIO = 1032
+
+# The names of images in an .npz, in order of preference, and of the labels that go with each.
+_NPZ_NAMES = {
+    "images": ("labels",),
+    "test_images": ("test_labels",),
+    "x_test": ("y_test",),
+    "x": ("y", "labels"),
+    "inputs": ("labels", "targets"),
+    "data": ("labels", "targets", "target"),
+    "arr_0": ("arr_1",),
+}
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array whose header has been checked against the bytes that follow it."""
+
+    name: str
+    open: Callable[[], AbstractContextManager[IO[bytes]]]
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: Literal["C", "F"] = "C"
+    plain: bool = False  # an uncompressed file of its own, which can be mapped
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
+    def check_length(self, length: int) -> None:
+        if length != self.end:
+            found = f"only {length - self.offset:,}" if length < self.end else "more"
+            raise damaged(
+                self.name,
+                f"its header promises {shape_text(self.shape)} values in "
+                f"{self.end - self.offset:,} bytes, but {found} follow",
+            )
+
+    def whole(self) -> np.ndarray:
+        if self.end > MAX_LABEL_BYTES:
+            raise DataError(f"{self.name} is past the limit of {MAX_LABEL_BYTES:,} bytes of labels")
+        with reading(self.name), self.open() as stream:
+            stream.seek(self.offset)
+            return self._next(stream, self.shape)
+
+    def source(self, *files: Path) -> Source:
+        if self.plain:
+            blocks = by_range(self.mapped)
+        else:
+            blocks = self._streamed if self.order == "C" else self._unpacked
+        return Source(self.name, self.shape, self.dtype, blocks, files=files)
+
+    def mapped(self, start: int, stop: int) -> np.ndarray:
+        with reading(self.name), self.open() as file:
+            return self._map(file, start, stop)
+
+    def _map(self, file: IO[bytes], start: int, stop: int) -> np.ndarray:
+        """A view of the file's own pages. Each has its own mapping, which goes when it does."""
+        if self.order == "F":
+            return np.memmap(file, self.dtype, "r", self.offset, self.shape, "F")[start:stop].copy()
+        row = math.prod(self.shape[1:]) * self.dtype.itemsize
+        page, skip = divmod(self.offset + start * row, mmap.ALLOCATIONGRANULARITY)
+        length, offset = skip + (stop - start) * row, page * mmap.ALLOCATIONGRANULARITY
+        if hasattr(mmap, "MAP_POPULATE"):  # one call instead of a fault for every few pages
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            pages = mmap.mmap(file.fileno(), length, flags, mmap.PROT_READ, offset=offset)
+        else:
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
+        return np.frombuffer(pages, self.dtype, offset=skip).reshape(-1, *self.shape[1:])
+
+    def _streamed(self, count: int, size: int) -> Iterator[Block]:
+        with reading(self.name), self.open() as stream:
+            stream.read(self.offset)
+            for start, stop in spans(count, size):
+                yield ready(self._next(stream, (stop - start, *self.shape[1:])))
+            stream.read(1)  # at the end, this tests the checksum
+
+    def _unpacked(self, count: int, size: int) -> Iterator[Block]:
+        """In column order, each image is spread over the whole stream."""
+        with reading(self.name), self.open() as stream, tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(stream, copy)
+            self.check_length(copy.tell())
+            copy.flush()
+            for span in spans(count, size):
+                yield ready(self._map(copy, *span))
+
+    def _next(self, stream: IO[bytes], shape: tuple[int, ...]) -> np.ndarray:
+        wanted = math.prod(shape) * self.dtype.itemsize
+        if len(octets := stream.read(wanted)) < wanted:
+            raise damaged(self.name, "it ends before its last value")
+        return np.frombuffer(octets, self.dtype).reshape(shape, order=self.order)
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == GZIP_MAGIC
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if is_gzipped(path) else path.open("rb")
+
+
+def is_array(start: bytes) -> bool:
+    is_idx = len(start) > 3 and start[:2] == b"\0\0" and start[2] in IDX_TYPES
+    return is_idx or start.startswith(NPY_MAGIC)
+
+
+def stored_array(path: Path) -> StoredArray:
+    """An .npy or IDX file."""
+    with reading(path):
+        array = _from_header(str(path), partial(open_bytes, path))
+        if is_gzipped(path):
+            array.check_length(_unzipped_length(path, array.end))
+            return array
+        array.check_length(path.stat().st_size)
+        return replace(array, plain=True)
+
+
+def _unzipped_length(path: Path, expected: int) -> int:
+    """Trust gzip's trailer where it agrees; else count, but no further than is needed."""
+    with path.open("rb") as file:
+        packed = file.seek(-4, io.SEEK_END)
+        trailer = int.from_bytes(file.read(4), "little")
+    if trailer == expected % (1 << 32) and expected <= packed * _MAX_DEFLATE_RATIO:
+        return expected
+    if expected > packed * _MAX_DEFLATE_RATIO:
+        return min(trailer, expected - 1)
+    with gzip.open(path) as stream:
+        return stream.seek(expected + 1)
+
+
+def _from_header(name: str, opener: Callable[[], AbstractContextManager[IO[bytes]]]) -> StoredArray:
+    with opener() as stream:
+        header = io.BytesIO(start := stream.read(1 << 14))
+    try:
+        if start.startswith(NPY_MAGIC):
+            npy = np.lib.format
+            first = npy.read_magic(header) == (1, 0)
+            read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+            shape, by_column, dtype = read_header(header)
+        else:
+            _, code, dimensions = struct.unpack(">HBB", header.read(4))
+            shape = struct.unpack(f">{dimensions}I", header.read(4 * dimensions))
+            by_column, dtype = False, np.dtype(IDX_TYPES[code])
+    except Exception:  # NumPy's header parser lets errors of many kinds through
+        raise damaged(name, "its header can't be read") from None
+    if dtype.kind not in "biufUS" or not dtype.itemsize:
+        raise DataError(
+            f"{name} holds {dtype} values, not plain numbers (pickled objects are never loaded); "
+            "stack the images into one numeric array and save that"
+        )
+    if not 1 <= len(shape) <= 8 or min(shape) < 1:
+        raise DataError(f"{name} holds no images: its shape is {list(shape)}")
+    return StoredArray(name, opener, header.tell(), shape, dtype, "F" if by_column else "C")
+
+
+def read_array(path: Path) -> Source:
+    """An .npy or IDX file, with the labels of the file that is named to match."""
+    source = stored_array(path).source(path)
+    partner = path.name.replace("images", "labels").replace("idx3", "idx1").removesuffix(".gz")
+    if "images" not in path.name:
+        return source
+    for labels in (path.with_name(partner), path.with_name(partner + ".gz")):
+        if labels.is_file():
+            return replace(source, labels=stored_array(labels).whole(), files=(path, labels))
+    return source
+
+
+@contextmanager
+def _member(path: Path, name: str) -> Iterator[IO[bytes]]:
+    with _archive(path) as archive, archive.open(name) as stream:
+        yield stream
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (RuntimeError, UnicodeError) as error:  # a password, an unknown method, a broken name
+        raise damaged(path, error) from None
+
+
+def read_npz(path: Path) -> Source:
+    with _archive(path) as archive:
+        members = {
+            member.filename.removesuffix(".npy").lower(): member
+            for member in archive.infolist()
+            if member.filename.endswith(".npy")
+        }
+    if not members:
+        raise DataError(f"{path} holds no arrays; unzip it, or save a spreadsheet as CSV")
+
+    def array(key: str) -> StoredArray:
+        found = _from_header(f"{path} [{key}]", partial(_member, path, members[key].filename))
+        found.check_length(members[key].file_size)
+        return found
+
+    known = [name for name in _NPZ_NAMES if name in members]
+    if not known and len(members) > 1:
+        raise DataError(
+            f"{path} holds {', '.join(list(members)[:8])}; name the arrays `images` and `labels`"
+        )
+    images = (known or list(members))[0]
+    labels = [name for name in _NPZ_NAMES.get(images, ()) if name in members]
+    if not labels and len(members) > 1:
+        notices.warning("%s: no array is named `labels`, so there is no accuracy", path)
+    source = replace(array(images).source(path), title=str(path))
+    return replace(source, labels=array(labels[0]).whole()) if labels else source

@@ -1,0 +1,96 @@
+"""A source of images, fitted to one network."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+
+from bnn.data.fitting import Fitter, stored_layout
+from bnn.data.labels import Classes, one_each
+from bnn.data.source import MAX_IMAGES, Block, Source, in_memory
+from bnn.errors import DataError, notices
+from bnn.network import Network
+
+CHUNK_BYTES = 1 << 24
+MAX_READERS = 4
+
+
+class DataSet:
+    """Images ready for `predict`, with their labels (as score indices) and names, if any."""
+
+    def __init__(self, source: Source, network: Network, limit: int | None = None) -> None:
+        source = _with_count(source, network)
+        self._count = min(source.shape[0], limit or source.shape[0])
+        if self._count > MAX_IMAGES:
+            raise DataError(
+                f"{source.title} has {self._count:,} images, past the limit of {MAX_IMAGES:,} "
+                "for one run; split it, or use --limit"
+            )
+        self._source, self._fit = source, Fitter(source, network.input)
+        self.network = network
+        self.title, self.files, self.is_random = source.title, source.files, source.is_random
+        self.names = source.names and source.names[: self._count]
+        self.labels = self._labels()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _labels(self) -> np.ndarray | None:
+        if self._source.labels is None:
+            return None
+        if self.network.score_count == 1:
+            notices.warning("the model gives a single score, so there is no accuracy")
+            return None
+        labels = one_each(self._source.labels, self._source.shape[0], self.title)[: len(self)]
+        return Classes(self.network).indices(labels, lambda at: f"{self.title}, image {at}")
+
+    def chunks(self, batch: int = 1) -> Iterator[np.ndarray]:
+        """All the images in order. Threads read ahead while the caller computes."""
+        readers = min(MAX_READERS, os.cpu_count() or 1)
+        pool = ThreadPoolExecutor(readers, thread_name_prefix="bnn-data")
+        pending: deque[Future[np.ndarray]] = deque()
+        try:
+            for block in self._source.blocks(len(self), self._chunk_size(batch)):
+                pending.append(pool.submit(self._fitted, block))
+                if len(pending) > readers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _fitted(self, block: Block) -> np.ndarray:
+        return self._fit(block())
+
+    def _chunk_size(self, batch: int) -> int:
+        wanted = self.network.input
+        widest = max(self._source.dtype.itemsize, np.dtype(wanted.dtype).itemsize)
+        most = min(self._source.block_size, CHUNK_BYTES // (math.prod(wanted.shape) * widest))
+        return max(1, most // batch) * batch
+
+    def head(self, count: int) -> np.ndarray:
+        """The first `count` images, or all if there are fewer."""
+        blocks = self._source.blocks(min(count, len(self)), self._chunk_size(1))
+        return np.concatenate([self._fitted(block) for block in blocks])
+
+    def accuracy(self, scores: np.ndarray) -> float | None:
+        """The share of images whose highest score is their label's; the first of a tie wins."""
+        if self.labels is None:
+            return None
+        return int(np.count_nonzero(scores.argmax(axis=1) == self.labels)) / len(self)
+
+
+def _with_count(source: Source, network: Network) -> Source:
+    """Make an array that is one image, with no axis for the count, a set of one."""
+    as_set, as_one = (
+        stored_layout(shape, network.input, source.layout)
+        for shape in (source.shape[1:], source.shape)
+    )
+    if as_set or not as_one:
+        return source
+    image = np.concatenate([block() for block in source.blocks(source.shape[0], source.shape[0])])
+    return replace(source, shape=(1, *source.shape), blocks=in_memory("", image[None]).blocks)

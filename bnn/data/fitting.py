@@ -1,0 +1,146 @@
+"""From stored images to what a network's input takes: its shape, its layout and its scale."""
+
+import math
+
+import numpy as np
+
+from bnn.data.source import Layout, Source
+from bnn.errors import DataError, notices
+from bnn.network import Input, PixelScale
+from bnn.values import shape_text
+
+_MOST_COLOURS = 4
+# Resampling overshoots a little. Values much further out are on another scale.
+_RANGE_SLACK = 0.5
+
+
+def stored_layout(shape: tuple[int, ...], wanted: Input, known: Layout | None) -> Layout | None:
+    """The layout in which an image of this shape is the network's input, if there is one."""
+    if math.prod(shape) != math.prod(wanted.shape):
+        return None
+    if len(wanted.shape) == 1:
+        if len(shape) == 3 and min(shape[0], shape[2]) <= _MOST_COLOURS:
+            return known or ("NHWC" if shape[2] <= _MOST_COLOURS else "NCHW")
+        return wanted.layout
+    height, width, channels = wanted.image_shape
+    forms = {"NHWC": (height, width, channels), "NCHW": (channels, height, width)}
+    either: tuple[Layout, ...] = (wanted.layout, "NHWC", "NCHW")
+    for layout in (known,) if known else either:
+        if _squeezed(shape) == _squeezed(forms[layout]):
+            return layout
+    return wanted.layout if len(_squeezed(shape)) == 1 else None
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+class Fitter:
+    """Converts the blocks of one source. Integers are pixels; floats are already scaled."""
+
+    def __init__(self, source: Source, wanted: Input) -> None:
+        self.title, self.wanted = source.title, wanted
+        shape = source.shape[1:]
+        if source.dtype.kind not in "biuf":
+            raise DataError(f"{self.title} holds text, not images")
+        if (layout := stored_layout(shape, wanted, source.layout)) is None:
+            held = f"images of {shape_text(shape)}" if shape else "one number for each image"
+            raise DataError(
+                f"{self.title} holds {held}, but the model takes {shape_text(wanted.shape)}; "
+                "choose data of that size, or pass picture files, which are resized"
+            )
+        self.layout = layout
+        if len(wanted.shape) > 1:
+            self.channels = wanted.image_shape[2]
+        else:
+            self.channels = 1 if len(shape) != 3 else shape[2 if layout == "NHWC" else 0]
+        if len(shape) == 1 and len(_squeezed(wanted.shape)) > 1 and self.channels > 1:
+            order = "plane by plane" if layout == "NCHW" else "pixel by pixel, colours together"
+            notices.warning("%s: flat rows are read in the model's order, %s", self.title, order)
+        self.are_pixels = source.dtype.kind != "f" or wanted.dtype == "uint8"
+        if wanted.dtype != "uint8" and wanted.pixels is None and self.are_pixels:
+            self._refuse_pixels(source)
+            self.are_pixels = False
+
+    def _refuse_pixels(self, source: Source) -> None:
+        """With no range on record, integers pass only if they are plainly not pictures."""
+        if source.layout is None:
+            first = next(source.blocks(min(source.shape[0], 64), 64))()
+            flags = first.max() == 1 and len(self.wanted.shape) == 1
+            if flags or first.min() < 0 or first.max() > 255:
+                return
+        raise DataError(
+            f"{self.title} holds pixels, but the model takes floats and doesn't record their "
+            "scale; import it again with --input-range LO,HI (what pixels 0 and 255 become: "
+            "often 0,1 or -1,1, and 0,255 leaves them as they are), or pass an array of floats"
+        )
+
+    def __call__(self, block: np.ndarray) -> np.ndarray:
+        scale = self.wanted.pixels
+        block = self._arranged(self._bytes(block) if self.are_pixels else self._floats(block))
+        # Bytes that stay bytes take the engine's integer path.
+        if self.are_pixels and self.wanted.dtype != "uint8" and scale and not _is_identity(scale):
+            block = scaled(block, scale, self.wanted.layout)
+        return block.reshape(len(block), *self.wanted.shape)
+
+    def _bytes(self, block: np.ndarray) -> np.ndarray:
+        if block.dtype == np.uint8:
+            return block
+        with np.errstate(invalid="ignore"):
+            pixels = block.astype(np.uint8)
+        if (wrong := pixels != block).any():
+            raise DataError(
+                f"{self.title} holds {block[wrong][0]!s}, but pixels are whole numbers from 0 to "
+                "255; undo any scaling (for 0..1, multiply by 255 and round)"
+            )
+        return pixels
+
+    def _floats(self, block: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = block.astype(np.float32, copy=False)
+        least, most = float(values.min()), float(values.max())
+        if not math.isfinite(least + most):
+            raise DataError(f"{self.title} holds NaN or infinite values; remove those images")
+        if scale := self.wanted.pixels:
+            channels = max(len(scale.mean), len(scale.std))
+            ends = scaled(np.repeat([[0], [255]], channels, axis=1), scale, "NHWC")
+            low, high = float(ends.min()), float(ends.max())
+            slack = (high - low) * _RANGE_SLACK
+            too_faint = high > 100 and least >= 0 and most <= 1 and (values % 1).any()
+            if too_faint or least < low - slack or most > high + slack:
+                raise DataError(
+                    f"{self.title} holds floats from {least:g} to {most:g}, but the model takes "
+                    f"{low:g} to {high:g}; floats pass unscaled, so save pixels as uint8"
+                )
+        return values
+
+    def _arranged(self, block: np.ndarray) -> np.ndarray:
+        count, channels = len(block), self.channels
+        if channels == 1 or self.layout == self.wanted.layout:
+            return np.ascontiguousarray(block)
+        if self.layout == "NHWC":
+            return np.ascontiguousarray(block.reshape(count, -1, channels).transpose(0, 2, 1))
+        if channels == 3 and block.dtype == np.uint8:
+            from bnn.data.interleave import interleave_rgb
+
+            return interleave_rgb(block)
+        return np.ascontiguousarray(block.reshape(count, channels, -1).transpose(0, 2, 1))
+
+
+def _is_identity(scale: PixelScale) -> bool:
+    return (scale.low, scale.high, *set(scale.mean), *set(scale.std)) == (0, 255, 0, 1)
+
+
+def scaled(pixels: np.ndarray, scale: PixelScale, layout: Layout) -> np.ndarray:
+    """Scale in float32, one step at a time, so that values round as they do in torchvision."""
+    values = pixels.astype(np.float32)
+    if (scale.low, scale.high) != (0, 255):
+        values /= 255
+        values *= scale.high - scale.low
+        values += scale.low
+    for numbers, operation in ((scale.mean, np.subtract), (scale.std, np.divide)):
+        each = np.array(numbers, np.float32)
+        repeats = values[0].size // len(each)
+        row = np.repeat(each, repeats) if layout == "NCHW" else np.tile(each, repeats)
+        operation(values, row.reshape(values.shape[1:]), out=values)
+    return values

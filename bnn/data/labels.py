@@ -1,0 +1,99 @@
+"""From labels as people write them to the indices of a network's scores."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from bnn.data import arrays
+from bnn.data.source import reading
+from bnn.errors import DataError
+from bnn.network import Network
+
+HEADINGS = {"label", "labels", "class", "classname", "target", "y", "category"}
+UNKNOWN = -1
+
+
+def plain(name: str) -> str:
+    """Drop case and punctuation, so that a folder `t-shirt_top` is the class `T-shirt/top`."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+class Classes:
+    def __init__(self, network: Network) -> None:
+        self.count = network.score_count
+        self.names = network.classes
+        self._exact = {name: index for index, name in enumerate(self.names)}
+        self._loose: dict[str, int] = {}
+        for index, name in enumerate(self.names):
+            self._loose[plain(name)] = UNKNOWN if plain(name) in self._loose else index
+        self._loose.pop("", None)
+
+    def index(self, label: str) -> int:
+        """The class that this text stands for, or UNKNOWN."""
+        label = label.strip()
+        if label in self._exact:
+            return self._exact[label]
+        try:
+            number = float(label)
+        except ValueError:
+            return self._loose.get(plain(label), UNKNOWN)
+        if not number.is_integer():
+            return UNKNOWN
+        if any(name.isdecimal() for name in self.names):  # then "1" is a name, not a position
+            return self._exact.get(str(int(number)), UNKNOWN)
+        return int(number) if 0 <= number < self.count else UNKNOWN
+
+    def lookup(self, labels: np.ndarray) -> np.ndarray:
+        """The class of each label, or UNKNOWN."""
+        if labels.dtype.kind in "biuf":
+            known = (labels >= 0) & (labels < self.count) & (labels == np.floor(labels))
+            return np.where(known, labels, np.int32(UNKNOWN)).astype(np.int32)
+        distinct, places = np.unique(labels, return_inverse=True)
+        texts = (t.decode(errors="replace") if isinstance(t, bytes) else str(t) for t in distinct)
+        return np.array([self.index(text) for text in texts], np.int32)[places]
+
+    def indices(self, labels: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+        """Like `lookup`, but an unknown label is an error at `place(its position)`."""
+        found = self.lookup(labels)
+        if found.min() == UNKNOWN:
+            first = int(found.argmin())
+            label = str(labels[first])[:40]
+            raise DataError(f"{place(first)}: the label {label!r} is none of {self.described()}")
+        return found
+
+    def described(self) -> str:
+        if not self.names:
+            return f"the model's classes, 0 to {self.count - 1}"
+        more = ", ..." if self.count > 12 else ""
+        return f"the model's {self.count} classes ({', '.join(self.names[:12])}{more})"
+
+
+def one_each(labels: np.ndarray, count: int, title: str) -> np.ndarray:
+    """Accept a list, a column, or one-hot rows."""
+    if labels.size == count:
+        return labels.reshape(count)
+    if len(labels) != count:
+        raise DataError(f"{title}: there are {count:,} images but {len(labels):,} labels")
+    if labels.ndim == 2 and labels.dtype.kind in "biuf" and ((labels != 0).sum(axis=1) == 1).all():
+        return labels.argmax(axis=1)
+    raise DataError(f"{title}: the labels have shape {list(labels.shape)}; give one for each image")
+
+
+def read_labels(path: Path) -> np.ndarray:
+    """An .npy or IDX file, or text with a label on each line."""
+    with reading(path), arrays.open_bytes(path) as stream:
+        if arrays.is_array(stream.read(8)):
+            return arrays.stored_array(path).whole()
+        stream.seek(0)
+        octets = stream.read(arrays.MAX_LABEL_BYTES // 8)
+        if stream.read(1):
+            raise DataError(f"{path} is too large for labels as text; save them as .npy")
+    try:
+        lines = octets.decode("utf-8-sig").splitlines()
+    except UnicodeError:
+        raise DataError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    labels = [label for line in lines if (label := line.strip(' \t,;"'))]
+    return np.array(labels[1:] if labels and plain(labels[0]) in HEADINGS else labels, object)

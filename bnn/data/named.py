@@ -1,0 +1,154 @@
+"""The test sets that have names: found on this machine, or downloaded once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bnn.config import DATA_NAMES
+from bnn.data import arrays, cifar
+from bnn.data.source import Source, by_range
+from bnn.errors import DataError, notices
+from bnn.files import cache_dir, whole_file
+from bnn.network import Input
+
+FASHION, SAMPLE, CIFAR10, RANDOM = NAMES = DATA_NAMES
+RANDOM_IMAGES = 10_000
+DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+FASHION_IMAGES = "t10k-images-idx3-ubyte"
+_TIMEOUT_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Download:
+    address: str
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return self.address.rpartition("/")[2]
+
+
+_FASHION_SITE = (
+    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
+)
+DOWNLOADS = {
+    FASHION: (
+        Download(
+            f"{_FASHION_SITE}/{FASHION_IMAGES}.gz",
+            "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+        ),
+        Download(
+            f"{_FASHION_SITE}/t10k-labels-idx1-ubyte.gz",
+            "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+        ),
+    ),
+    CIFAR10: (
+        Download(
+            "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+            "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+        ),
+    ),
+}
+
+
+def torchvision_root() -> Path:
+    """Where training has torchvision keep its downloads."""
+    return cache_dir() / "torchvision"
+
+
+def _torchvision_roots() -> Iterator[Path]:
+    """torchvision has no default folder. These are the ones that its users tend to give it."""
+    yield torchvision_root()
+    for base in (Path(), Path.home()):
+        yield from (base / name for name in ("", "data", "datasets"))
+
+
+def _cache(name: str) -> Path:
+    return cache_dir() / "data" / name
+
+
+def fashion_mnist(prefer_sample: bool) -> Source:
+    folders = [DEBIAN_FASHION, *(root / "FashionMNIST" / "raw" for root in _torchvision_roots())]
+    for folder in (*folders, _cache(FASHION)):
+        for path in (folder / FASHION_IMAGES, folder / f"{FASHION_IMAGES}.gz"):
+            # Images without their labels are a download that was cut short.
+            if path.is_file() and (found := arrays.read_array(path)).labels is not None:
+                return _titled(found, FASHION)
+    if prefer_sample:
+        notices.warning("using the shipped sample; --data %s downloads all 10,000 images", FASHION)
+        return fashion_sample()
+    return _titled(arrays.read_array(_download(FASHION)), FASHION)
+
+
+def fashion_sample() -> Source:
+    found = arrays.read_npz(Path(__file__).with_name("sample") / "fashion-mnist.npz")
+    title = f"{FASHION} (the shipped sample of {found.shape[0]:,} test images)"
+    return replace(found, title=title, layout="NHWC")
+
+
+def cifar10() -> Source:
+    kept = _cache(CIFAR10) / "test_batch.bin"
+    if not kept.is_file():
+        for root in _torchvision_roots():
+            if (path := root / "cifar-10-batches-bin" / kept.name).is_file():
+                return _titled(cifar.read_batches(CIFAR10, [path]), CIFAR10)
+            if (path := root / "cifar-10-batches-py" / "test_batch").is_file():
+                return _titled(cifar.read_pickled(path), CIFAR10)
+        archive = _download(CIFAR10)
+        with whole_file(kept) as temporary:
+            temporary.write_bytes(cifar.archived_test_batch(archive)[1])
+        archive.unlink(missing_ok=True)  # the rest of it is training images
+    return _titled(cifar.read_batches(CIFAR10, [kept]), CIFAR10)
+
+
+def _titled(source: Source, name: str) -> Source:
+    return replace(source, title=f"{name} (test set)", layout=source.layout or "NHWC")
+
+
+def _download(name: str) -> Path:
+    """Fetch a set's files into the cache, each whole or not at all, and return the first."""
+    import pooch
+
+    pooch.get_logger().setLevel("WARNING")  # the notice below says the same
+    files = DOWNLOADS[name]
+    notices.warning("downloading %s to %s", name, _cache(name))
+    fetch = pooch.HTTPDownloader(progressbar=True, timeout=_TIMEOUT_SECONDS)
+    for file in files:
+        try:
+            pooch.retrieve(file.address, file.sha256, file.name, _cache(name), downloader=fetch)
+        except (OSError, ValueError) as error:
+            raise DataError(
+                f"{name} isn't on this machine, and downloading it failed: {_cause(error)}. Fetch "
+                f"{' and '.join(each.address for each in files)}, then pass --data {files[0].name}"
+            ) from None
+    return _cache(name) / files[0].name
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, OSError):
+        return "what arrived doesn't have the known hash"
+    if (response := getattr(error, "response", None)) is not None:
+        return f"the server answered {response.status_code}"
+    return error.strerror or "the connection failed"
+
+
+def random_images(wanted: Input, count: int) -> Source:
+    """Noise for timing. Blocks repeat, so that making it is never what gets timed."""
+    are_pixels = wanted.dtype == "uint8" or wanted.pixels is not None
+    dtype = np.dtype(np.uint8 if are_pixels else np.float32)
+    made = np.empty((0, *wanted.shape), dtype)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        nonlocal made
+        if len(noise := made) < stop - start:
+            random, shape = np.random.default_rng(0), (stop - start, *wanted.shape)
+            if are_pixels:
+                made = noise = random.integers(0, 256, shape, np.uint8)
+            else:
+                made = noise = random.standard_normal(shape, np.float32)
+        return noise[: stop - start]
+
+    shape = (count, *wanted.shape)
+    return Source("random images", shape, dtype, by_range(read), is_random=True)

@@ -1,0 +1,111 @@
+"""Choosing the reader for a name, a file or a folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from bnn.data import arrays, cifar, named
+from bnn.data.dataset import DataSet
+from bnn.data.labels import plain, read_labels
+from bnn.data.source import Source, reading
+from bnn.errors import DataError
+from bnn.network import Network
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt"}
+# What a data set's folder is read for: its test images.
+_TEST_FILES = (
+    *("t10k-images*", "raw/t10k-images*", "*test-images-idx3*"),
+    *("test_batch.bin", "test_batch", "test.bin"),
+)
+
+
+def open_data(
+    source: str | Path,
+    network: Network,
+    limit: int | None = None,
+    labels: str | Path | None = None,
+    prefer_sample: bool = False,
+) -> DataSet:
+    """Open the first `limit` images of a named set, a file or a folder, fitted to `network`.
+
+    `labels` is a file whose labels replace the source's own. With `prefer_sample`, a named set
+    that would need a download gives way to its shipped sample, if it has one.
+    """
+    if limit is not None and limit < 1:
+        raise DataError(f"the limit must be at least 1 image, not {limit}")
+    with reading(source):
+        found = _read(source, network, limit, prefer_sample, every_row=labels is not None)
+        if labels is not None:
+            if found.is_random:
+                raise DataError("random images have no labels; leave out --labels")
+            path = Path(labels).expanduser()
+            found = replace(found, labels=read_labels(path), files=(*found.files, path))
+        return DataSet(found, network, limit)
+
+
+def _read(
+    source: str | Path, network: Network, limit: int | None, prefer_sample: bool, every_row: bool
+) -> Source:
+    match source.lower() if isinstance(source, str) else None:
+        case named.FASHION:
+            return named.fashion_mnist(prefer_sample)
+        case named.SAMPLE:
+            return named.fashion_sample()
+        case named.CIFAR10:
+            return named.cifar10()
+        case named.RANDOM:
+            return named.random_images(network.input, limit or named.RANDOM_IMAGES)
+    path = Path(source).expanduser()
+    if not str(source) or not path.exists():
+        close = [name for name in named.NAMES if plain(name).startswith(plain(str(source)))]
+        names = ", ".join(close[:1] or named.NAMES)
+        raise DataError(f"no file or folder is named {str(source)!r}; by name, try {names}")
+    if path.is_dir():
+        return _read_folder(path, network)
+    if not path.is_file():
+        raise DataError(f"{path} is a pipe or a device; save the data to a file first")
+    return _read_file(path, network, None if every_row else limit)
+
+
+def _read_folder(folder: Path, network: Network) -> Source:
+    for pattern in _TEST_FILES:
+        if found := sorted(path for path in folder.glob(pattern) if path.is_file()):
+            return _read_file(found[0], network, None)
+    if batches := sorted(folder.glob("data_batch_*.bin")):
+        return cifar.read_batches(str(folder), batches)
+    from bnn.data import pictures
+
+    return pictures.read_folder(folder, network)
+
+
+def _read_file(path: Path, network: Network, limit: int | None) -> Source:
+    """Formats that have a signature are known by it, whatever the file is called."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if not (length := path.stat().st_size):
+        raise DataError(f"{path} is empty")
+    # A CIFAR record can start with any bytes, so it could pass for any signature.
+    if path.suffix.lower() == ".bin" and any(length % size == 0 for size in cifar.RECORD_SIZES):
+        return cifar.read_batches(str(path), [path])
+    with arrays.open_bytes(path) as stream:
+        start = stream.read(512)
+    if arrays.is_array(start):
+        return arrays.read_array(path)
+    if start.startswith(b"PK\x03\x04"):
+        return arrays.read_npz(path)
+    if start[257:262] == b"ustar":
+        return cifar.read_archive(path)
+    if path.suffix.lower() == ".bin":
+        return cifar.read_batches(str(path), [path])
+    if start.startswith(b"\x80"):
+        return cifar.read_pickled(path)
+    if suffix in TABLE_SUFFIXES:
+        from bnn.data import tables
+
+        return tables.read_table(path, network, limit)
+    from bnn.data import pictures
+
+    if suffix in pictures.SUFFIXES:
+        return pictures.read_picture(path, network)
+    raise DataError(
+        f"{path} is in no format that bnn reads: .npy, .npz, IDX, CIFAR .bin, .csv, or a picture "
+        f"({', '.join(pictures.FORMATS)})"
+    )

@@ -1,0 +1,70 @@
+"""What every reader yields: images as they are stored, a block at a time."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tarfile import TarError
+from typing import Literal
+from zipfile import BadZipFile
+
+import numpy as np
+
+from bnn.errors import DataError
+
+MAX_IMAGES = 100_000_000
+
+# Calling a block gives its images. Work that needs no order waits until then, for any thread to do.
+Block = Callable[[], np.ndarray]
+Layout = Literal["NHWC", "NCHW"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`blocks(count, size)` yields the first `count` images, at most `size` at a time."""
+
+    title: str
+    shape: tuple[int, ...]  # the number of images comes first
+    dtype: np.dtype
+    blocks: Callable[[int, int], Iterator[Block]]
+    labels: np.ndarray | None = None  # as stored: numbers, one-hot rows or class names
+    names: Sequence[str] | None = None
+    layout: Layout | None = None  # where the format settles it
+    files: Sequence[Path] = ()
+    block_size: int = MAX_IMAGES  # slow readers ask for small blocks, to keep every thread busy
+    is_random: bool = False
+
+
+def spans(count: int, size: int) -> Iterator[tuple[int, int]]:
+    return ((start, min(start + size, count)) for start in range(0, count, size))
+
+
+def by_range(read: Callable[[int, int], np.ndarray]) -> Callable[[int, int], Iterator[Block]]:
+    """The blocks of a reader that can fetch any range of images."""
+    return lambda count, size: (partial(read, *span) for span in spans(count, size))
+
+
+def ready(images: np.ndarray) -> Block:
+    return lambda: images
+
+
+def in_memory(title: str, images: np.ndarray, labels: np.ndarray | None = None) -> Source:
+    blocks = by_range(lambda start, stop: images[start:stop])
+    return Source(title, images.shape, images.dtype, blocks, labels)
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turn the ways in which a file fails into errors that name it."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, BadZipFile, TarError) as error:
+        if cause := getattr(error, "strerror", None):
+            raise DataError(f"{name}: {cause}") from None
+        raise damaged(name, error) from None
+
+
+def damaged(name: object, cause: object) -> DataError:
+    return DataError(f"{name} is damaged or cut short ({cause}); copy or download it again")

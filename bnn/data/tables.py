@@ -1,0 +1,184 @@
+"""CSV with a row for each image.
+
+The text is parsed once, into a temporary file. So a fault is found before the run starts, the
+number of images is known, and memory stays the same for any number of rows.
+"""
+
+import io
+import math
+import tempfile
+import threading
+from collections.abc import Iterator
+from itertools import chain, groupby, islice
+from pathlib import Path
+
+import numpy as np
+
+from bnn.data import arrays
+from bnn.data.columns import Columns, Line, cells, find_columns, number, with_decimal_point
+from bnn.data.labels import UNKNOWN, Classes
+from bnn.data.source import Block, Source, ready, spans
+from bnn.errors import DataError, notices
+from bnn.network import Network
+
+MAX_CELL_CHARACTERS = 64  # on average over a line
+_LINE_ALLOWANCE = 1 << 16  # for titles, names and labels
+_BLOCK_VALUES = 1 << 20
+_ROWS_TO_FIND_LABELS = 1000
+
+
+def read_table(path: Path, network: Network, limit: int | None) -> Source:
+    size, classes = math.prod(network.input.shape), Classes(network)
+    store = _Store()
+    labels, ends, names = [], [], []
+    with io.TextIOWrapper(arrays.open_bytes(path), "utf-8-sig") as text:
+        lines = _lines(path, text, size * MAX_CELL_CHARACTERS + _LINE_ALLOWANCE)
+        columns, first = find_columns(path, lines, size)
+        undecided = len(columns.values) > size
+        enough = max(limit, _ROWS_TO_FIND_LABELS) if limit and undecided else limit
+        rows = islice(chain([first], lines), enough)
+        while block := list(islice(rows, max(1, _BLOCK_VALUES // size))):
+            values, texts = _parse(path, block, columns)
+            store.append(values)
+            if undecided:
+                ends.append(values[:, [0, -1]])
+            if columns.label is not None and network.score_count > 1:
+                labels.append(_labels(path, block, texts[columns.label], classes))
+            if columns.name is not None:
+                names += [name.strip() for name in texts[columns.name]]
+    kept = slice(None)
+    if undecided:
+        both = np.concatenate(ends)
+        is_first = _label_is_first(path, both, classes)
+        labels, kept = [both[:, 0 if is_first else 1]], slice(1, None) if is_first else slice(-1)
+
+    def blocks(count: int, most: int) -> Iterator[Block]:
+        for values in store:
+            for start, stop in spans(min(count, len(values)), most):
+                yield ready(values[start:stop, kept])
+            if (count := count - len(values)) <= 0:
+                return
+
+    found = np.concatenate(labels) if labels else None
+    shape = (store.count, size)
+    return Source(str(path), shape, store.dtype, blocks, found, names or None, files=(path,))
+
+
+def _lines(path: Path, text: io.TextIOWrapper, longest: int) -> Iterator[Line]:
+    """The lines that aren't blank. A spreadsheet's blank row is a line of delimiters."""
+    try:
+        for at, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
+            if len(line) > longest:
+                raise DataError(
+                    f"{path}, line {at} is past the limit of {longest:,} characters for this "
+                    "model; give each image a row of its own"
+                )
+            if line.strip(',;" \t\n\xa0\x1a'):
+                yield at, line.rstrip("\n")
+    except UnicodeError:
+        raise DataError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
+
+
+def _parse(
+    path: Path, block: list[Line], columns: Columns
+) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """A block's values, and its other columns as text."""
+    mark, numeric = columns.delimiter, set(columns.values)
+    # NumPy's parser fills one field for each run of like columns, and checks each row's width.
+    runs = [list(run) for _, run in groupby(range(columns.width), numeric.__contains__)]
+    fields = [(str(run[0]), "f4" if run[0] in numeric else "O", (len(run),)) for run in runs]
+    lines = [text for _, text in block]
+    decimal_commas = any(with_decimal_point(line, mark) != line for line in lines)
+    try:
+        table = np.loadtxt(
+            lines,
+            fields,
+            comments=None,
+            delimiter=None if mark == " " else mark,
+            quotechar='"',
+            ndmin=1,
+            converters=dict.fromkeys(numeric, _decimal_comma) if decimal_commas else None,
+        )
+    except ValueError:
+        raise _fault(path, block, columns) from None
+    values = np.concatenate([table[str(run[0])] for run in runs if run[0] in numeric], axis=1)
+    # An unclosed quote swallows the rows below it.
+    if len(table) != len(block) or not np.isfinite(values).all():
+        raise _fault(path, block, columns)
+    others = [run for run in runs if run[0] not in numeric]
+    return values, {at: table[str(run[0])][:, at - run[0]] for run in others for at in run}
+
+
+def _decimal_comma(cell: str) -> float:
+    return float(with_decimal_point(cell, ";"))
+
+
+def _fault(path: Path, block: list[Line], columns: Columns) -> DataError:
+    """Go through a block that failed to parse, to name the place."""
+    for at, text in block:
+        row = cells(text, columns.delimiter)
+        if text.count('"') % 2:
+            return DataError(f"{path}, line {at} has an unclosed quote; keep each row on one line")
+        if len(row) != columns.width:
+            return DataError(
+                f"{path}, line {at} has {len(row):,} cells, but the first row has "
+                f"{columns.width:,}; mend or remove that line"
+            )
+        for column in columns.values:
+            value = number(row[column], columns.delimiter)
+            if value is None or not abs(value) <= float(np.finfo(np.float32).max):
+                cell = repr(row[column][:40]) if row[column].strip() else "an empty cell"
+                return DataError(
+                    f"{path}, line {at}, column {column + 1}: {cell} is not a plain number; "
+                    "mend or remove that line"
+                )
+    return DataError(f"{path}, lines {block[0][0]} to {block[-1][0]}: write plain numbers only")
+
+
+def _labels(path: Path, block: list[Line], texts: np.ndarray, classes: Classes) -> np.ndarray:
+    return classes.indices(texts, lambda row: f"{path}, line {block[row][0]}")
+
+
+def _label_is_first(path: Path, ends: np.ndarray, classes: Classes) -> bool:
+    """Tell a column of labels from a corner pixel, which is out of range or else nearly blank."""
+    possible = [classes.lookup(column).min() != UNKNOWN for column in ends.T]
+    if all(possible):
+        zeros = (ends == 0).mean(axis=0)
+        possible = [zeros[end] <= 0.75 and zeros[1 - end] >= 0.95 for end in (0, 1)]
+    if sum(possible) != 1:
+        raise DataError(
+            f"{path} has one column more than the model takes, but neither the first nor the last "
+            f"is plainly {classes.described()}; add a header row that calls that column label or id"
+        )
+    notices.warning("%s: the %s column is the label", path, "first" if possible[0] else "last")
+    return bool(possible[0])
+
+
+class _Store:
+    """Blocks of values in a temporary file, which goes when this does."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.dtype = np.dtype(np.uint8)  # the narrowest that holds every value so far
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._offsets: list[int] = []
+        self._lock = threading.Lock()
+
+    def __del__(self) -> None:
+        self._file.close()
+
+    def append(self, values: np.ndarray) -> None:
+        with np.errstate(invalid="ignore"):
+            narrow = values.astype(np.uint8)
+        values = narrow if (narrow == values).all() else values
+        self.dtype = np.promote_types(self.dtype, values.dtype)
+        self.count += len(values)
+        self._offsets.append(self._file.tell())
+        np.save(self._file, values)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for offset in self._offsets:
+            with self._lock:
+                self._file.seek(offset)
+                values = np.load(self._file)
+            yield values.astype(self.dtype, copy=False)
