@@ -1,0 +1,172 @@
+"""A trainable twin of a binary network, and the way back from it to exact integers."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bnn import layers
+from bnn.errors import ModelError
+from bnn.network import INPUT, Network
+from bnn.values import Margins, Value
+
+INITIAL_SPREAD = 0.03
+
+
+def _sign(x: Tensor) -> Tensor:
+    return torch.where(x.detach() > 0, 1.0, -1.0).to(x.dtype)
+
+
+def _pad(x: Tensor, margins: Margins, fill: float) -> Tensor:
+    top, left, bottom, right = margins
+    return functional.pad(x, (left, right, top, bottom), value=fill) if any(margins) else x
+
+
+class Twin(nn.Module):
+    """Stands in for one layer. Values are NCHW, on the engine's own scale."""
+
+    def __init__(self, layer: layers.Layer, source: Value) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def trained_layer(self) -> layers.Layer:
+        return self.layer
+
+
+class WeightedTwin(Twin):
+    """Each binary weight is the sign of a float, which collects the weight's gradients."""
+
+    def __init__(self, layer: layers.Weighted, source: Value) -> None:
+        super().__init__(layer, source)
+        shape = layer.weights.shape
+        self.latent = nn.Parameter((torch.randn(shape) * INITIAL_SPREAD).movedim(-1, 1))
+
+    def signs(self) -> Tensor:
+        return self.latent - self.latent.detach() + _sign(self.latent)
+
+    def whole(self, sums: Tensor) -> Tensor:
+        # Winograd and FFT convolutions land beside the integer.
+        return sums if self.training else sums.round()
+
+    def trained_layer(self) -> layers.Layer:
+        weights = _sign(self.latent).movedim(1, -1).to(torch.int8).cpu().numpy()
+        return replace(self.layer, weights=weights)  # type: ignore[call-arg]
+
+
+class ConvTwin(WeightedTwin):
+    layer: layers.Conv
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv = self.layer
+        top, left, bottom, right = conv.padding
+        if conv.pad_value or (top, left) != (bottom, right):
+            x, top, left = _pad(x, conv.padding, conv.pad_value), 0, 0
+        geometry = conv.stride, (top, left), conv.dilation, conv.groups
+        return self.whole(functional.conv2d(x, self.signs(), None, *geometry))
+
+
+class GemmTwin(WeightedTwin):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.whole(functional.linear(x.flatten(1), self.signs()))[:, :, None, None]
+
+
+class MaxPoolTwin(Twin):
+    def __init__(self, layer: layers.MaxPool, source: Value) -> None:
+        super().__init__(layer, source)
+        self.size, self.stride, self.margins = layer.size, layer.window.stride, layer.padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.max_pool2d(_pad(x, self.margins, -math.inf), self.size, self.stride)
+
+
+class FlattenTwin(Twin):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)[:, :, None, None]
+
+
+class StepTwin(Twin):
+    """Batch norm and a sign while it trains; the folded integer comparison afterwards."""
+
+    def __init__(self, layer: layers.Step, source: Value) -> None:
+        super().__init__(layer, source)
+        self.norm = nn.BatchNorm2d(source.channels)
+        self.reach = source.magnitude
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            thresholds, below = (part[:, None, None] for part in self.folded())
+            return torch.where(torch.where(below, x <= thresholds, x >= thresholds), 1.0, -1.0)
+        x = self.norm(x)
+        # The gradient is that of a parabolic ramp from -1 to 1 (Bi-Real Net, Liu et al. 2018).
+        near = x.clamp(-1, 1)
+        ramp = near * (2 - near.abs())
+        return ramp - ramp.detach() + _sign(x)
+
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """The thresholds and directions that pass just the sums whose batch norm is positive."""
+        norm = self.norm
+        assert norm.running_mean is not None and norm.running_var is not None
+        gain = norm.weight.detach().double() / (norm.running_var.double() + norm.eps).sqrt()
+        bias = norm.bias.detach().double()
+        # With no gain, the bias alone decides: every sum passes, or none.
+        offset = torch.where(gain == 0, torch.where(bias > 0, math.inf, -math.inf), bias / gain)
+        crossing = (norm.running_mean.double() - offset).clamp(-self.reach - 1, self.reach + 1)
+        below = gain < 0
+        return torch.where(below, crossing.ceil() - 1, crossing.floor() + 1).int(), below
+
+    def trained_layer(self) -> layers.Layer:
+        thresholds, below = (part.cpu().numpy() for part in self.folded())
+        return replace(self.layer, thresholds=thresholds, below=below)  # type: ignore[call-arg]
+
+
+TWINS: dict[str, type[Twin]] = {
+    "conv": ConvTwin,
+    "maxpool": MaxPoolTwin,
+    "step": StepTwin,
+    "flatten": FlattenTwin,
+    "gemm": GemmTwin,
+}
+
+
+class BinaryModel(nn.Module):
+    """Takes uint8 NHWC images. In evaluation mode, `scores` are those of the engine."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        _check_trainable(network)
+        self.network = network
+        self.twins = nn.Sequential(
+            *(TWINS[layer.type](layer, network.values[layer.inputs[0]]) for layer in network.layers)
+        )
+        # Only the loss sees this factor: it can't change which score is the highest.
+        reach = network.values[network.layers[-1].name].magnitude
+        self.log_gain = nn.Parameter(torch.tensor(-math.log(reach) / 2))
+
+    def scores(self, images: Tensor) -> Tensor:
+        last = self.twins(images.permute(0, 3, 1, 2).float())
+        return last.permute(0, 2, 3, 1).flatten(1).float()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.scores(images) * self.log_gain.exp()
+
+    def trained_network(self) -> Network:
+        twins = [twin for twin in self.twins if isinstance(twin, Twin)]
+        return replace(self.network, layers=[twin.trained_layer() for twin in twins])
+
+
+def _check_trainable(network: Network) -> None:
+    if network.input.dtype != "uint8":
+        raise ModelError("training takes pixels; set the input's dtype to uint8")
+    before = INPUT
+    for layer in network.layers:
+        if layer.type not in TWINS or layer.inputs != (before,):
+            raise ModelError(
+                f"layer {layer.name} ({layer.type}): training takes a plain chain of "
+                f"{', '.join(TWINS)}; train other networks elsewhere, and use `bnn import`"
+            )
+        if isinstance(layer, layers.Weighted) and np.any(np.abs(layer.weights) != 1):
+            raise ModelError(f"layer {layer.name}: training gives binary weights only")
+        before = layer.name
