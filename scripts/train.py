@@ -112,7 +112,7 @@ def train(
 def check_against_reference(model: BinaryModel, network: Network, images: Tensor) -> None:
     """The accuracy that PyTorch measures counts only if the saved model gives the same scores."""
     given = images.permute(0, 3, 1, 2) if network.input.planar else images
-    wanted = reference.scores(network, given.cpu().numpy())
+    wanted = reference.scores(network, given.cpu().numpy().reshape(-1, *network.input.shape))
     if not np.array_equal(model.scores(images).cpu().numpy(), wanted):
         raise RunError("the model was saved, but its scores differ from those in PyTorch")
 

@@ -15,7 +15,7 @@ from bnn.data.source import MAX_IMAGES, Block, Source, in_memory
 from bnn.errors import DataError, notices
 from bnn.network import Network
 
-CHUNK_BYTES = 1 << 24
+CHUNK_BYTES = 1 << 23
 MAX_READERS = 4
 
 
@@ -49,12 +49,25 @@ class DataSet:
         return Classes(self.network).indices(labels, lambda at: f"{self.title}, image {at}")
 
     def chunks(self, batch: int = 1) -> Iterator[np.ndarray]:
-        """All the images in order. Threads read ahead while the caller computes."""
+        """All the images in order, in whole batches where the source allows."""
+        size = self._chunk_size(batch)
+        pieces: list[np.ndarray] = []
+        for piece in self._read_ahead(len(self), size):
+            if sum(map(len, pieces)) + len(piece) > size:
+                yield _joined(pieces)
+            pieces.append(piece)
+            if sum(map(len, pieces)) == size:
+                yield _joined(pieces)
+        if pieces:
+            yield _joined(pieces)
+
+    def _read_ahead(self, count: int, size: int) -> Iterator[np.ndarray]:
+        """Fitted blocks, which threads prepare while the caller computes."""
         readers = min(MAX_READERS, os.cpu_count() or 1)
         pool = ThreadPoolExecutor(readers, thread_name_prefix="bnn-data")
         pending: deque[Future[np.ndarray]] = deque()
         try:
-            for block in self._source.blocks(len(self), self._chunk_size(batch)):
+            for block in self._source.blocks(count, min(size, self._source.block_size)):
                 pending.append(pool.submit(self._fitted, block))
                 if len(pending) > readers:
                     yield pending.popleft().result()
@@ -74,14 +87,20 @@ class DataSet:
 
     def head(self, count: int) -> np.ndarray:
         """The first `count` images, or all if there are fewer."""
-        blocks = self._source.blocks(min(count, len(self)), self._chunk_size(1))
-        return np.concatenate([self._fitted(block) for block in blocks])
+        return np.concatenate(list(self._read_ahead(min(count, len(self)), self._chunk_size(1))))
 
     def accuracy(self, scores: np.ndarray) -> float | None:
         """The share of images whose highest score is their label's; the first of a tie wins."""
         if self.labels is None:
             return None
         return int(np.count_nonzero(scores.argmax(axis=1) == self.labels)) / len(self)
+
+
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    """Empty `pieces` into one array."""
+    whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    pieces.clear()
+    return whole
 
 
 def _with_count(source: Source, network: Network) -> Source:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from bnn.data.source import Layout, Source
-from bnn.errors import DataError, notices
+from bnn.errors import DataError, ModelError, notices
 from bnn.network import Input, PixelScale
 from bnn.values import shape_text
 
@@ -14,11 +14,18 @@ _MOST_COLOURS = 4
 _RANGE_SLACK = 0.5
 
 
+def is_flat(wanted: Input) -> bool:
+    """Whether the input is a row, which doesn't say what shape its pictures have."""
+    return len(wanted.view or wanted.shape) == 1
+
+
 def stored_layout(shape: tuple[int, ...], wanted: Input, known: Layout | None) -> Layout | None:
     """The layout in which an image of this shape is the network's input, if there is one."""
     if math.prod(shape) != math.prod(wanted.shape):
         return None
-    if len(wanted.shape) == 1:
+    if shape == wanted.shape and not known:
+        return wanted.layout
+    if is_flat(wanted):
         if len(shape) == 3 and min(shape[0], shape[2]) <= _MOST_COLOURS:
             return known or ("NHWC" if shape[2] <= _MOST_COLOURS else "NCHW")
         return wanted.layout
@@ -50,9 +57,8 @@ class Fitter:
                 "choose data of that size, or pass picture files, which are resized"
             )
         self.layout = layout
-        if len(wanted.shape) > 1:
-            self.channels = wanted.image_shape[2]
-        else:
+        self.channels = wanted.image_shape[2]
+        if is_flat(wanted):
             self.channels = 1 if len(shape) != 3 else shape[2 if layout == "NHWC" else 0]
         if len(shape) == 1 and len(_squeezed(wanted.shape)) > 1 and self.channels > 1:
             order = "plane by plane" if layout == "NCHW" else "pixel by pixel, colours together"
@@ -66,7 +72,7 @@ class Fitter:
         """With no range on record, integers pass only if they are plainly not pictures."""
         if source.layout is None:
             first = next(source.blocks(min(source.shape[0], 64), 64))()
-            flags = first.max() == 1 and len(self.wanted.shape) == 1
+            flags = first.max() == 1 and is_flat(self.wanted)
             if flags or first.min() < 0 or first.max() > 255:
                 return
         raise DataError(
@@ -140,7 +146,9 @@ def scaled(pixels: np.ndarray, scale: PixelScale, layout: Layout) -> np.ndarray:
         values += scale.low
     for numbers, operation in ((scale.mean, np.subtract), (scale.std, np.divide)):
         each = np.array(numbers, np.float32)
-        repeats = values[0].size // len(each)
+        repeats, spare = divmod(values[0].size, len(each))
+        if spare:
+            raise ModelError(f"the input doesn't split into the {len(each)} channels of its scale")
         row = np.repeat(each, repeats) if layout == "NCHW" else np.tile(each, repeats)
         operation(values, row.reshape(values.shape[1:]), out=values)
     return values

@@ -4,17 +4,23 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from bnn.data.dataset import DataSet
+from bnn.data.fitting import is_flat
 from bnn.data.labels import UNKNOWN, Classes
 from bnn.data.source import Source, by_range, damaged
 from bnn.errors import DataError, notices
 from bnn.network import Input, Network
 from bnn.values import Shape, shape_text
+
+Picture = Path | BinaryIO
 
 # Pillow knows more formats, but some of them start other programs.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -29,10 +35,25 @@ _BLOCK_SIZE = 128
 
 
 def read_picture(path: Path, network: Network) -> Source:
-    return _source(path, path.parent, [path.name], network, None)
+    source = _source(str(path), 1, lambda _: path, network)
+    return replace(source, names=[path.name], files=(path,))
 
 
 def read_folder(folder: Path, network: Network) -> Source:
+    names = list_pictures(folder)
+    source = _source(str(folder), len(names), lambda index: folder / names[index], network)
+    labels = _folder_labels(folder, names, Classes(network))
+    return replace(source, labels=labels, names=names, files=(folder,))
+
+
+def load_pictures(files: Sequence[Picture], network: Network) -> np.ndarray:
+    """Decode one or more picture files, or streams of their bytes, ready for `predict`."""
+    source = _source("the input", len(files), files.__getitem__, network)
+    return DataSet(source, network).head(len(files))
+
+
+def list_pictures(folder: Path) -> list[str]:
+    """The names of the pictures below a folder, relative to it."""
     names: list[str] = []
     skipped: list[str] = []
     for name in _walk(folder, "", ()):
@@ -45,7 +66,7 @@ def read_folder(folder: Path, network: Network) -> Source:
         notices.warning(
             "%s: skipped what isn't a picture (%d, such as %s)", folder, len(skipped), skipped[0]
         )
-    return _source(folder, folder, names, network, _folder_labels(folder, names, Classes(network)))
+    return names
 
 
 def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
@@ -81,24 +102,19 @@ def _folder_labels(folder: Path, names: Sequence[str], classes: Classes) -> np.n
     return None
 
 
-def _source(
-    given: Path, folder: Path, names: Sequence[str], network: Network, labels: np.ndarray | None
-) -> Source:
+def _source(title: str, count: int, file: Callable[[int], Picture], network: Network) -> Source:
     decoder = _Decoder(picture_shape(network.input))
 
     def read(start: int, stop: int) -> np.ndarray:
-        return np.stack([decoder(folder / name) for name in names[start:stop]])
+        return np.stack([decoder(file(index)) for index in range(start, stop)])
 
-    shape = (len(names), *decoder.shape)
-    uint8 = np.dtype(np.uint8)
-    return Source(
-        str(given), shape, uint8, by_range(read), labels, names, "NHWC", (given,), _BLOCK_SIZE
-    )
+    shape, dtype = (count, *decoder.shape), np.dtype(np.uint8)
+    return Source(title, shape, dtype, by_range(read), layout="NHWC", block_size=_BLOCK_SIZE)
 
 
 def picture_shape(wanted: Input) -> Shape:
     """The picture that fills this input. A flat row is taken for a square one."""
-    if len(wanted.shape) == 1:
+    if is_flat(wanted):
         for channels in (1, 3):
             side = math.isqrt(wanted.shape[0] // channels)
             if side * side * channels == wanted.shape[0]:
@@ -119,10 +135,11 @@ class _Decoder:
         self._told: set[str] = set()
         self._lock = threading.Lock()
 
-    def __call__(self, path: Path) -> np.ndarray:
+    def __call__(self, file: Picture) -> np.ndarray:
+        path = file if isinstance(file, Path) else getattr(file, "name", "a picture in memory")
         changes: list[str] = []
         try:
-            with Image.open(path, formats=FORMATS) as picture:
+            with Image.open(file, formats=FORMATS) as picture:
                 if picture.width * picture.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
                 if picture.mode == "F":
