@@ -161,6 +161,7 @@ def test_random_weights_are_seeded_and_keep_every_layer_alive():
         ("[8, 8, 1]", "[8, 8, 1], pixels: {std: 0}", 2, "no std can be 0"),
         ("[8, 8, 1]", "[8, 8, 1], pixels: {mean: [1, 2]}", 2, "one for each channel"),
         ("[8, 8, 1]", "[8, 8, 1], pixels: {low: nan}", 2, "finite"),
+        ("[8, 8, 1]", "[64], view: [8, 8, 2]", 2, "as many values as its shape"),
         ("left, right", "left", 3, "1 class names for 2 scores"),
         ("type: conv", "type: conf", 5, "did you mean 'conv'"),
         ("channels: 33", "chanels: 33", 5, "did you mean 'channels'"),

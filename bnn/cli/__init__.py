@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from bnn.cli import info, run, verify
+from bnn.cli import convert, info, run, verify
 from bnn.errors import BnnError, RunError
 from bnn.report.output import print_text, show_notices
 
@@ -24,6 +24,8 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("verify")(verify.verify)
+app.command("import")(convert.import_command)
+app.command("export")(convert.export_command)
 app.command("info")(info.info)
 
 
@@ -45,6 +47,11 @@ def _all_commands(
 
 
 def main() -> NoReturn:
+    run_app(app, "bnn")
+
+
+def run_app(commands: typer.Typer, name: str | None = None) -> NoReturn:
+    """Run a command, and turn its failure into a short message and an exit status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -52,7 +59,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     show_notices()
     try:
-        app(prog_name="bnn")
+        commands(prog_name=name)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except (RunError, OSError) as error:
@@ -67,6 +74,8 @@ def main() -> NoReturn:
 def _fail(message: str, status: int) -> NoReturn:
     with suppress(OSError):
         print(f"error: {message}", file=sys.stderr, flush=True)
-    # Python flushes standard output again as it exits, and would complain if that is what failed.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    try:
+        sys.stdout.flush()
+    except OSError:  # Python would try again as it exits, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)

@@ -26,7 +26,7 @@ class Classified:
 
 def classify(net: Net, images: DataSet) -> Classified:
     scores = np.empty((len(images), net.network.score_count), np.float32)
-    batch = net.batch or net._executable(True, "cpu").limit
+    batch = net.batch_limit
     first_batch = np.empty(0)
     seconds = reading_seconds = 0.0
     done = warm_size = 0

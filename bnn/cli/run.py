@@ -30,7 +30,7 @@ def run(
     as_json: options.JsonFlag = False,
 ) -> None:
     """Classify images; print accuracy, speed and each layer's time."""
-    from bnn.api import load
+    from bnn.api import load, on_this_machine
     from bnn.cli.images import open_images
     from bnn.cli.measuring import classify, latencies
     from bnn.config import load_config, override
@@ -44,12 +44,14 @@ def run(
     config = override(config, device, profile, kernel, threads, batch, not no_fuse, precision)
     if (output or plot) and data is None and config.data is None:
         raise DataError(f"{net} names no images to classify; give some with --data")
+    # Bad devices, data and paths are all refused before any kernel compiles.
+    config = on_this_machine(config, fall_back=device is None)
     images = open_images(config, data, limit, labels)
     if output:
         check_scores_path(output, images)
     if plot:
         check_plot_path(plot, images)
-    with load(config, device) as loaded:
+    with load(config, kernel=kernel) as loaded:
         classified = classify(loaded, images)
         if output:
             write_scores(output, classified.scores, images)

@@ -33,7 +33,7 @@ def verify(
     from dataclasses import replace
 
     from bnn import verification
-    from bnn.api import load
+    from bnn.api import load, on_this_machine
     from bnn.cli.images import open_images
     from bnn.config import DATA_NAMES, load_config, override
     from bnn.errors import DataError, notices
@@ -42,24 +42,24 @@ def verify(
 
     config = load_config(net, random_weights)
     config = override(config, device, profile, kernel, threads, batch, precision=precision)
+    config = on_this_machine(config, fall_back=False)
     if limit is None and (data or "random").lower() == "random":
         limit = _DEFAULT_IMAGES
-    with load(config, device, fall_back=False) as loaded:
-        try:
-            images = open_images(config, data, limit)
-        except DataError as error:
-            if data is not None or config.data not in DATA_NAMES:
-                raise
-            notices.warning("%s\nChecking random images instead.", error)
-            images = open_images(config, "random", limit)
-        done = 0
-        with progress_bar(len(images)) as advance:
-            for chunk in images.chunks():
-                verdict = verification.verify(loaded, chunk, advance)
-                if found := verdict.mismatch:
-                    verdict = replace(verdict, mismatch=replace(found, image=done + found.image))
-                    break
-                done += len(chunk)
+    try:
+        images = open_images(config, data, limit)
+    except DataError as error:
+        if data is not None or config.data not in DATA_NAMES:
+            raise
+        notices.warning("%s\nChecking random images instead.", error)
+        images = open_images(config, "random", limit)
+    done = 0
+    with load(config, kernel=kernel) as loaded, progress_bar(len(images)) as advance:
+        for chunk in images.chunks():
+            verdict = verification.verify(loaded, chunk, advance)
+            if found := verdict.mismatch:
+                verdict = replace(verdict, mismatch=replace(found, image=done + found.image))
+                break
+            done += len(chunk)
     verdict = replace(verdict, images=len(images))
     if as_json:
         print_json(verdict_json(net, images.title, loaded, verdict))

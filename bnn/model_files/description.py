@@ -89,7 +89,8 @@ def _read_input(document: Document) -> Input:
     pixels = None
     if keys.pixels is not None:
         pixels = PixelScale(**dict(document.parse(PixelKeys, "input", "pixels")))
-    found = Input(keys.shape, keys.dtype, keys.layout, pixels)
+    with document.blame("input", "view"):
+        found = Input(keys.shape, keys.dtype, keys.layout, pixels, keys.view or ())
     with document.blame("input", "shape"):
         channels = found.value.channels
     with document.blame("input", "pixels"):
@@ -97,7 +98,10 @@ def _read_input(document: Document) -> Input:
             raise ModelError("low must differ from high, and no std can be 0")
         # A flat input doesn't say how many colours its pictures have.
         counts = {len(pixels.mean), len(pixels.std)} - {1} if pixels else set()
-        if counts - ({channels} if len(keys.shape) > 1 else {2, 3, 4}) or len(counts) > 1:
+        if (
+            counts - ({channels} if len(keys.view or keys.shape) > 1 else {2, 3, 4})
+            or len(counts) > 1
+        ):
             raise ModelError("mean and std take one number, or one for each channel")
     return found
 
@@ -167,6 +171,8 @@ def describe(network: Network) -> str:
     taken = network.input
     keys: dict[str, Any] = {"shape": [int(size) for size in taken.shape]}
     keys |= {"dtype": taken.dtype, "layout": taken.layout}
+    if taken.view:
+        keys["view"] = [int(size) for size in taken.view]
     if taken.pixels:
         keys["pixels"] = {key: _short(value) for key, value in asdict(taken.pixels).items()}
     lines = [f"version: {FORMAT_VERSION}", f"input: {inline(keys)}"]

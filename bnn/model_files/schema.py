@@ -69,6 +69,7 @@ class InputKeys(Schema):
     shape: Annotated[tuple[Count, ...], OneOrMore]
     dtype: Annotated[Literal["uint8", "float32"], one_of("dtype", ("uint8", "float32"))] = "uint8"
     layout: Annotated[Literal["NHWC", "NCHW"], one_of("layout", ("NHWC", "NCHW"))] = "NHWC"
+    view: tuple[Count, Count, Count] | None = None
     pixels: dict[str, Any] | None = None
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bnn.kernels.cores import available_cores
 from bnn.profiles import CPU
 from bnn.report.output import facts, milliseconds
 from bnn.report.timings import layers_json, steps_json, timing_table
-from bnn.scheduler.devices import available_cores
 from bnn.scheduler.timing import Timings
 
 _PERCENTILES = (50, 90, 99)

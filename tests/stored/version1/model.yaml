@@ -2,7 +2,8 @@
 # they stand for what users have saved.
 version: 1
 input:
-  shape: [3, 12, 10]
+  shape: [360]
+  view: [3, 12, 10]
   dtype: float32
   layout: NCHW
   pixels: {low: 0, high: 1, mean: [0.5, 0.4, 0.3], std: 0.25}

@@ -1,0 +1,155 @@
+"""What an import made of each part of its source, and what an export wrote."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bnn.errors import ModelError, notices
+from bnn.layers import Layer, Weighted
+from bnn.network import INPUT, Network
+from bnn.report.output import facts, table, with_prefix
+from bnn.values import Value, shape_text
+
+_SHOWN_OPERATORS = 8
+
+
+def import_json(
+    file: Path,
+    config: Path,
+    network: Network,
+    origins: Mapping[str, Sequence[tuple[str, str]]],
+    checked: int,
+    data: str | None,
+    accuracy: float | None,
+) -> dict[str, Any]:
+    """`origins` holds the name and the operator of the source's nodes behind each layer."""
+    as_bytes = _float_layers(network.taking_bytes()) if _may_take_bytes(network) else None
+    floats = _float_layers(network)
+    layers = [
+        {
+            "name": layer.name,
+            "type": layer.type,
+            "shape": list(network.values[layer.name].shape),
+            "arithmetic": _arithmetic(network, layer),
+            "float": layer.name in floats,
+            "integer_for_uint8": as_bytes is not None and layer.name in floats - as_bytes,
+            "nodes": [{"name": name, "op": op} for name, op in dict.fromkeys(origins[layer.name])],
+        }
+        for layer in network.layers
+    ]
+    return {
+        "source": str(file),
+        "config": str(config),
+        "input": asdict(network.input),
+        "check": {"images": checked, "data": data, "accuracy": accuracy},
+        "layers": layers,
+    }
+
+
+def _may_take_bytes(network: Network) -> bool:
+    try:
+        network.taking_bytes()
+    except ModelError:
+        return False
+    return True
+
+
+def _float_layers(network: Network) -> set[str]:
+    return {layer.name for layer in network.layers if network.values[layer.name].kind == "float"}
+
+
+def _arithmetic(network: Network, layer: Layer) -> str:
+    if not isinstance(layer, Weighted):
+        return _width(network.values[layer.name])
+    if layer.weights.dtype == np.float32:
+        weights = "float"
+    else:
+        weights = (
+            "1-bit" if layer.binary else f"{max(int(np.ptp(layer.weights)), 1).bit_length()}-bit"
+        )
+    return f"{_width(network.values[layer.inputs[0]])} x {weights}"
+
+
+def _width(value: Value) -> str:
+    if value.kind != "integer":
+        return "1-bit" if value.kind == "bits" else "float"
+    bits = (value.high - value.low).bit_length()
+    return f"{bits}-bit" if bits <= 8 else "integer"
+
+
+def import_text(about: dict[str, Any]) -> str:
+    rows = [
+        [
+            layer["name"],
+            layer["type"],
+            shape_text(layer["shape"]),
+            layer["arithmetic"],
+            _from(layer),
+        ]
+        for layer in about["layers"]
+    ]
+    floats = [layer for layer in about["layers"] if layer["float"]]
+    stayed = ", ".join(f"{layer['name']} {layer['type']}" for layer in floats) or "no layer"
+    if quicker := [layer["name"] for layer in floats if layer["integer_for_uint8"]]:
+        stayed += f" ({', '.join(quicker)}: integer when the input is uint8)"
+    check = about["check"]
+    agreed = f"agrees with the source on {check['images']} images of {check['data']}"
+    if check["data"] is None:
+        agreed = f"agrees with the source on {check['images']} seeded inputs"
+    if check["accuracy"] is not None:
+        agreed += f", of which {check['accuracy']:.1%} are classed right"
+    summary = [
+        ("input", _input_text(about["input"])),
+        ("float", stayed),
+        ("check", agreed),
+        ("config", about["config"]),
+    ]
+    headers = ("layer", "type", "shape", "arithmetic", "from")
+    return f"{table(headers, rows, len(headers))}\n\n{facts(summary)}"
+
+
+def _from(layer: dict[str, Any]) -> str:
+    operators = [op for op, _ in groupby(node["op"] for node in layer["nodes"])]
+    return ", ".join(operators[:_SHOWN_OPERATORS]) + (
+        ", ..." if operators[_SHOWN_OPERATORS:] else ""
+    )
+
+
+def _input_text(given: dict[str, Any]) -> str:
+    text = f"{shape_text(given['shape'])} {given['dtype']}, {given['layout']}"
+    if pixels := given["pixels"]:
+        text += f", pixels become {pixels['low']:g} to {pixels['high']:g}"
+        for words, key, plain in (("less", "mean", 0), ("over", "std", 1)):
+            if set(pixels[key]) != {plain}:
+                text += f", {words} {','.join(f'{number:g}' for number in pixels[key])}"
+    return text
+
+
+def notice_missing_range(network: Network) -> None:
+    if network.input.dtype != "uint8" and network.input.pixels is None:
+        notices.warning(
+            "No --input-range was given, so this model takes arrays of floats but not pictures."
+        )
+
+
+def export_json(file: Path, network: Network) -> dict[str, Any]:
+    return {
+        "file": str(file),
+        "bytes": file.stat().st_size,
+        INPUT: asdict(network.input),
+        "scores": network.score_count,
+    }
+
+
+def export_text(about: dict[str, Any]) -> str:
+    return facts(
+        [
+            ("file", f"{about['file']}, {with_prefix(about['bytes'])}B"),
+            ("input", _input_text(about[INPUT])),
+            ("scores", str(about["scores"])),
+        ]
+    )

@@ -1,0 +1,240 @@
+"""Classify a folder of pictures, or Parquet files, on several Ray workers.
+
+    python scripts/classify_with_ray.py fashion_xyz pictures/ --output scores.parquet --workers 2
+
+Each worker reads its own share, so only scores travel. See docs/scale-out.md.
+"""
+
+import io
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
+from unittest import mock
+
+import numpy as np
+import typer
+
+import bnn
+from bnn.cli import options, run_app
+from bnn.config import Config, load_config, override
+from bnn.data.pictures import list_pictures, load_pictures
+from bnn.files import require, whole_file
+from bnn.kernels.cores import available_cores
+from bnn.report.output import print_text, progress_bar
+
+PICTURES_IN_A_PART = 256
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows that one worker takes at a time. If the worker dies, another call redoes them all."""
+
+    path: Path
+    first_id: int
+    count: int
+
+    def read(self, network: bnn.Network) -> tuple[dict[str, Any], np.ndarray]:
+        """The columns to keep, and the images."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Pictures(Part):
+    names: Sequence[str]
+
+    def read(self, network: bnn.Network) -> tuple[dict[str, Any], np.ndarray]:
+        files = [self.path / name for name in self.names]
+        names = [name.encode(errors="backslashreplace").decode() for name in self.names]
+        return {"file": names}, load_pictures(files, network)
+
+
+@dataclass(frozen=True)
+class RowGroup(Part):
+    index: int
+
+    def read(self, network: bnn.Network) -> tuple[dict[str, Any], np.ndarray]:
+        table = _parquet_file(self.path).read_row_group(self.index)
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        try:
+            return columns, _images(columns.pop("image").combine_chunks(), network)
+        except bnn.DataError as error:
+            raise bnn.DataError(f"{self.path}, row group {self.index}: {error}") from None
+
+
+def _images(column: Any, network: bnn.Network) -> np.ndarray:
+    """A column of encoded pictures, of tensors, or of nested or flat lists."""
+    import pyarrow as pa
+    import pyarrow.compute
+
+    if pa.types.is_struct(column.type) and "bytes" in column.type.names:
+        column = pyarrow.compute.struct_field(column, "bytes")
+    if column.null_count:
+        raise bnn.DataError("some rows have no image; filter them out")
+    if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+        return load_pictures([io.BytesIO(each) for each in column.to_pylist()], network)
+    shape = [len(column)]
+    tensor_shape = getattr(column.type, "shape", None)
+    column = getattr(column, "storage", column)
+    while hasattr(column, "value_lengths"):
+        lengths = column.value_lengths().unique().to_pylist()
+        if len(lengths) != 1 or not lengths[0]:
+            raise bnn.DataError("the images differ in size; resize them, or store them as PNG")
+        shape, column = shape + lengths, column.flatten()
+    values = column.to_numpy(zero_copy_only=False).reshape(shape[0], *(tensor_shape or shape[1:]))
+    is_flat = values.shape[1:] == (np.prod(network.input.shape),)
+    return values.reshape(-1, *network.input.shape) if is_flat else values
+
+
+def _parquet_file(path: Path) -> Any:
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(path)
+    except (OSError, ValueError) as error:
+        raise bnn.DataError(f"{path} can't be read as Parquet: {error}") from None
+    names = file.schema_arrow.names
+    if "image" not in names or {"scores", "prediction"} & set(names):
+        raise bnn.DataError(
+            f"{path} has the columns {', '.join(names)}; it needs one named image, "
+            "and none named scores or prediction"
+        )
+    return file
+
+
+def find_parts(source: Path) -> list[Part]:
+    parts: list[Part] = []
+    tables = sorted(source.rglob("[!._]*.parquet")) if source.is_dir() else [source]
+    if not tables:
+        names = list_pictures(source)
+        for start in range(0, len(names), PICTURES_IN_A_PART):
+            some = names[start : start + PICTURES_IN_A_PART]
+            parts.append(Pictures(source, start, len(some), some))
+    first_id = 0
+    for path in tables:
+        file = _parquet_file(path)
+        if not file.schema_arrow.equals(_parquet_file(tables[0]).schema_arrow):
+            raise bnn.DataError(f"{path} and {tables[0]} differ in columns; classify them apart")
+        for index in range(file.num_row_groups):
+            if count := file.metadata.row_group(index).num_rows:
+                parts.append(RowGroup(path, first_id, count, index))
+                first_id += count
+    if not parts:
+        raise bnn.DataError(f"{source} holds no images")
+    return parts
+
+
+class Classifier:
+    """One Ray actor. It loads the net once, onto the GPU or the cores that Ray gave it."""
+
+    def __init__(self, config: Config, parts: list[Part]) -> None:
+        self.net, self.parts = bnn.load(config, fall_back=False), parts
+
+    def __call__(self, batch: dict[str, np.ndarray]) -> Any:
+        import pyarrow as pa
+
+        part, network = self.parts[batch["part"].item()], self.net.network
+        columns, images = part.read(network)
+        scores = self.net.predict(images)
+        best = pa.array(scores.argmax(axis=1))
+        return pa.table(
+            {"id": np.arange(part.count) + part.first_id}
+            | columns
+            | {
+                "prediction": pa.array(network.classes).take(best) if network.classes else best,
+                "scores": pa.FixedSizeListArray.from_arrays(scores.ravel(), scores.shape[1]),
+            }
+        )
+
+
+def start_ray(address: str | None, cores: int | None = None) -> Any:
+    """Join a cluster, or start a local Ray that listens and talks on loopback only."""
+    if address is None:
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # means loopback on Linux too
+    ray = require("ray", "ray")
+    quiet = {"logging_level": "error", "log_to_driver": False}
+    if address is not None:
+        ray.init(address, **quiet)
+        return ray
+    # Ray's API server queries cloud metadata addresses even with usage statistics and the
+    # dashboard off, and no setting stops it. Nothing here needs that server.
+    with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
+        ray.init("local", num_cpus=cores, include_dashboard=False, **quiet)
+    return ray
+
+
+def classify(config: Config, parts: list[Part], workers: int | None) -> Iterator[Any]:
+    """Arrow tables of results in the parts' order, from a Ray that is running."""
+    import ray.data
+
+    resources = ray.cluster_resources()
+    cores, gpus = int(resources.get("CPU", 1)), int(resources.get("GPU", 0))
+    if not config.placed:
+        config = override(config, device="gpu" if gpus else "cpu")
+    on_gpu = any(placement.on_gpu for placement in config.placements)
+    if on_gpu and not gpus:
+        bnn.errors.notices.warning("Ray has no GPU, so every layer runs on the CPU.")
+        config, on_gpu = override(config, device="cpu"), False
+    most = min(gpus, cores) if on_gpu else cores
+    if (workers := workers or most) > most:
+        raise bnn.ConfigError(f"Ray has room for {most} workers, not {workers}; lower --workers")
+    # No actor can have more cores than one machine has.
+    smallest_node = min(int(node["Resources"].get("CPU", 0)) or cores for node in ray.nodes())
+    threads = min(cores // workers, smallest_node)
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order, context.enable_progress_bars = True, False
+    numbers = [{"part": index} for index in range(len(parts))]
+    results = ray.data.from_items(numbers, override_num_blocks=len(parts)).map_batches(
+        Classifier,
+        fn_constructor_args=(override(config, threads=threads), parts),
+        batch_size=1,
+        compute=ray.data.ActorPoolStrategy(size=workers),
+        num_cpus=threads,
+        num_gpus=int(on_gpu),
+    )
+    try:
+        yield from results.iter_batches(batch_size=None, batch_format="pyarrow")
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+
+
+def main(
+    net: options.NetArgument,
+    source: Annotated[Path, typer.Argument(help="A folder of pictures or Parquet, or one file.")],
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The Parquet file to write.")],
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="By default, one for each GPU or each core.")
+    ] = None,
+    device: options.DeviceOption = None,
+    address: Annotated[str | None, typer.Option(help="A running cluster's, such as auto.")] = None,
+) -> None:
+    """Classify a folder of pictures, or Parquet files, on several Ray workers."""
+    parquet = require("pyarrow.parquet", "ray")
+    config = override(load_config(net), device)
+    parts = find_parts(source.resolve())
+    if output.resolve() in {part.path for part in parts}:
+        raise bnn.DataError(f"{output} is one of the inputs; write the scores elsewhere")
+    total = sum(part.count for part in parts)
+    with whole_file(output) as draft, progress_bar(total) as advance:
+        ray = start_ray(address, max(workers or 0, available_cores()))
+        try:
+            tables = classify(config, parts, workers)
+            first = next(tables)
+            with parquet.ParquetWriter(draft, first.schema) as writer:
+                for table in chain([first], tables):
+                    writer.write_table(table)
+                    advance(len(table))
+        finally:
+            ray.shutdown()
+    print_text(f"Wrote {total:,} rows to {output}")
+
+
+if __name__ == "__main__":
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command()(main)
+    run_app(app)

@@ -1,0 +1,225 @@
+"""The command line. Most tests call it in this process; those of signals and pipes start it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import bnn
+from bnn import reference
+from bnn.cli import main
+from bnn.errors import notices
+from bnn.report.output import with_prefix
+from bnn.report.timings import layers_json, timing_table
+from bnn.scheduler import devices
+from bnn.scheduler.timing import LayerTiming, StepTiming, Timings
+
+BNN = [sys.executable, "-m", "bnn"]
+IMAGES = np.random.default_rng(0).integers(0, 256, (70, 28, 28, 1), np.uint8)
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Run a command line in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(notices, "handlers", [])
+    monkeypatch.setattr(notices, "propagate", True)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["bnn", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=ended.value.code, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "gpu_problem", lambda: "the cable is out")
+
+
+def test_run_reports_accuracy_speed_and_every_layer(command):
+    done = command("run fashion_cpu --batch 64 --data fashion-mnist-sample --json")
+    result = json.loads(done.out)
+    assert (done.status, result["images"], result["batch"]) == (0, 1000, 64)
+    assert 0 < result["accuracy"] <= 1
+    assert result["images_per_second"] == pytest.approx(1000 / result["seconds"])
+    assert 0 < result["latency_ms"]["p50"] <= result["latency_ms"]["p99"]
+    assert result["hardware"]["cpu"]["name"] and result["versions"]["numpy"] == np.__version__
+    layers = result["layers"]
+    assert [layer["name"] for layer in layers] == [f"L{n}" for n in range(1, 11)]
+    assert [layer["fused_into"] for layer in layers[:4]] == [None, "L1", "L1", None]
+    for layer in layers:
+        assert (layer["ms"] is None) == (layer["fused_into"] is not None)
+        assert layer["device"] == "cpu" and layer["kernel"] and layer["ms_alone"] > 0
+
+
+def test_output_holds_the_references_scores_for_a_short_last_batch(command):
+    expected = reference.scores(bnn.config.load_config("fashion_cpu").network, IMAGES)
+    labels = expected.argmax(axis=1)
+    labels[:7] = (labels[:7] + 1) % 10
+    np.savez("mine.npz", images=IMAGES, labels=labels)
+    done = command("run fashion_cpu --data mine.npz --batch 32 --no-fuse --output scores.npy")
+    np.testing.assert_array_equal(np.load("scores.npy"), expected)
+    assert "90.00%" in done.out and "ms alone" in done.out and "(in L1)" not in done.out
+
+
+def test_without_a_gpu_run_falls_back_once_and_says_so(command, no_gpu):
+    done = command("run fashion_hybrid --data random --limit 4 --json")
+    result = json.loads(done.out)
+    assert (done.status, done.err.count("the cable is out")) == (0, 1)
+    assert {layer["device"] for layer in result["layers"]} == {"cpu"}
+    assert result["accuracy"] is None
+
+
+@pytest.mark.parametrize("line", ["run cifar10_cpu --device gpu", "verify cifar10_xyz"])
+def test_what_insists_on_a_gpu_fails_before_any_download(command, no_gpu, monkeypatch, line):
+    monkeypatch.setattr("bnn.cli.images.open_data", None)
+    done = command(line)
+    assert (done.status, done.out) == (2, "")
+    assert "the cable is out" in done.err and "--device cpu" in done.err
+
+
+def test_an_untrained_model_is_labelled_and_has_no_accuracy(command, tmp_path):
+    layers = "[{type: flatten}, {type: gemm, channels: 10}]"
+    (tmp_path / "model.yaml").write_text(
+        f"version: 1\ninput: {{shape: [28, 28]}}\nlayers: {layers}"
+    )
+    assert "--random-weights" in command("run .").err
+    done = command("run . --random-weights --device cpu --data fashion-mnist-sample --limit 8")
+    assert done.status == 0 and "random weights" in done.out and "accuracy" not in done.out
+    assert command("run . --random-weights --output scores.csv").status == 2
+
+
+def test_verify_on_the_cpu_never_touches_cuda(command, monkeypatch):
+    monkeypatch.setattr(devices, "open_gpu", None)
+    done = command("verify fashion_xyz --device cpu --limit 8 --json")
+    result = json.loads(done.out)
+    assert (done.status, result["ok"], result["exact"], result["images"]) == (0, True, True, 8)
+
+
+def test_verify_names_the_first_element_that_differs(command, monkeypatch):
+    evaluate = reference.evaluate
+
+    def wrong(layer, inputs):
+        result = evaluate(layer, inputs)
+        if layer.name == "L4":
+            result[2, 3, 4, 5] += 1
+        return result
+
+    monkeypatch.setattr(reference, "evaluate", wrong)
+    done = command("verify fashion_cpu --limit 4")
+    assert done.status == 1
+    assert "L4 (conv)" in done.out and "image 2, row 3, column 4, channel 5" in done.out
+
+
+def test_info_counts_parameters_and_operations(command):
+    result = json.loads(command("info cifar10_cpu --json").out)
+    assert (len(result["layers"]), round(result["operations"] / 1e7)) == (19, 123)
+    assert result["layers"][0]["parameters"] == 128 * 3 * 3 * 3
+    assert "28x28x64" in command("info fashion_xyz").out
+    assert "fashion_xyz" in command("info").out
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        ("default: {device: tpu}", "", "net.yaml, line 2: device: unknown device 'tpu'"),
+        ("layers: [{type: conv}]", "", "net.yaml, line 2: layers has 1 entries"),
+        ("data: gone.npz", "", "net.yaml, line 2: no file or folder"),
+        ("", "--profile W", "unknown profile 'W'"),
+        ("", "--batch 0", "batch must be a whole number from 1"),
+        ("", "--output scores.txt", ".csv"),
+        ("", "--batch many", "Invalid value for '--batch'"),
+    ],
+)
+def test_bad_input_exits_2_with_a_short_message(command, tmp_path, config, options, words):
+    (tmp_path / "net.yaml").write_text(f"model: shipped:fashion\n{config}")
+    done = command(f"run net.yaml {options}")
+    assert (done.status, done.out) == (2, "")
+    assert words in done.err and len(done.err.splitlines()) <= 4
+
+
+def test_the_table_shows_copies_and_fused_groups():
+    place = {"shape": (4, 4, 8), "device": "gpu", "profile": "XY"}
+    conv = LayerTiming("1e3", "conv", **place, kernel="popcount", ms=3.0, fused_into=None,
+                       ms_alone=4.0, operations=8_000_000)  # fmt: skip
+    step = replace(conv, name="007", type="step", ms=None, fused_into="1e3", operations=1_000_000)
+    upload = StepTiming("copy", (), **place, kernel="upload", ms=1.0, samples=(1.0,))
+    both = replace(upload, kind="compute", layers=("1e3", "007"), kernel="popcount", ms=3.0)
+    timings = Timings(2, (conv, step), (upload, both))
+    assert [" ".join(row.split()) for row in timing_table(timings).splitlines()[2:]] == [
+        "copy 4x4x8 gpu upload 1.000 25.0%",
+        "1e3 conv 4x4x8 gpu XY popcount 3.000 75.0% 3 G 4.000 2 G",
+        "007 step 4x4x8 gpu XY (in 1e3) 4.000 250 M",
+        "total 4.000 100.0% 2.25 G",
+    ]
+    assert [row["operations_per_second"] for row in layers_json(timings)] == [3e9, None]
+
+
+def test_prefixes_carry_when_rounding_does():
+    assert [with_prefix(n) for n in (0, 999, 999.9, 1.234e15)] == ["0 ", "999 ", "1 k", "1.23 P"]
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run([*BNN, "--help"], capture_output=True, text=True,
+                          env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})  # fmt: skip
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "verify" in done.stdout and "typer" in imported
+    assert not imported & {"numpy", "numba", "pydantic", "rich", "onnx"}
+
+
+def test_a_closed_pipe_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*BNN, "info"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")
+
+
+@posix_only
+def test_a_disk_that_fills_leaves_the_old_output(command, tmp_path):
+    import resource
+
+    line = "run fashion_cpu --data random --limit 500 --output scores.csv"
+    assert command(line).status == 0
+    before = (tmp_path / "scores.csv").read_bytes()
+    done = subprocess.run(
+        [*BNN, *line.split()],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
+    )
+    assert (done.returncode, done.stderr) == (1, "error: can't write scores.csv: File too large\n")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_an_interrupt_while_writing_leaves_nothing(tmp_path, name):
+    slow_disk = "import os, time, bnn.cli; os.fsync = lambda _: time.sleep(60); bnn.cli.main()"
+    line = "run fashion_cpu --data random --limit 8 --output scores.csv"
+    bnn.load("fashion_cpu").predict(IMAGES[:8])  # so that the scores are all that gets written
+    number = getattr(signal, name)
+    with subprocess.Popen(
+        [sys.executable, "-c", slow_disk, *line.split()],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # background jobs ignore SIGINT
+    ) as process:
+        while process.poll() is None and not any(tmp_path.iterdir()):
+            time.sleep(0.01)
+        process.send_signal(number)
+        assert (process.communicate()[1], process.wait()) == (b"", 128 + number)
+    assert not list(tmp_path.iterdir())
