@@ -1,0 +1,129 @@
+"""The passes that move elements between a tensor and a block."""
+
+from typing import Any
+
+from bnn.kernels.cpu.jit.compiler import Kernel, inline
+from bnn.kernels.cpu.jit.primitives import (
+    Tile,
+    convert,
+    entry,
+    full,
+    load,
+    load_some,
+    store,
+    store_some,
+    view,
+)
+from bnn.kernels.cpu.records import LANES, Block, Operands
+from bnn.kernels.cpu.targets import Target
+
+BYTE, WORD = Tile("uint8"), Tile("uint32")
+INTEGERS, FLOATS = Tile("int32", LANES), Tile("float32", LANES)
+
+
+def held_as(element: str) -> str:
+    """The type of a block's numbers, when they come from this element."""
+    return "float32" if element == "float32" else "int32"
+
+
+@inline
+def cell(block: Block, pixel: int, lane: int) -> int:
+    """Where a block keeps one of its numbers."""
+    return block.values + pixel * block.row + 4 * lane
+
+
+@inline
+def place(block: Block, pixel: int) -> int:
+    """Where one of a block's pixels lies in the tensor."""
+    return block.data + entry(block.places, pixel)
+
+
+def reader(element: str) -> Any:
+    """A function that reads a pixel's next LANES channels, of which `count` may exist."""
+    if element == "bit":
+
+        def read_bits(pixel: int, channel: int, count: int, offset: int) -> Any:
+            return 2 * convert("int32", view("bool", load(WORD, pixel + (channel >> 3)))) - 1
+
+        return inline(read_bits)
+
+    stored, held = Tile(element, LANES), held_as(element)
+    size, shifted = stored.itemsize, element == "uint8"
+
+    def read_numbers(pixel: int, channel: int, count: int, offset: int) -> Any:
+        address = pixel + size * channel
+        row = load(stored, address) if count >= LANES else load_some(stored, address, count)
+        return convert(held, row) + offset if shifted else convert(held, row)
+
+    return inline(read_numbers)
+
+
+def fetch(target: Target, element: str) -> Kernel:
+    read = reader(element)
+
+    def kernel(source: Operands, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            channel, count = block.channel + lane, block.channels - lane
+            for pixel in range(block.pixels):
+                row = read(place(block, pixel), channel, count, source.offset)
+                store(cell(block, pixel, lane), row)
+
+    return kernel
+
+
+def gather(target: Target, element: str) -> Kernel:
+    """Fetch scattered channels. `first` has their distances in elements; -1 yields `number`."""
+    held, is_bit = held_as(element), element == "bit"
+    stored, number = Tile("uint8" if is_bit else element), Tile(held)
+    size = stored.itemsize
+
+    def kernel(source: Operands, block: Block) -> None:
+        for pixel in range(block.pixels):
+            start = place(block, pixel)
+            for lane in range(block.channels):
+                distance = entry(source.first, block.channel + lane)
+                if distance < 0:
+                    value = full(number, source.number)
+                elif is_bit:
+                    octet = convert(held, load(stored, start + (distance >> 3)))
+                    value = (octet >> (distance & 7) & 1) * 2 - 1
+                else:
+                    value = convert(held, load(stored, start + size * distance)) + source.offset
+                store(cell(block, pixel, lane), value)
+
+    return kernel
+
+
+def put(target: Target, element: str) -> Kernel:
+    held = Tile(held_as(element), LANES)
+    size, shifted = Tile(element).itemsize, element == "uint8"
+
+    def kernel(result: Operands, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            for pixel in range(block.pixels):
+                numbers = load(held, cell(block, pixel, lane))
+                row = convert(element, numbers - result.offset if shifted else numbers)
+                address = place(block, pixel) + size * (block.channel + lane)
+                if block.channels - lane >= LANES:
+                    store(address, row)
+                else:
+                    store_some(address, row, block.channels - lane)
+
+    return kernel
+
+
+def put_bits(target: Target, dtype: str) -> Kernel:
+    """Compare with the bounds in `first`, and flip the bits in `second`."""
+    numbers = Tile(dtype, LANES)
+
+    def kernel(threshold: Operands, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            channel = block.channel + lane
+            bounds = load(numbers, threshold.first + 4 * channel)
+            flips = load(WORD, threshold.second + (channel >> 3))
+            used = (1 << min(block.channels - lane, LANES)) - 1
+            for pixel in range(block.pixels):
+                passed = view("uint32", load(numbers, cell(block, pixel, lane)) >= bounds)
+                store(place(block, pixel) + (channel >> 3), (passed ^ flips) & used)
+
+    return kernel

@@ -1,0 +1,450 @@
+"""All the LLVM that the CPU kernels use: tiles of vector registers, memory, and atomics.
+
+A tile is `rows` vectors of `lanes` numbers, and LLVM cuts each vector into whatever registers the
+target has. Tiles broadcast as NumPy's arrays do, so a column of activation words XOR a row of
+weights is every pairing of the two. Unlike Numba's scalars, a tile never widens its integers.
+Addresses are plain integers, or a column of them with one for each row.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer, infer_global, signature
+from numba.extending import lower_builtin, models, register_model
+from numba.np.numpy_support import from_dtype
+
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
+Emitter = Callable[..., Any]  # takes a builder and the arguments' LLVM values
+Rule = tuple[types.Type, Emitter] | None  # a result's type and its code, or None if types don't fit
+
+
+class Tile(types.Type):
+    def __init__(self, dtype: str, lanes: int = 1, rows: int = 1) -> None:
+        self.dtype, self.lanes, self.rows = dtype, lanes, rows
+        self.kind, self.itemsize = np.dtype(dtype).kind, np.dtype(dtype).itemsize
+        super().__init__(f"Tile({dtype}, {lanes}, {rows})")
+
+    @property
+    def element(self) -> ir.Type:
+        if self.kind == "f":
+            return ir.FloatType() if self.itemsize == 4 else ir.DoubleType()
+        return ir.IntType(1 if self.kind == "b" else 8 * self.itemsize)
+
+    @property
+    def vector(self) -> ir.Type:
+        return self.element if self.lanes == 1 else ir.VectorType(self.element, self.lanes)
+
+    def of(self, dtype: str) -> "Tile":
+        return Tile(dtype, self.lanes, self.rows)
+
+
+@register_model(Tile)
+class _TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, tile: Tile) -> None:
+        super().__init__(manager, tile, ir.ArrayType(tile.vector, tile.rows))
+
+
+def _register(function: Any, rule: Callable[..., Rule], *patterns: tuple[Any, ...]) -> None:
+    """Teach Numba `function`. Its rule sees types, except that constants arrive as themselves."""
+
+    def consult(arguments: Sequence[types.Type]) -> Any:
+        return rule(*(getattr(kind, "instance_type", kind) for kind in arguments))
+
+    class Template(AbstractTemplate):
+        key, prefer_literal = staticmethod(function), True
+
+        def generic(self, arguments: Sequence[types.Type], keywords: object) -> Any:
+            found = consult(arguments)
+            return found and signature(found[0], *arguments)
+
+    def lower(context: Any, builder: ir.IRBuilder, call: Any, values: Sequence[ir.Value]) -> Any:
+        result = consult(call.args)[1](builder, *values)
+        return context.get_dummy_value() if call.return_type == types.none else result
+
+    infer_global(function, types.Function(infer(Template)))
+    for pattern in patterns:
+        lower_builtin(function, *pattern)(lower)
+
+
+def primitive(rule: Callable[..., Rule]) -> Callable[..., Any]:
+    _register(rule, rule, (types.VarArg(types.Any),))
+    return rule
+
+
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _suffix(tile: Tile) -> str:
+    """How the name of an overloaded LLVM intrinsic spells a row."""
+    return f"v{tile.lanes}{tile.element.intrinsic_name}"
+
+
+def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(INT32, len(lanes)), list(lanes)))
+
+
+def _rows(builder: ir.IRBuilder, kind: types.Type, value: ir.Value, like: Tile) -> list[ir.Value]:
+    """A tile's or a scalar's rows, broadcast to the shape of `like`. A scalar takes its dtype."""
+    if isinstance(kind, Tile):
+        rows = [builder.extract_value(value, row) for row in range(kind.rows)]
+    else:
+        dtype = from_dtype(np.dtype(like.dtype))
+        rows = [cpu_target.target_context.cast(builder, value, types.unliteral(kind), dtype)]
+    if like.lanes > 1 and not isinstance(rows[0].type, ir.VectorType):
+        empty = ir.Constant(ir.VectorType(rows[0].type, 1), None)
+        alone = [builder.insert_element(empty, row, INT32(0)) for row in rows]
+        rows = [_shuffle(builder, row, row, [0] * like.lanes) for row in alone]
+    return rows * (like.rows // len(rows))
+
+
+def _joint(*kinds: types.Type) -> Tile:
+    """The shape that tiles broadcast to, with the last one's dtype."""
+    tiles = [kind for kind in kinds if isinstance(kind, Tile)]
+    return Tile(tiles[-1].dtype, max(t.lanes for t in tiles), max(t.rows for t in tiles))
+
+
+def _by_row(emit_row: Emitter, *kinds: types.Type, result: Tile | None = None) -> Rule:
+    joint = _joint(*kinds)
+
+    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+        operands = zip(kinds, values[len(values) - len(kinds) :], strict=True)
+        rows = zip(*(_rows(builder, *operand, joint) for operand in operands), strict=True)
+        return cgutils.pack_array(builder, [emit_row(builder, *row) for row in rows])
+
+    return result or joint, emit
+
+
+def _by_register(name: str, register: Tile, result: Tile, *constants: ir.Value) -> Emitter:
+    """Apply one of the target's instructions, whose operands are a `register`, along whole rows."""
+
+    def emit_row(builder: ir.IRBuilder, *rows: ir.Value) -> ir.Value:
+        size = register.lanes
+        count = result.lanes * result.itemsize // (size * register.itemsize)
+        wide = [builder.bitcast(row, ir.VectorType(register.element, count * size)) for row in rows]
+        output = Tile(result.dtype, result.lanes // count).vector
+        parts = []
+        for start in range(0, count * size, size):
+            operands = [_shuffle(builder, row, row, range(start, start + size)) for row in wide]
+            parts.append(_call(builder, f"llvm.x86.{name}", output, *operands, *constants))
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+        return parts[0]
+
+    return emit_row
+
+
+# Arithmetic
+
+
+def _operator(function: Any, instructions: dict[str, str], comparison: str = "") -> None:
+    def rule(*kinds: types.Type) -> Rule:
+        if not any(isinstance(kind, Tile) for kind in kinds):
+            return None
+        joint = _joint(*kinds)
+        emit_row = getattr(ir.IRBuilder, instructions[joint.kind])
+        if comparison:
+            return _by_row(
+                lambda builder, a, b: emit_row(builder, comparison, a, b),
+                *kinds,
+                result=joint.of("bool"),
+            )
+        return _by_row(emit_row, *kinds)
+
+    _register(function, rule, (Tile, Tile), (Tile, types.Number), (types.Number, Tile))
+
+
+for _name, _signed, _unsigned, _float in (
+    ("add", "add", "add", "fadd"),
+    ("sub", "sub", "sub", "fsub"),
+    ("mul", "mul", "mul", "fmul"),
+    ("truediv", "", "", "fdiv"),
+    ("and", "and_", "and_", ""),
+    ("or", "or_", "or_", ""),
+    ("xor", "xor", "xor", ""),
+    ("lshift", "shl", "shl", ""),
+    ("rshift", "ashr", "lshr", ""),
+):
+    for _form in (f"__{_name}__", f"__i{_name}__"):
+        _operator(
+            getattr(operator, _form), {"i": _signed, "u": _unsigned, "b": _unsigned, "f": _float}
+        )
+for _function, _symbol in ((operator.lt, "<"), (operator.gt, ">"), (operator.ge, ">=")):
+    _operator(_function, {"i": "icmp_signed", "u": "icmp_unsigned", "f": "fcmp_ordered"}, _symbol)
+
+
+@primitive
+def full(tile: Tile, value: types.Type) -> Rule:
+    """A scalar or a smaller tile, broadcast."""
+    return tile, lambda builder, _, x: cgutils.pack_array(builder, _rows(builder, value, x, tile))
+
+
+@primitive
+def row_numbers(tile: Tile) -> Rule:
+    """A column of 0, 1, 2 and so on."""
+    return tile, lambda builder, _: ir.Constant.literal_array(list(map(INT64, range(tile.rows))))
+
+
+@primitive
+def where(condition: Tile, a: types.Type, b: types.Type) -> Rule:
+    return _by_row(ir.IRBuilder.select, condition, a, b)
+
+
+@primitive
+def maximum(a: Tile, b: Tile) -> Rule:
+    """The larger of each pair; NaN wins, as in NumPy."""
+
+    def emit_row(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+        if a.kind != "f":
+            return builder.select(builder.icmp_signed(">", x, y), x, y)
+        larger = builder.select(builder.fcmp_ordered(">", x, y), x, y)
+        return builder.select(builder.fcmp_unordered("uno", x, x), x, larger)
+
+    return _by_row(emit_row, a, b)
+
+
+@primitive
+def multiply_add(a: Tile, b: Tile, total: Tile) -> Rule:
+    """a * b + total. Floats round once if the target can fuse the two."""
+    joint = _joint(a, b, total)
+
+    def emit_row(builder: ir.IRBuilder, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+        if joint.kind != "f":
+            return builder.add(builder.mul(x, y), z)
+        return _call(builder, f"llvm.fmuladd.{_suffix(joint)}", joint.vector, x, y, z)
+
+    return _by_row(emit_row, a, b, total)
+
+
+@primitive
+def popcount(tile: Tile) -> Rule:
+    name = f"llvm.ctpop.{_suffix(tile)}"
+    return _by_row(lambda builder, row: _call(builder, name, row.type, row), tile)
+
+
+@primitive
+def convert(dtype: types.StringLiteral, tile: Tile) -> Rule:
+    """The same numbers in another type. Integers wrap, and floats must be whole to become one."""
+    result = tile.of(dtype.literal_value)
+    wider = result.itemsize > tile.itemsize or tile.kind == "b"
+    if tile.kind == "f":
+        name = "fptosi" if result.kind != "f" else "fpext" if wider else "fptrunc"
+    elif result.kind == "f":
+        name = "sitofp" if tile.kind == "i" else "uitofp"
+    else:
+        name = "trunc" if not wider else "sext" if tile.kind == "i" else "zext"
+    return _by_row(lambda b, row: getattr(b, name)(row, result.vector), tile, result=result)
+
+
+@primitive
+def view(dtype: types.StringLiteral, tile: Tile) -> Rule:
+    """The same bits as another type. Booleans are single bits, so this packs and unpacks them."""
+    bits = [1 if t.kind == "b" else 8 * t.itemsize for t in (tile, Tile(dtype.literal_value))]
+    result = Tile(dtype.literal_value, tile.lanes * bits[0] // bits[1], tile.rows)
+    return _by_row(lambda builder, row: builder.bitcast(row, result.vector), tile, result=result)
+
+
+# Instructions of x86 alone
+
+
+@primitive
+def ternary_logic(table: types.IntegerLiteral, a: Tile, b: Tile, c: Tile) -> Rule:
+    """Bit 4a + 2b + c of `table`, for each bit of three tiles. Needs AVX-512."""
+    joint, constant = _joint(a, b, c), INT32(table.literal_value)
+    return _by_row(
+        _by_register("avx512.pternlog.d.512", Tile("int32", 16), joint, constant), a, b, c
+    )
+
+
+@primitive
+def add_byte_products(total: Tile, unsigned: Tile, signed: Tile) -> Rule:
+    """Add to each lane the dot product of two words' four bytes. Needs AVX-512."""
+    emit_row = _by_register("avx512.vpdpbusd.512", Tile("int32", 16), total)
+    return _by_row(emit_row, total, unsigned, signed)
+
+
+@primitive
+def byte_pair_products(unsigned: Tile, signed: Tile) -> Rule:
+    """For each half of two words, the int16 dot product of its two bytes. Needs AVX2."""
+    joint = _joint(unsigned, signed)
+    result = Tile("int16", 2 * joint.lanes, joint.rows)
+    emit_row = _by_register("avx2.pmadd.ub.sw", Tile("uint8", 32), result)
+    return _by_row(emit_row, unsigned, signed, result=result)
+
+
+@primitive
+def look_up(tables: Tile, indices: Tile) -> Rule:
+    """For each row of 16 bytes in `tables`, the bytes that `indices` name. Needs AVX2."""
+    result = Tile("uint8", indices.lanes, tables.rows)
+    shuffle = _by_register("avx2.pshuf.b", Tile("uint8", 32), result)
+
+    def emit_row(builder: ir.IRBuilder, table: ir.Value, row: ir.Value) -> ir.Value:
+        repeated = _shuffle(builder, table, table, [lane % 16 for lane in range(result.lanes)])
+        return shuffle(builder, repeated, row)
+
+    return _by_row(emit_row, tables, indices, result=result)
+
+
+# Memory
+
+
+def _pointers(builder: ir.IRBuilder, kind: types.Type, value: ir.Value, tile: Tile) -> list[Any]:
+    addresses = _rows(builder, kind, value, Tile("int64", 1, tile.rows))
+    return [builder.inttoptr(address, tile.vector.as_pointer()) for address in addresses]
+
+
+@primitive
+def load(row: Tile, address: types.Type) -> Rule:
+    """A row from each address."""
+    tile = Tile(row.dtype, row.lanes, getattr(address, "rows", 1))
+
+    def emit(builder: ir.IRBuilder, _: ir.Value, where: ir.Value) -> ir.Value:
+        pointers = _pointers(builder, address, where, tile)
+        return cgutils.pack_array(builder, [builder.load(each, align=1) for each in pointers])
+
+    return tile, emit
+
+
+@primitive
+def store(address: types.Type, tile: Tile) -> Rule:
+    def emit(builder: ir.IRBuilder, where: ir.Value, rows: ir.Value) -> None:
+        for row, pointer in enumerate(_pointers(builder, address, where, tile)):
+            builder.store(builder.extract_value(rows, row), pointer, align=1)
+
+    return types.none, emit
+
+
+def _first_lanes(builder: ir.IRBuilder, row: Tile, kind: types.Type, count: ir.Value) -> ir.Value:
+    numbers = row.of("int32")
+    (limit,) = _rows(builder, kind, count, numbers)
+    return builder.icmp_signed("<", ir.Constant(numbers.vector, list(range(row.lanes))), limit)
+
+
+@primitive
+def load_some(row: Tile, address: types.Integer, count: types.Integer) -> Rule:
+    """A row's first `count` lanes, and zeros. It touches no memory beyond them."""
+
+    def emit(builder: ir.IRBuilder, _: ir.Value, where: ir.Value, lanes: ir.Value) -> ir.Value:
+        (pointer,) = _pointers(builder, address, where, row)
+        mask, zeros = _first_lanes(builder, row, count, lanes), ir.Constant(row.vector, None)
+        name = f"llvm.masked.load.{_suffix(row)}.p0"
+        loaded = _call(builder, name, row.vector, pointer, INT32(1), mask, zeros)
+        return cgutils.pack_array(builder, [loaded])
+
+    return row, emit
+
+
+@primitive
+def store_some(address: types.Integer, row: Tile, count: types.Integer) -> Rule:
+    def emit(builder: ir.IRBuilder, where: ir.Value, rows: ir.Value, lanes: ir.Value) -> None:
+        (pointer,) = _pointers(builder, address, where, row)
+        mask, value = _first_lanes(builder, row, count, lanes), builder.extract_value(rows, 0)
+        name = f"llvm.masked.store.{_suffix(row)}.p0"
+        _call(builder, name, ir.VoidType(), value, pointer, INT32(1), mask)
+
+    return types.none, emit
+
+
+@primitive
+def scalar(tile: Tile) -> Rule:
+    """The only number of a tile."""
+    return from_dtype(np.dtype(tile.dtype)), lambda builder, rows: builder.extract_value(rows, 0)
+
+
+def _word_pointer(builder: ir.IRBuilder, address: ir.Value, index: ir.Value) -> ir.Value:
+    return builder.gep(builder.inttoptr(address, INT64.as_pointer()), [index])
+
+
+@primitive
+def entry(table: types.Integer, index: types.Integer) -> Rule:
+    """One int64 of a table."""
+    return types.int64, lambda builder, *where: builder.load(_word_pointer(builder, *where))
+
+
+def record_type(kind: Any) -> types.Type:
+    return types.NamedUniTuple(types.int64, len(kind._fields), kind)
+
+
+def load_record(builder: ir.IRBuilder, kind: Any, address: ir.Value) -> ir.Value:
+    pointers = [_word_pointer(builder, address, INT64(field)) for field in range(len(kind._fields))]
+    return cgutils.pack_array(builder, [builder.load(pointer) for pointer in pointers])
+
+
+@primitive
+def record(kind: types.NamedTupleClass, table: types.Integer, index: types.Integer) -> Rule:
+    """One record of a table."""
+    named: Any = kind.instance_class
+
+    def emit(builder: ir.IRBuilder, _: ir.Value, start: ir.Value, number: ir.Value) -> ir.Value:
+        distance = builder.mul(number, INT64(8 * len(named._fields)))
+        return load_record(builder, named, builder.add(start, distance))
+
+    return record_type(named), emit
+
+
+# Calls and threads
+
+
+@primitive
+def call(function: types.Integer, *arguments: types.Type) -> Rule:
+    """Call the C function at an address. Records go by address, and its result is dropped."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, *values: ir.Value) -> None:
+        passed = [
+            value
+            if value.type == INT64
+            else builder.ptrtoint(cgutils.alloca_once_value(builder, value), INT64)
+            for value in values
+        ]
+        kind = ir.FunctionType(ir.VoidType(), [INT64] * len(passed))
+        builder.call(builder.inttoptr(address, kind.as_pointer()), passed)
+
+    return types.none, emit
+
+
+@primitive
+def atomic_load(address: types.Integer) -> Rule:
+    def emit(builder: ir.IRBuilder, where: ir.Value) -> ir.Value:
+        return builder.load_atomic(_word_pointer(builder, where, INT64(0)), "seq_cst", 8)
+
+    return types.int64, emit
+
+
+@primitive
+def atomic(operation: types.StringLiteral, address: types.Integer, value: types.Integer) -> Rule:
+    """Apply "add" or "xchg" to an int64, and return what it held."""
+
+    def emit(builder: ir.IRBuilder, _: ir.Value, where: ir.Value, operand: ir.Value) -> ir.Value:
+        pointer = _word_pointer(builder, where, INT64(0))
+        return builder.atomic_rmw(operation.literal_value, pointer, operand, "seq_cst")
+
+    return types.int64, emit
+
+
+@primitive
+def compare_and_swap(address: types.Integer, old: types.Integer, new: types.Integer) -> Rule:
+    def emit(builder: ir.IRBuilder, where: ir.Value, *values: ir.Value) -> ir.Value:
+        pointer = _word_pointer(builder, where, INT64(0))
+        return builder.extract_value(builder.cmpxchg(pointer, *values, "seq_cst"), 1)
+
+    return types.boolean, emit
+
+
+@primitive
+def pause() -> Rule:
+    """Tell the processor that this is a waiting loop."""
+
+    def emit(builder: ir.IRBuilder) -> None:
+        if builder.module.triple.startswith("x86"):
+            _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif builder.module.triple.startswith(("aarch64", "arm64")):
+            _call(builder, "llvm.aarch64.isb", ir.VoidType(), INT32(15))
+
+    return types.none, emit

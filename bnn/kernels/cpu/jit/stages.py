@@ -1,0 +1,109 @@
+"""The passes that transform a block in place: one for each stage, and softmax."""
+
+import math
+
+from bnn.kernels.cpu.jit.compiler import Kernel
+from bnn.kernels.cpu.jit.elements import FLOATS, INTEGERS, cell, place, reader
+from bnn.kernels.cpu.jit.primitives import Tile, convert, full, load, scalar, store, where
+from bnn.kernels.cpu.records import LANES, Block, Operands
+from bnn.kernels.cpu.targets import Target
+
+FLOAT = Tile("float32")
+
+
+def cast(target: Target, dtype: str, result: str) -> Kernel:
+    held = Tile(dtype, LANES)
+
+    def kernel(unused: Operands, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            for pixel in range(block.pixels):
+                address = cell(block, pixel, lane)
+                store(address, convert(result, load(held, address)))
+
+    return kernel
+
+
+def affine(target: Target, dtype: str) -> Kernel:
+    held = Tile(dtype, LANES)
+
+    def kernel(stage: Operands, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            scale = load(FLOATS, stage.first + 4 * (block.channel + lane))
+            shift = load(FLOATS, stage.second + 4 * (block.channel + lane))
+            for pixel in range(block.pixels):
+                address = cell(block, pixel, lane)
+                store(address, convert("float32", load(held, address)) * scale + shift)
+
+    return kernel
+
+
+def leak(target: Target) -> Kernel:
+    def kernel(stage: Operands, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            slope = load(FLOATS, stage.first + 4 * (block.channel + lane))
+            for pixel in range(block.pixels):
+                x = load(FLOATS, cell(block, pixel, lane))
+                store(cell(block, pixel, lane), where(x > 0, x, x * slope))
+
+    return kernel
+
+
+def residual(target: Target, element: str) -> Kernel:
+    read = reader(element)
+
+    def kernel(addend: Operands, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            channel, count = block.channel + lane, block.channels - lane
+            for pixel in range(block.pixels):
+                other = convert("float32", read(place(block, pixel), channel, count, addend.offset))
+                address = cell(block, pixel, lane)
+                store(address, load(FLOATS, address) + other)
+
+    return kernel
+
+
+def levels(target: Target) -> Kernel:
+    """`first` has the signs, and `second` has `number` rows of bounds. The result is integer."""
+
+    def kernel(stage: Operands, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            distance = 4 * (block.channel + lane)
+            sign = load(FLOATS, stage.first + distance)
+            for pixel in range(block.pixels):
+                x = load(FLOATS, cell(block, pixel, lane)) * sign
+                level = full(INTEGERS, stage.offset)
+                for row in range(stage.number):
+                    bounds = load(FLOATS, stage.second + row * stage.stride + distance)
+                    level += convert("int32", x >= bounds)
+                store(cell(block, pixel, lane), level)
+
+    return kernel
+
+
+def plane(target: Target) -> Kernel:
+    def kernel(stage: Operands, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            for pixel in range(block.pixels):
+                address = cell(block, pixel, lane)
+                store(address, (load(INTEGERS, address) - stage.offset) >> stage.number & 1)
+
+    return kernel
+
+
+def softmax(target: Target) -> Kernel:
+    """The block holds all of a pixel's channels. `number` asks for the logarithm."""
+
+    def kernel(stage: Operands, block: Block) -> None:
+        for pixel in range(block.pixels):
+            cells = range(cell(block, pixel, 0), cell(block, pixel, block.channels), 4)
+            largest, total = -math.inf, 0.0
+            for address in cells:
+                largest = max(largest, scalar(load(FLOAT, address)))
+            for address in cells:
+                total += math.exp(scalar(load(FLOAT, address)) - largest)
+            log_total = math.log(total)
+            for address in cells:
+                log = scalar(load(FLOAT, address)) - largest - log_total
+                store(address, full(FLOAT, log if stage.number else math.exp(log)))
+
+    return kernel

@@ -1,0 +1,101 @@
+"""How the pool's threads share a job.
+
+Tasks are numbered on from one job to the next. The board counts those that have been opened,
+claimed and finished. A thread claims only a task that can start at once, so one that is late, or
+has lost its core, holds up nobody; and it reads a job's memory only while it holds a claim.
+"""
+
+from bnn.kernels.cpu.jit.compiler import Kernel, inline
+from bnn.kernels.cpu.jit.primitives import (
+    atomic,
+    atomic_load,
+    call,
+    compare_and_swap,
+    entry,
+    pause,
+    record,
+)
+from bnn.kernels.cpu.records import (
+    ASLEEP,
+    CLAIMED,
+    FINISHED,
+    JOB,
+    JOB_START,
+    JOB_THREADS,
+    LOCKS,
+    OPENED,
+    Job,
+    Member,
+    Operands,
+    Seat,
+    Task,
+)
+from bnn.kernels.cpu.targets import Target
+
+# About 0.1 ms: longer than the gap between two calls in a loop.
+SPINS = 4000
+NEVER = 1 << 62
+
+
+@inline
+def _wake(me: Member, number: int) -> bool:
+    flag = me.board + ASLEEP + 8 * number
+    woken = atomic_load(flag) != 0 and compare_and_swap(flag, 1, 0)
+    if woken:
+        call(me.release, entry(me.board + LOCKS, number))
+    return woken
+
+
+@inline
+def _run_claimed(me: Member, ticket: int) -> None:
+    job = record(Job, atomic_load(me.board + JOB), 0)
+    start = atomic_load(me.board + JOB_START)
+    task = record(Task, job.tasks, ticket - start)
+    # Each thread wakes two more at most, so that none spends long on it.
+    wanted = min(2, start + task.phase_stop - ticket - 1)
+    for number in range(job.threads):
+        if wanted > 0:
+            wanted -= _wake(me, number)
+    call(job.run_task, task, record(Seat, job.seats, me.number))
+    finished = atomic("add", me.board + FINISHED, 1) + 1 - start
+    if finished == job.task_count:
+        _wake(me, 0)
+    elif finished == task.phase_stop:
+        atomic("xchg", me.board + OPENED, start + task.next_phase_stop)
+
+
+def work(target: Target) -> Kernel:
+    """The caller posts the job at `first` and works until it is done. The others never return."""
+
+    def kernel(me: Member, post: Operands) -> None:
+        board, stop = me.board, NEVER
+        if me.number == 0:
+            job, start = record(Job, post.first, 0), atomic_load(board + FINISHED)
+            stop = start + job.task_count
+            atomic("xchg", board + JOB, post.first)
+            atomic("xchg", board + JOB_START, start)
+            atomic("xchg", board + JOB_THREADS, job.threads)
+            atomic("xchg", board + OPENED, start + record(Task, job.tasks, 0).phase_stop)
+        flag, idle = board + ASLEEP + 8 * me.number, 0
+        while True:
+            ticket = atomic_load(board + CLAIMED)
+            wanted = ticket < atomic_load(board + OPENED)
+            wanted = wanted and me.number < atomic_load(board + JOB_THREADS)
+            over = me.number == 0 and atomic_load(board + FINISHED) == stop
+            if idle > SPINS:
+                # The flag went up before that last look, so no wake-up can be lost.
+                if not ((wanted or over) and compare_and_swap(flag, 1, 0)):
+                    call(me.acquire, entry(board + LOCKS, me.number), 1)
+                idle = 0
+            elif over:
+                return
+            elif not wanted:
+                pause()
+                idle += 1
+                if idle > SPINS:
+                    atomic("xchg", flag, 1)
+            elif compare_and_swap(board + CLAIMED, ticket, ticket + 1):
+                _run_claimed(me, ticket)
+                idle = 0
+
+    return kernel

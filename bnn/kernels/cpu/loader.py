@@ -1,0 +1,53 @@
+"""Kernels as machine code in this process: from the disk cache, or compiled on first use."""
+
+import platform
+import threading
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from llvmlite import binding as llvm
+
+from bnn.kernels.cache import KernelCache
+from bnn.kernels.cpu.targets import Target
+
+ENTRY = "bnn_kernel"
+
+_lock = threading.Lock()
+_engines: dict[str, llvm.ExecutionEngine] = {}
+
+
+def kernel_address(name: str, target: Target, *constants: str | int) -> int:
+    """The C function for `name`, such as "dot.dot", a function of `bnn.kernels.cpu.jit`."""
+    key = repr((name, target.name, constants))
+    with _lock:
+        if key not in _engines:
+            code = _disk().get(key)
+            if code is None:
+                from bnn.kernels.cpu.jit.compiler import compile_kernel
+
+                code = compile_kernel(name, target, constants, target_machine(target), ENTRY)
+                _disk().put(key, code)
+            _engines[key] = _link(code, target)
+        return _engines[key].get_function_address(ENTRY)
+
+
+def target_machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        features=",".join(f"+{feature}" for feature in target.features), opt=3, jit=True
+    )
+
+
+@cache
+def _disk() -> KernelCache:
+    versions = version("numba"), version("llvmlite"), platform.python_version()
+    return KernelCache(Path(__file__).parent, *versions, llvm.get_process_triple())
+
+
+def _link(code: bytes, target: Target) -> llvm.ExecutionEngine:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine

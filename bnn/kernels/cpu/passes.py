@@ -1,0 +1,66 @@
+"""A pass as Python describes it, and the tables that tell it where pixels lie."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bnn.kernels.cpu.records import LANES, Operands
+from bnn.kernels.layout import ELEMENT_BITS, Layout
+from bnn.kernels.steps import Buffer
+from bnn.packing import pad_axis
+
+# No block has more pixels. Tables with an entry for each pixel run this far into the next images.
+MAX_BLOCK_PIXELS = 96
+
+
+@dataclass(frozen=True, eq=False)
+class PassPlan:
+    """A kernel by name and constants, its arguments (arrays stand for addresses), its tensor."""
+
+    kernel: tuple[Any, ...]
+    arguments: tuple[Any, ...] = field(default_factory=Operands)
+    buffer: Buffer | None = None
+    places: np.ndarray | None = None  # for each pixel of one image, its distance in bytes
+
+
+@dataclass(frozen=True, eq=False)
+class RoutinePlan:
+    """A step as passes over blocks of `positions` pixels an image by `channels`."""
+
+    name: str
+    passes: list[PassPlan]
+    positions: int
+    channels: int
+    block_pixels: int
+    block_channels: int
+    cost: float  # roughly, in nanoseconds for each image
+    channel_unit: int = LANES  # threads split the channels at multiples of this
+    pixel_unit: int = 1
+    scratch_bytes: int = 0
+
+
+def in_bytes(layout: Layout, elements: Any) -> Any:
+    return elements * ELEMENT_BITS[layout.element] // 8
+
+
+def grid(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Every row's number plus every column's, in the order of an image's pixels."""
+    return np.add.outer(rows, columns).ravel().astype(np.int64)
+
+
+def pixel_places(layout: Layout) -> np.ndarray:
+    _, row, pixel, _ = layout.strides
+    height, width, _ = layout.shape
+    return in_bytes(layout, layout.origin + grid(row * np.arange(height), pixel * np.arange(width)))
+
+
+def wrapped(table: np.ndarray, image_bytes: int = 0) -> np.ndarray:
+    """A table for one image's pixels, continued for as far as a block can reach."""
+    images, positions = np.divmod(np.arange(len(table) + MAX_BLOCK_PIXELS), len(table))
+    return (table[positions].T + images * image_bytes).T.astype(np.int64)
+
+
+def channel_row(numbers: np.ndarray, dtype: Any = np.float32) -> Any:
+    """Numbers for each channel along the last axis, filled up to whole rows of lanes."""
+    return pad_axis(numbers.astype(dtype), -1, LANES)

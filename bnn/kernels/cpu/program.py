@@ -1,0 +1,248 @@
+"""A run of steps on the CPU: tables that one call into compiled code walks."""
+
+import ctypes
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bnn.kernels.backend import Segment, share_buffers
+from bnn.kernels.cpu import records
+from bnn.kernels.cpu.loader import kernel_address
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
+from bnn.kernels.cpu.records import CACHE_LINE, MAX_THREADS, Store
+from bnn.kernels.cpu.routines import plan_routine
+from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_step
+from bnn.kernels.cpu.targets import PORTABLE, Target, available_cores, chosen_target, processor_name
+from bnn.kernels.cpu.threads import KernelFunction, thread_pool
+from bnn.kernels.steps import Buffer, Dot
+from bnn.packing import round_up
+
+# A thread takes as many images at once as keep a step's tensors in its L2 cache.
+_CHUNK_BYTES = 512 << 10
+_MAX_CHUNK = 96
+_FEW_PIXELS = 3
+
+
+def describe_cpu() -> dict[str, str | int]:
+    return {"name": processor_name(), "cores": available_cores(), "isa": chosen_target().name}
+
+
+@dataclass(frozen=True)
+class _Routines:
+    """One routine for each step, as kernels and as the schedule see them."""
+
+    address: int
+    names: list[str]
+    work: list[Work]
+    value_bytes: int
+    scratch_bytes: int
+
+
+class CpuProgram:
+    """`threads` defaults to the cores available, and `target` to the fastest that they run."""
+
+    def __init__(self, segment: Segment, threads: int | None, target: Target | None = None) -> None:
+        self.segment = segment
+        self.threads = min(threads or available_cores(), MAX_THREADS)
+        self.target = target or chosen_target()
+        self.run_task = kernel_address("driver.run_task", PORTABLE)
+        self._store = Store()
+        self._lock = threading.Lock()
+        self._linked: dict[tuple[int, bool], tuple[records.Routine, RoutinePlan]] = {}
+
+        owners = share_buffers(segment.steps, segment.boundary)
+        starts: dict[Buffer, int] = {}
+        self.arena_bytes = 0  # for each image
+        for owner in dict.fromkeys(owners.values()):
+            starts[owner] = self.arena_bytes
+            self.arena_bytes += round_up(owner.layout.image_bytes, CACHE_LINE)
+        self._arena_offsets = {buffer: starts[owner] for buffer, owner in owners.items()}
+        largest = max(
+            sum(tensor.buffer.layout.image_bytes for tensor in step.reads + step.writes)
+            for step in segment.steps
+        )
+        self.chunk = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // largest))
+
+    def runner(self, capacity: int) -> "CpuRunner":
+        return CpuRunner(self, capacity)
+
+    def close(self) -> None:
+        """Nothing to do: the weights go with the last runner that could still read them."""
+
+    def routines(self, count: int, store: Store) -> _Routines:
+        """The routines that suit `count` images at once."""
+        linked = []
+        with self._lock:
+            for index, step in enumerate(self.segment.steps):
+                pixels = count * step.shape[0] * step.shape[1]
+                key = index, isinstance(step.operation, Dot) and pixels < _FEW_PIXELS
+                if key not in self._linked:
+                    plan = plan_routine(step, self.target, few_pixels=key[1])
+                    self._linked[key] = self._link(plan), plan
+                    plan.passes.clear()  # the store has its own copy of their weights
+                linked.append(self._linked[key])
+        plans = [plan for _, plan in linked]
+        return _Routines(
+            store.records(*(routine for routine, _ in linked)),
+            [f"{plan.name} ({self.target.name})" for plan in plans],
+            [
+                Work(
+                    p.cost,
+                    s.placement.profile,
+                    p.positions,
+                    p.pixel_unit,
+                    p.channels,
+                    p.channel_unit,
+                )
+                for p, s in zip(plans, self.segment.steps, strict=True)
+            ],
+            max(4 * plan.block_pixels * plan.block_channels for plan in plans),
+            max(plan.scratch_bytes for plan in plans),
+        )
+
+    def _link(self, plan: RoutinePlan) -> records.Routine:
+        passes = self._store.records(*map(self._link_pass, plan.passes))
+        sizes = plan.positions, plan.channels, plan.block_pixels, plan.block_channels
+        return records.Routine(passes, len(plan.passes), *sizes)
+
+    def _link_pass(self, plan: PassPlan) -> records.Pass:
+        store, boundary = self._store, self.segment.boundary
+        name, *constants = plan.kernel
+        kernel = kernel_address(name, self.target, *constants)
+        fields = (store.array(f) if isinstance(f, np.ndarray) else f for f in plan.arguments)
+        arguments = store.records(tuple(fields))
+        if plan.buffer is None or plan.places is None:
+            return records.Pass(kernel, arguments, -1, 0, 0, 0)
+        image_bytes = plan.buffer.layout.image_bytes
+        return records.Pass(
+            kernel,
+            arguments,
+            boundary.index(plan.buffer) if plan.buffer in boundary else -1,
+            self._arena_offsets.get(plan.buffer, 0),
+            image_bytes,
+            store.array(wrapped(plan.places, image_bytes)),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _Launch:
+    """A run, ready to start: as a job for the pool, if it is worth one, and as a single task."""
+
+    post: int
+    threads: int
+    task: int
+    seat: int
+    store: Store
+
+
+class CpuRunner:
+    def __init__(self, program: CpuProgram, capacity: int) -> None:
+        self._program = program
+        self._run_task = KernelFunction(program.run_task)
+        self._boundary: Any = (ctypes.c_int64 * len(program.segment.boundary))()
+        self._chunk = min(capacity, program.chunk)
+        self._shared_capacity = min(capacity, max(program.chunk, program.threads))
+        # Memory that no run touches costs nothing, so every thread gets an arena.
+        self._store = Store()
+        self._shared_arena = self._store.zeros(self._shared_capacity * program.arena_bytes)
+        self._arenas = [
+            self._store.zeros(self._chunk * program.arena_bytes) for _ in range(program.threads)
+        ]
+        self._launches: dict[int, _Launch] = {}
+        self._launch(capacity)
+
+    def kernels(self, count: int) -> list[str]:
+        return self._program.routines(min(count, self._chunk), Store()).names
+
+    def run(self, addresses: tuple[int, ...], count: int) -> None:
+        self._boundary[:] = addresses
+        self._start(self._launches.get(count) or self._launch(count))
+
+    def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
+        self._boundary[:] = addresses
+        program, store = self._program, Store()
+        routines = program.routines(count, store)
+        arena = store.zeros(count * program.arena_bytes)
+        times: list[list[float]] = []
+        for index, work in enumerate(routines.work):
+            (whole,) = split_step(work, index, range(count), 1)
+            phase = split_step(work, index, range(count), program.threads)
+            launch = self._prepare([phase], whole, routines, store, arena, count)
+            times.append([self._milliseconds(launch) for _ in range(repeats + 1)][1:])
+        return times
+
+    def close(self) -> None:
+        self._launches.clear()
+
+    def _milliseconds(self, launch: _Launch) -> float:
+        start = time.perf_counter()
+        self._start(launch)
+        return 1e3 * (time.perf_counter() - start)
+
+    def _start(self, launch: _Launch) -> None:
+        if not (launch.post and thread_pool().try_run(launch.post, launch.threads)):
+            self._run_task(launch.task, launch.seat)
+
+    def _launch(self, count: int) -> _Launch:
+        program, store, capacity = self._program, Store(), self._shared_capacity
+        routines = program.routines(min(count, self._chunk), store)
+        phases = schedule(routines.work, count, program.threads, capacity)
+        whole = Piece(range(len(routines.work)), range(count))
+        if len(self._launches) >= 16:
+            del self._launches[next(iter(self._launches))]
+        launch = self._prepare(phases, whole, routines, store, self._shared_arena, capacity)
+        self._launches[count] = launch
+        return launch
+
+    def _prepare(
+        self,
+        phases: list[Phase],
+        whole: Piece,
+        routines: _Routines,
+        store: Store,
+        shared_arena: int,
+        shared_capacity: int,
+    ) -> _Launch:
+        def task(piece: Piece) -> records.Task:
+            shared = piece.shared_image is not None
+            return records.Task(
+                routines.address + piece.steps.start * records.record_bytes(records.Routine),
+                len(piece.steps),
+                ctypes.addressof(self._boundary),
+                shared_arena if shared else 0,
+                piece.shared_image or 0,
+                shared_capacity if shared else self._chunk,
+                piece.images.start,
+                len(piece.images),
+                piece.positions.start,
+                piece.positions.stop,
+                piece.channels.start,
+                piece.channels.stop,
+            )
+
+        threads = min(self._program.threads, max(map(len, phases)))
+        seats = store.records(
+            *(
+                records.Seat(
+                    arena, store.zeros(routines.value_bytes), store.zeros(routines.scratch_bytes)
+                )
+                for arena in self._arenas[:threads]
+            )
+        )
+        post = 0
+        if threads > 1:
+            thread_pool()
+            stops = np.cumsum([*map(len, phases), 0])
+            tasks = [
+                task(piece)._replace(phase_stop=stops[index], next_phase_stop=stops[index + 1])
+                for index, phase in enumerate(phases)
+                for piece in phase
+            ]
+            job = records.Job(
+                store.records(*tasks), len(tasks), seats, threads, self._program.run_task
+            )
+            post = store.records(records.Operands(store.records(job)))
+        return _Launch(post, threads, store.records(task(whole)), seats, store)

@@ -1,0 +1,69 @@
+"""The instruction sets that kernels are compiled for, and the processor that we run on."""
+
+import math
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from bnn.errors import DeviceError
+
+ISA_VARIABLE = "BNN_CPU_ISA"
+
+
+@dataclass(frozen=True)
+class Target:
+    """Kernels use the architecture's base instructions and `features` (LLVM's names), no others."""
+
+    name: str
+    register_bytes: int
+    features: tuple[str, ...] = ()
+
+
+PORTABLE = Target("portable", 16)
+AVX2 = Target("avx2", 32, ("avx2", "fma", "bmi", "bmi2", "popcnt"))
+_AVX512_PARTS = ("f", "vl", "bw", "dq", "vnni", "vpopcntdq", "bitalg", "vbmi2")
+AVX512 = Target("avx512", 64, (*AVX2.features, *(f"avx512{part}" for part in _AVX512_PARTS)))
+TARGETS = (AVX512, AVX2, PORTABLE)
+
+
+@cache
+def supported_targets() -> tuple[Target, ...]:
+    """The targets that this processor runs, fastest first."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return (PORTABLE,)
+    from llvmlite.binding import get_host_cpu_features
+
+    present = get_host_cpu_features()
+    return tuple(target for target in TARGETS if all(map(present.get, target.features)))
+
+
+def chosen_target() -> Target:
+    """The fastest target, unless the environment names another."""
+    supported = {target.name: target for target in supported_targets()}
+    name = os.environ.get(ISA_VARIABLE, "").strip().lower() or next(iter(supported))
+    if name not in supported:
+        raise DeviceError(
+            f"{ISA_VARIABLE} is {name!r}, but this processor runs {', '.join(supported)}; "
+            "choose one of those, or unset it"
+        )
+    return supported[name]
+
+
+def available_cores() -> int:
+    """The cores that this process may use: a container's quota counts, as threads past it stall."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
