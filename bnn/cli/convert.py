@@ -1,0 +1,162 @@
+"""The import and export commands."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+from typer import Argument, Option
+
+from bnn.cli import options
+from bnn.errors import BnnError, ModelError
+from bnn.files import require, whole_file
+
+if TYPE_CHECKING:
+    from bnn.network import PixelScale
+    from bnn.onnx.builder import Side
+    from bnn.onnx.translation import Layout
+
+CONFIG = "config.yaml"
+_SIDES: dict[str, "Side"] = {"+1": 1, "1": 1, "-1": -1}
+_LAYOUTS: dict[str, "Layout"] = {"NCHW": "NCHW", "NHWC": "NHWC"}
+T = TypeVar("T")
+
+
+def import_command(
+    file: Annotated[Path, Argument(metavar="FILE.onnx", help="An ONNX or QONNX model.")],
+    output: Annotated[Path, Option(metavar="DIR", help="The folder for the model and its config.")],
+    input_range: Annotated[
+        str | None,
+        Option(metavar="LO,HI", help="What pixels 0 and 255 become at the input, such as 0,1."),
+    ] = None,
+    mean: Annotated[
+        str | None,
+        Option(metavar="M,...", help="Subtracted after --input-range: one, or one a channel."),
+    ] = None,
+    std: Annotated[
+        str | None, Option(metavar="S,...", help="Divided by after --mean: one, or one a channel.")
+    ] = None,
+    layout: Annotated[
+        str | None,
+        Option(metavar="NCHW|NHWC", help="How pictures are laid out, if no convolution shows it."),
+    ] = None,
+    sign_zero: Annotated[
+        str | None, Option(metavar="+1|-1", help="What a bare Sign makes of an input of 0.")
+    ] = None,
+    classes: Annotated[
+        str | None, Option(metavar="NAME,...", help="The classes' names, in the scores' order.")
+    ] = None,
+    data: Annotated[
+        str | None,
+        Option(metavar="NAME|PATH", help="Check on these images, and name them in the config."),
+    ] = None,
+    limit: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Check N images of --data. By default, up to 64."),
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a model that is already in the folder.")
+    ] = False,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Convert an ONNX model to a model folder with a config, and check it against its source."""
+    require("onnx", "onnx")
+    from dataclasses import replace
+
+    from bnn.config import DATA_NAMES, Config, override, write_config
+    from bnn.model_files import DESCRIPTION, WEIGHTS, save_model
+    from bnn.onnx.check import check, image_count, seeded_images
+    from bnn.onnx.conversion import convert
+    from bnn.onnx.files import read_model
+    from bnn.onnx.importer import naming
+    from bnn.report.imports import import_json, import_text, notice_missing_range
+    from bnn.report.output import print_json, print_text
+
+    pixels = _pixel_scale(input_range, mean, std)
+    stated, side = _choice("--layout", layout, _LAYOUTS), _choice("--sign-zero", sign_zero, _SIDES)
+    for name in (DESCRIPTION, WEIGHTS, CONFIG):
+        if (output / name).exists() and not overwrite:
+            raise ModelError(f"{output / name} exists; choose another folder, or add --overwrite")
+    if output.exists() and not output.is_dir():
+        raise BnnError(f"{output} is a file; --output names a folder")
+
+    accuracy = None
+    with naming(file):
+        conversion = convert(read_model(file), pixels, stated, side)
+        network = conversion.network
+        if classes is not None:
+            network = replace(network, classes=[name.strip() for name in classes.split(",")])
+        if data is None:
+            scores = check(conversion, seeded_images(network))
+        else:
+            from bnn.data import open_data
+
+            images = open_data(data, network, limit or image_count(network))
+            scores = check(conversion, images.head(len(images)))
+            accuracy = images.accuracy(scores)
+            data = data if data.lower() in DATA_NAMES else str(Path(data).expanduser().resolve())
+
+    save_model(network, output, overwrite)
+    config = override(replace(Config.on_cpu(network, output), data=data), device="gpu")
+    write_config(config, output / CONFIG)
+    origins = {name: [(n.name, n.op) for n in nodes] for name, nodes in conversion.origins.items()}
+    about = import_json(file, output / CONFIG, network, origins, len(scores), data, accuracy)
+    print_json(about) if as_json else print_text(import_text(about))
+    notice_missing_range(network)
+
+
+def export_command(
+    net: options.NetArgument,
+    output: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the file if it exists.")
+    ] = False,
+    random_weights: options.RandomWeightsFlag = False,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Write a network as standard ONNX that gives the same scores."""
+    require("onnx", "onnx")
+    from bnn.config import load_config
+    from bnn.onnx.exporter import export_model
+    from bnn.report.imports import export_json, export_text
+    from bnn.report.output import print_json, print_text
+
+    if output.is_file() and output.stat().st_size and not overwrite:
+        raise BnnError(f"{output} exists; choose another file, or add --overwrite")
+    network = load_config(net, random_weights).network
+    with whole_file(output) as draft:
+        draft.write_bytes(export_model(network).SerializeToString())
+    about = export_json(output, network)
+    print_json(about) if as_json else print_text(export_text(about))
+
+
+def _choice(option: str, text: str | None, choices: dict[str, T]) -> T | None:
+    if text is not None and text.upper() not in choices:
+        first, *_, last = choices
+        raise BnnError(f"{option} must be {first} or {last}, not {text!r}")
+    return None if text is None else choices[text.upper()]
+
+
+def _pixel_scale(input_range: str | None, mean: str | None, std: str | None) -> "PixelScale | None":
+    from bnn.network import PixelScale
+
+    if input_range is None:
+        if mean or std:
+            raise BnnError("--mean and --std go with --input-range, which is 0,1 for torchvision")
+        return None
+    ends = _numbers("--input-range", input_range)
+    if len(ends) != 2 or ends[0] == ends[1]:
+        raise BnnError(f"--input-range takes two different numbers, like 0,1, not {input_range!r}")
+    deviations = _numbers("--std", std or "1")
+    if min(deviations) <= 0:
+        raise BnnError(f"--std must be positive, not {std!r}")
+    return PixelScale(*ends, _numbers("--mean", mean or "0"), deviations)
+
+
+def _numbers(option: str, text: str) -> tuple[float, ...]:
+    try:
+        numbers = tuple(map(float, text.strip("[]() ").split(",")))
+    except ValueError:
+        numbers = (math.nan,)
+    if not all(map(math.isfinite, numbers)):
+        raise BnnError(f"{option} takes numbers with commas between them, not {text!r}")
+    return numbers

@@ -1,0 +1,206 @@
+"""The layers made so far, and the source's tensors as views of them."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from bnn import layers
+from bnn.network import INPUT, Input
+from bnn.onnx.formulas import Formula, Operation, affine
+from bnn.onnx.graph import Node
+from bnn.onnx.staircases import Domain, Staircase, as_layer, staircase
+from bnn.values import Value
+
+PADDING = -1
+Side = Literal[1, -1]
+_LARGEST_LIMIT = 256  # a clip is measured from its limits, so larger ones would cost precision
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """A tensor of the source, for one image: `formula` applied to a layer's result, rearranged.
+
+    `index` has the tensor's shape, and holds each element's place in the flattened result.
+    Transposes and reshapes only move these numbers about, and the next weights absorb them.
+    Where `index` is PADDING, the element is the constant in `fill`.
+    """
+
+    layer: str
+    index: np.ndarray
+    formula: Formula
+    fill: np.ndarray | None = None
+    tensor: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """A layer's result times `scale` plus `shift`, for each channel."""
+
+    layer: str
+    scale: np.ndarray
+    shift: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Landmark:
+    """A tensor of the source that a layer must reproduce, and the formula that it stands for."""
+
+    activation: Activation
+    result: Scaled
+
+
+class Builder:
+    """Layers are made only when a result is needed, so that thresholds absorb all before them."""
+
+    def __init__(self, given: Input, sign_zero: Side | None = None) -> None:
+        self.sign_zero = sign_zero
+        self.layers: dict[str, layers.Layer] = {}
+        self.values: dict[str, Value] = {INPUT: given.value}
+        self.origins: dict[str, list[Node]] = {}
+        self.parities: dict[str, np.ndarray | None] = {}
+        self.exact = {INPUT}  # results that the source computes without rounding
+        self.landmarks: dict[str, Landmark] = {}
+        self.sided_signs: set[str] = set()  # outputs of the Signs that `sign_zero` changed
+        self._scaled: dict[tuple[str, Formula], Scaled] = {}
+        self._computed: dict[tuple[str, Formula], str] = {}
+
+    def add(self, layer: layers.Layer, inputs: list[str], *origins: Node) -> str:
+        name = str(len(self.layers))
+        self.values[name] = layer.output([self.values[source] for source in inputs])
+        self.layers[name] = replace(layer, name=name, inputs=tuple(inputs))
+        self.origins[name] = list(origins)
+        if isinstance(layer, layers.MaxPool):
+            self.parities[name] = self.parities.get(inputs[0])
+        if isinstance(layer, layers.Thresholded) or (
+            isinstance(layer, layers.MaxPool | layers.Flatten | layers.Concat)
+            and self.exact.issuperset(inputs)
+        ):
+            self.exact.add(name)
+        return name
+
+    def domain(self, layer: str) -> Domain:
+        value = self.values[layer]
+        if value.kind == "bits":
+            return Domain(value, np.ones(value.channels, np.int64))
+        return Domain(value, self.parities.get(layer))
+
+    def flattened(self, x: Activation, node: Node) -> Activation:
+        """The same tensor over a flat layer, whose every element is a channel of its own."""
+        value = self.values[x.layer]
+        if value.shape[:2] == (1, 1):
+            return x
+        flat, copies = self.add(layers.Flatten(), [x.layer], node), value.size // value.channels
+        if (parity := self.parities.get(x.layer)) is not None:
+            self.parities[flat] = np.tile(parity, copies)
+        return replace(x, layer=flat, formula=x.formula.tiled(value.channels, copies))
+
+    def scaled(self, x: Activation) -> Scaled:
+        """Make the layers for a formula, all but a closing scale, which the reader may absorb."""
+        key = x.layer, x.formula
+        if key not in self._scaled:
+            result = self._thresholded(x) if x.formula.discrete else self._continuous(x)
+            self._scaled[key] = result
+            if x.tensor and x.formula.discrete and result.layer != x.layer:
+                self.landmarks[result.layer] = Landmark(x, result)
+        return self._scaled[key]
+
+    def reduced(self, x: Activation, node: Node) -> Activation:
+        """The same tensor, with no more than a scale left in its formula."""
+        result = self.scaled(x)
+        operations = () if _is_plain(result) else (affine(node, result.scale, result.shift),)
+        return replace(x, layer=result.layer, formula=Formula(operations))
+
+    def computed(self, x: Activation) -> Activation:
+        """The same tensor, with all of its formula made into layers."""
+        key = x.layer, x.formula
+        if key not in self._computed:
+            nodes = [operation.node for operation in x.formula.operations]
+            layer = self._computed[key] = self._applied(self.scaled(x), nodes)
+            if x.tensor and layer != INPUT:
+                self.landmarks.setdefault(layer, Landmark(x, self._plain(layer)))
+        return replace(x, layer=self._computed[key], formula=Formula())
+
+    def _plain(self, layer: str) -> Scaled:
+        channels = self.values[layer].channels
+        return Scaled(layer, np.ones(channels), np.zeros(channels))
+
+    def _applied(self, x: Scaled, nodes: list[Node]) -> str:
+        if _is_plain(x):
+            return x.layer
+        return self.add(layers.Scale(x.scale, x.shift), [x.layer], *nodes)
+
+    def _continuous(self, x: Activation) -> Scaled:
+        result = self._plain(x.layer)
+        waiting: list[Node] = []
+        for operation in x.formula.operations:
+            node, parameters = operation.node, operation.parameters
+            if operation.kind == "curve":
+                raise node.refusal("it is supported only ahead of a binariser or a quantiser")
+            if operation.kind == "affine":
+                result, waiting = _rescaled(result, *parameters), [*waiting, node]
+                continue
+            if operation.kind == "leak":
+                result = self._leaked(result, parameters[0], waiting, node)
+            else:  # max(x, low) = relu(x - low) + low, and min(x, high) = high - relu(high - x)
+                for sign, limit in zip((1, -1), parameters, strict=True):
+                    if (-sign * limit >= np.finfo(np.float32).max).all():
+                        continue
+                    if (np.abs(limit) > _LARGEST_LIMIT).any():
+                        raise node.refusal(f"its limits must lie within {_LARGEST_LIMIT} of zero")
+                    inner = _rescaled(result, sign, -sign * limit)
+                    result = _rescaled(self._leaked(inner, 0, waiting, node), sign, limit)
+            waiting = []
+        return result
+
+    def _leaked(
+        self, x: Scaled, slope: np.ndarray | int, waiting: list[Node], node: Node
+    ) -> Scaled:
+        layer = layers.Prelu(slope * np.ones_like(x.scale)) if np.any(slope) else layers.Relu()
+        return self._plain(self.add(layer, [self._applied(x, waiting or [node])], node))
+
+    def _thresholded(self, x: Activation) -> Scaled:
+        operations, domain = x.formula.operations, self.domain(x.layer)
+        place = max(i for i, operation in enumerate(operations) if operation.kind == "stairs")
+        with operations[place].node.blamed():
+            if domain.value.kind == "bits":
+                low, high = x.formula(domain.numbers(domain.ends)).astype(np.float64)
+                return Scaled(x.layer, (high - low) / 2, (high + low) / 2)
+            stairs = staircase(x.formula, domain)
+            if _keeps_zero(Formula(operations[: place + 1]), stairs):
+                sided = (*operations[:place], self._sided(operations[place]))
+                stairs = staircase(
+                    replace(x.formula, operations=sided + operations[place + 1 :]), domain
+                )
+            layer, scale, shift = as_layer(stairs)
+            nodes = [operation.node for operation in operations]
+            return Scaled(self.add(layer, [x.layer], *nodes), scale, shift)
+
+    def _sided(self, sign: Operation) -> Operation:
+        if not (side := self.sign_zero):
+            raise sign.node.refusal(
+                "its input can be exactly 0, where Sign gives 0, which is no bit; "
+                "choose what 0 becomes with --sign-zero +1 or --sign-zero -1"
+            )
+        self.sided_signs.add(sign.node.output)
+        return replace(sign, apply=lambda y, _: sided_sign(y, side))
+
+
+def sided_sign(x: np.ndarray, side: int) -> np.ndarray:
+    return np.where(x == 0, side, np.sign(x)).astype(x.dtype)
+
+
+def _keeps_zero(formula: Formula, stairs: Staircase) -> bool:
+    """Whether a formula ends in a Sign whose 0 survives as a third level of the staircase."""
+    if formula.operations[-1].node.op != "Sign":
+        return False
+    signs = formula(stairs.domain.numbers(stairs.starts))
+    return not signs.all() and len(np.unique(stairs.heights)) > 2
+
+
+def _is_plain(x: Scaled) -> bool:
+    return bool((x.scale == 1).all() and not x.shift.any())
+
+
+def _rescaled(x: Scaled, scale: np.ndarray | int, shift: np.ndarray) -> Scaled:
+    return Scaled(x.layer, x.scale * scale, x.shift * scale + shift)

@@ -1,0 +1,47 @@
+"""Importing a model: read, convert, check."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from bnn.errors import ModelError
+from bnn.files import PathLike
+from bnn.network import Network, PixelScale
+from bnn.onnx.builder import Side
+from bnn.onnx.check import Disagreement, check, seeded_images
+from bnn.onnx.conversion import convert
+from bnn.onnx.files import read_model
+from bnn.onnx.translation import Layout
+
+
+def import_model(
+    model: onnx.ModelProto | PathLike,
+    *,
+    pixels: PixelScale | None = None,
+    layout: Layout | None = None,
+    sign_zero: Side | None = None,
+    images: np.ndarray | None = None,
+) -> Network:
+    """Convert an ONNX or QONNX model, and check it on `images` or on seeded inputs.
+
+    `pixels` records how pictures are scaled for the graph. `layout` says how they are laid out,
+    where no convolution shows it. `sign_zero` is what a bare Sign makes of 0.
+    """
+    with naming("the model" if isinstance(model, onnx.ModelProto) else model):
+        proto = model if isinstance(model, onnx.ModelProto) else read_model(Path(model))
+        conversion = convert(proto, pixels, layout, sign_zero)
+        check(conversion, seeded_images(conversion.network) if images is None else images)
+    return conversion.network
+
+
+@contextmanager
+def naming(model: PathLike) -> Iterator[None]:
+    """Start the messages of an import's errors with the model's name."""
+    try:
+        yield
+    except (ModelError, Disagreement) as error:
+        error.args = (f"{model}: {error}",)
+        raise

@@ -1,0 +1,221 @@
+"""Small rewrites of a graph. Each returns a new graph that computes the same scores."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bnn.errors import ModelError
+from bnn.onnx.graph import Graph, Node
+from bnn.onnx.operators import evaluate
+
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_BROADCASTS = ("Add", "Sub", "Mul", "Div", "Where", "Greater", "GreaterOrEqual", "Less", "Equal")
+
+
+def tidy(graph: Graph) -> Graph:
+    """The rewrites that change no rounding, so that the result can stand for the source."""
+    for rewrite in (
+        *(drop_identities, drop_closing_choice, drop_unused, fold_constants, free_batch),
+        *(lower_channels_last_pool, lower_im2col, lower_masked_assignment, join_log_softmax),
+        drop_unused,
+    ):
+        graph = rewrite(graph)
+    return graph
+
+
+def drop_unused(graph: Graph) -> Graph:
+    needed, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if needed.intersection(node.outputs):
+            needed.update(filter(None, node.inputs))
+            kept.append(node)
+    constants = {name: value for name, value in graph.constants.items() if name in needed}
+    return replace(graph, nodes=kept[::-1], constants=constants)
+
+
+def drop_identities(graph: Graph) -> Graph:
+    """Identity, and Dropout, which does nothing once training is over."""
+    passive = ("Identity", "Dropout", "DebugMarker")
+    return _bypassing(graph, lambda node: node.inputs[0] if node.op in passive else None)
+
+
+def drop_closing_choice(graph: Graph) -> Graph:
+    """End at the scores that a closing TopK or ArgMax chooses among."""
+
+    def scores(output: str) -> str:
+        name = output
+        while node := graph.made_by(name, "Cast", *_RESHAPES):
+            name = node.inputs[0]
+        choice = graph.made_by(name, "TopK", "ArgMax")
+        return choice.inputs[0] if choice else output
+
+    outputs = tuple(dict.fromkeys(map(scores, graph.outputs)))
+    if len(outputs) > 1:
+        raise ModelError(f"the graph must have one output, not {list(outputs)}; export the scores")
+    return replace(graph, outputs=outputs)
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Evaluate every node that doesn't depend on the input, such as a quantiser of weights."""
+    constants, kept = dict(graph.constants), []
+    for node in graph.nodes:
+        if all(name in constants for name in node.inputs if name):
+            results = evaluate(node, [constants.get(name) for name in node.inputs])
+            constants.update(zip(node.outputs, results, strict=False))
+        else:
+            kept.append(node)
+    return graph.with_nodes(kept, **constants)
+
+
+def free_batch(graph: Graph) -> Graph:
+    """Restate a graph for one image where its constants spell out a fixed batch size."""
+    batch, constants = graph.input.batch, {}
+
+    def for_one_image(node: Node, place: int, name: str) -> str:
+        value = graph.constants.get(name, np.empty(0))
+        if node.op in ("Reshape", "Expand") and place == 1 and value[:1].tolist() == [batch]:
+            value = np.array([1, *value[1:]], np.int64)
+        elif node.op in _BROADCASTS and value.shape[:1] == (batch,) and (value == value[0]).all():
+            value = value[:1]
+        else:
+            return name
+        constants[name := f"{node.output}/{place}/one"] = value
+        return name
+
+    if batch in (None, 1):
+        return graph
+    nodes = [
+        replace(node, inputs=tuple(for_one_image(node, *item) for item in enumerate(node.inputs)))
+        for node in graph.nodes
+    ]
+    return replace(graph.with_nodes(nodes, **constants), input=replace(graph.input, batch=1))
+
+
+def lower_channels_last_pool(graph: Graph) -> Graph:
+    """FINN's MaxPoolNHWC is a MaxPool between two transposes."""
+
+    def lowered(node: Node) -> Sequence[Node]:
+        return _channels_first(node, node.inputs[0], node.becoming("MaxPool", **node.attributes))
+
+    return _replacing(graph, ["MaxPoolNHWC"], lowered)
+
+
+def lower_im2col(graph: Graph) -> Graph:
+    """FINN spells a convolution as Im2Col and a matrix product, over NHWC."""
+    constants: dict[str, np.ndarray] = {}
+
+    def constant(node: Node, role: str, value: np.ndarray) -> str:
+        constants[name := f"{node.output}/{role}"] = value
+        return name
+
+    def lowered(node: Node) -> Sequence[Node]:
+        patches = graph.made_by(node.inputs[0], "Im2Col")
+        if not patches or node.inputs[1] not in graph.constants:
+            return [node]
+        matrix, bias = graph.constants[node.inputs[1]].astype(np.float32), []
+        if node.op == "XnorPopcountMatMul":
+            matrix, matches = xnor_as_product(matrix)
+            bias = [constant(node, "bias", matches)]
+        weights = matrix.reshape(*patches.attributes["kernel_size"], -1, matrix.shape[1])
+        top, left, bottom, right = patches.get("pad_amount", (0, 0, 0, 0))
+        pad = node.becoming(
+            "Pad",
+            patches.inputs[0],
+            constant(node, "pads", np.array([0, top, left, 0, 0, bottom, right, 0], np.int64)),
+            constant(node, "fill", np.array(patches.get("pad_value", 0), np.float32)),
+            output=f"{node.output}/padded",
+        )
+        conv = node.becoming(
+            "Conv",
+            constant(node, "weights", weights.transpose(3, 2, 0, 1)),
+            *bias,
+            strides=patches.attributes["stride"],
+            dilations=patches.get("dilations", (1, 1)),
+        )
+        return [pad, *_channels_first(node, pad.output, conv)]
+
+    lowered_graph = _replacing(graph, ["MatMul", "XnorPopcountMatMul"], lowered)
+    return lowered_graph.with_nodes(lowered_graph.nodes, **constants)
+
+
+def xnor_as_product(bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Weights and a bias that count matches: a b + (1 - a)(1 - b) = a (2b - 1) + (1 - b)."""
+    return 2 * bits - 1, (1 - bits).sum(axis=0)
+
+
+def lower_masked_assignment(graph: Graph) -> Graph:
+    """PyTorch writes x[mask] = c as a scatter to the mask's NonZero places. That is a Where."""
+
+    def lowered(node: Node) -> Sequence[Node]:
+        target, places, updates = node.inputs
+        turned = graph.made_by(places, "Transpose")
+        found = turned and graph.made_by(turned.inputs[0], "NonZero")
+        while spread := graph.made_by(updates, "Expand", "Slice", *_RESHAPES):
+            updates = spread.inputs[0]
+        value = graph.constants.get(updates, np.empty(0))
+        if found and value.size == 1 and node.get("reduction", "none") == "none":
+            return [node.becoming("Where", found.inputs[0], updates, target)]
+        return [node]
+
+    return _replacing(graph, ["ScatterND"], lowered)
+
+
+def join_log_softmax(graph: Graph) -> Graph:
+    def joined(node: Node) -> Sequence[Node]:
+        softmax = graph.made_by(node.inputs[0], "Softmax")
+        return [replace(softmax, op="LogSoftmax", outputs=node.outputs) if softmax else node]
+
+    return _replacing(graph, ["Log"], joined)
+
+
+def drop_straight_through(graph: Graph) -> Graph:
+    """Training steers gradients with (hard - soft) + soft, which is `hard` but for rounding."""
+
+    def hard(node: Node) -> str | None:
+        if node.op == "Add":
+            for first, second in (node.inputs, node.inputs[::-1]):
+                difference = graph.made_by(first, "Sub")
+                if difference and difference.inputs[1] == second:
+                    return difference.inputs[0]
+                if difference and difference.inputs[0] == difference.inputs[1]:
+                    return second
+        if node.op == "Sub" and (total := graph.made_by(node.inputs[0], "Add")):
+            for first, second in (total.inputs, total.inputs[::-1]):
+                if second == node.inputs[1]:
+                    return first
+        return None
+
+    return drop_unused(_bypassing(graph, hard))
+
+
+def _bypassing(graph: Graph, equal_to: Callable[[Node], str | None]) -> Graph:
+    """Drop each node whose result `equal_to` finds in an earlier tensor."""
+    same: dict[str, str] = {}
+    kept = []
+    for node in graph.nodes:
+        with node.blamed():
+            earlier = equal_to(node)
+        if earlier:
+            same[node.output] = same.get(earlier, earlier)
+        else:
+            kept.append(replace(node, inputs=tuple(same.get(name, name) for name in node.inputs)))
+    return replace(graph, nodes=kept, outputs=tuple(same.get(name, name) for name in graph.outputs))
+
+
+def _replacing(graph: Graph, ops: Sequence[str], by: Callable[[Node], Sequence[Node]]) -> Graph:
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        with node.blamed():
+            nodes += by(node) if node.op in ops else [node]
+    return graph.with_nodes(nodes)
+
+
+def _channels_first(node: Node, source: str, inner: Node) -> list[Node]:
+    """Nodes that apply `inner`, which lacks its first input, to an NHWC tensor."""
+    before, after = f"{node.output}/before", f"{node.output}/after"
+    return [
+        node.becoming("Transpose", source, output=before, perm=[0, 3, 1, 2]),
+        replace(inner, inputs=(before, *inner.inputs), outputs=(after,)),
+        node.becoming("Transpose", after, perm=[0, 2, 3, 1]),
+    ]

@@ -1,0 +1,158 @@
+"""Exact thresholds, found by evaluating the source's own float32 formula on candidate inputs.
+
+Nothing is solved for. The search bisects over every value that an input can take, so ties,
+rounding, and negative or zero scales come out as they do in the source.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnn import layers
+from bnn.errors import ModelError
+from bnn.onnx.formulas import Formula
+from bnn.onnx.multiples import whole_multiples
+from bnn.values import Value
+
+# Floats are searched up to this size, which leaves a formula room to scale them without overflow.
+_LARGEST_FLOAT = np.float32(2.0**60)
+_LEVEL_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """The values that each channel can take, numbered by rank in rising order.
+
+    `parity` says of each channel whether its integers are all odd or all even, where known.
+    """
+
+    value: Value
+    parity: np.ndarray | None = None
+
+    @property
+    def ends(self) -> np.ndarray:
+        """The first and the last rank, as [2, channels]."""
+        low, high = np.int64(self.value.low), np.int64(self.value.high)
+        if self.value.kind == "float":
+            high = np.int64(_LARGEST_FLOAT.view(np.int32))
+            low = -high
+        elif self.parity is not None:
+            return np.stack([-((self.parity - low) // 2), (high - self.parity) // 2])
+        return np.repeat([[low], [high]], self.value.channels, axis=1)
+
+    def numbers(self, ranks: np.ndarray) -> np.ndarray:
+        """As float32, which is how the source holds them. A float's bits rank its size."""
+        if self.value.kind == "float":
+            return np.abs(ranks).astype(np.int32).view(np.float32) * np.sign(ranks).astype(np.int8)
+        return self.thresholds(ranks).astype(np.float32)
+
+    def thresholds(self, ranks: np.ndarray) -> np.ndarray:
+        if self.value.kind != "float":
+            return ranks if self.parity is None else 2 * ranks + self.parity
+        first, last = self.ends
+        return np.select([ranks <= first, ranks >= last], [-np.inf, np.inf], self.numbers(ranks))
+
+
+@dataclass(frozen=True, eq=False)
+class Staircase:
+    """A discrete formula is `heights` from each rank in `starts` up to the next: [pieces, C]."""
+
+    domain: Domain
+    starts: np.ndarray
+    heights: np.ndarray
+
+
+def staircase(formula: Formula, domain: Domain) -> Staircase:
+    changes = [_changes(part, domain) for part in formula.monotone_parts]
+    starts = np.sort(np.concatenate([domain.ends[:1], *changes]), axis=0)
+    heights = formula(domain.numbers(starts)).astype(np.float64)
+    if not np.isfinite(heights).all():
+        raise ModelError("its result is not finite; look for NaN or infinity in the weights")
+    if formula.unassigned:
+        before = (starts - 1).clip(domain.ends[0])
+        pieces = (starts[:, None] <= before).sum(axis=0) - 1
+        last = formula(domain.numbers(np.concatenate([before, domain.ends[1:]])))
+        if not np.array_equal(last, [*np.take_along_axis(heights, pieces, 0), heights[-1]]):
+            raise ModelError(
+                "a choice by it leaves some values as they were, so they are no levels"
+            )
+    return Staircase(domain, starts, heights)
+
+
+def _changes(formula: Formula, domain: Domain) -> np.ndarray:
+    """Every rank where a monotone formula changes. All spans that hold one are halved at once."""
+    first = domain.ends[:1]
+    spans = domain.ends[:, None]  # [low or high end, span, channel]
+    heights = formula(domain.numbers(domain.ends))[:, None]
+    while True:
+        if np.isnan(heights).any():
+            raise ModelError("its input is NaN; look for NaN or a negative variance before it")
+        changing = heights[0] != heights[1]
+        count = changing.sum(axis=0).max()
+        if count >= layers.MAX_LEVELS:
+            raise ModelError(f"it has more than {layers.MAX_LEVELS} levels; use at most 8 bits")
+        if not (changing & (spans[1] - spans[0] > 1)).any():
+            return np.sort(np.where(changing, spans[1], first), axis=0)[len(changing) - count :]
+        kept = np.argsort(~changing, axis=0, stable=True)[None, :count]
+        spans, heights = (np.take_along_axis(both, kept, axis=1) for both in (spans, heights))
+        middle = (spans[0] + spans[1]) >> 1
+        spans, heights = _halved(spans, middle), _halved(heights, formula(domain.numbers(middle)))
+
+
+def _halved(ends: np.ndarray, middle: np.ndarray) -> np.ndarray:
+    return np.concatenate([[ends[0], middle], [middle, ends[1]]], axis=1)
+
+
+def as_layer(stairs: Staircase) -> tuple[layers.Thresholded, np.ndarray, np.ndarray]:
+    """A step or a quantize, and the scale and shift that turn its result into the heights."""
+    if grid := _two_levels(stairs.heights):
+        levels, scale, shift = grid
+        thresholds, below = _thresholds(stairs, levels, range(1, 2))
+        return layers.Step(thresholds[:, 0], below), scale, shift
+    levels, scale, shift = _even_levels(stairs.heights)
+    low, high = int(levels.min()), int(levels.max())
+    thresholds, below = _thresholds(stairs, levels, range(low + 1, high + 1))
+    return layers.Quantize(thresholds, below, low), scale, shift
+
+
+def _two_levels(heights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    low, high = heights.min(axis=0), heights.max(axis=0)
+    if ((heights != low) & (heights != high)).any():
+        return None
+    if len(distinct := np.unique(heights)) == 2:
+        low, high = np.full_like(low, distinct[0]), np.full_like(high, distinct[1])
+    else:  # a channel that never changes is a constant bit
+        low, high = np.where(low == high, -abs(low), low), np.where(low == high, abs(low), high)
+    return np.where(heights == high, 1, -1), (high - low) / 2, (high + low) / 2
+
+
+def _even_levels(heights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where it can, level 0 stands for 0, so that a convolution's padding needs no care."""
+    ones, limit, lowest = np.ones(heights.shape[1]), layers.MAX_LEVELS - 1, heights.min()
+    if found := whole_multiples(np.unique(heights)[None] - lowest, limit, _LEVEL_TOLERANCE):
+        for gap in (found[1][0], found[1][0] / 2):
+            levels = np.rint(heights / gap)
+            exact = np.abs(levels * gap - heights).max() <= _LEVEL_TOLERANCE * np.abs(heights).max()
+            if exact and max(np.ptp(levels), abs(levels.min())) <= limit:
+                return levels, gap * ones, 0 * ones
+        return np.rint((heights - lowest) / found[1][0]), found[1][0] * ones, lowest * ones
+    for origin in (0 * ones, heights.min(axis=0)):
+        found = whole_multiples((heights - origin).T, limit, _LEVEL_TOLERANCE)
+        if found and np.ptp(found[0]) <= limit:
+            return found[0].T, found[1], origin
+    raise ModelError("its levels are not evenly spaced")
+
+
+def _thresholds(
+    stairs: Staircase, levels: np.ndarray, wanted: range
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each channel, the input at which each wanted level is reached, and from which side."""
+    below = levels[0] > levels[-1]
+    if (np.diff(levels, axis=0) * np.where(below, -1, 1) < 0).any():
+        raise ModelError("it both rises and falls with its input, which no threshold can express")
+    past_the_end = stairs.domain.ends[1] + 1
+    ranks = [
+        np.where((levels >= level) != below, stairs.starts, past_the_end).min(axis=0) - below
+        for level in wanted
+    ]
+    return stairs.domain.thresholds(np.array(ranks)).T, below

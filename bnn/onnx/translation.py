@@ -1,0 +1,164 @@
+"""Walking a graph, node by node, for one image."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from bnn import layers
+from bnn.errors import ModelError
+from bnn.network import INPUT, Input
+from bnn.onnx import elementwise, joins, pictures, pooling, products
+from bnn.onnx.builder import PADDING, Activation, Builder, Side
+from bnn.onnx.formulas import Formula
+from bnn.onnx.graph import Graph, Node
+from bnn.onnx.operators import evaluate
+from bnn.values import MAX_ELEMENTS
+
+Layout = Literal["NHWC", "NCHW"]
+
+_MOST_COLOURS = 4
+_MOVES = {
+    *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
+    *("Slice", "Split", "Gather", "Pad", "SpaceToDepth"),
+}
+_BINARISERS = {"Where", *elementwise.STAIRS}
+_WINDOWED = {"Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
+_MAKERS: dict[str, Callable[[Builder, Node, list[Any]], Activation]] = {
+    "Conv": products.conv,
+    "Concat": joins.concat,
+    **dict.fromkeys(("Gemm", "MatMul", "XnorPopcountMatMul"), products.matrix_product),
+    **dict.fromkeys(("MaxPool", "AveragePool"), pooling.pool),
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), pooling.reduce),
+    **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax"), pooling.reduce),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), pooling.softmax),
+    **dict.fromkeys(elementwise.OPERATORS, elementwise.apply),
+}
+
+
+def translate(graph: Graph, given: Input, sign_zero: Side | None) -> tuple[Builder, str]:
+    """The layers for a graph, and the name of the one that yields its scores."""
+    walk = _Walk(graph, given, sign_zero)
+    for node in graph.nodes:
+        walk.visit(node)
+    (output,) = graph.outputs
+    scores = walk.tensors[output]
+    if not isinstance(scores, Activation) or output == graph.input.name:
+        raise ModelError(f"the output {output!r} is not computed from the input")
+    node, builder = graph.producers[output], walk.builder
+    with node.blamed():
+        last = pictures.in_order(builder, node, scores)
+    return builder, builder.add(layers.Flatten(), [INPUT], node) if last == INPUT else last
+
+
+def find_input(graph: Graph, stated: Layout | None, usual: Layout) -> Input:
+    """The input, laid out as the first window reads it, else as stated, else as it looks."""
+    declared = graph.input
+    if len(declared.shape) == 3:
+        first, last = (size <= _MOST_COLOURS for size in declared.shape[::2])
+        usual = usual if first == last else "NCHW" if first else "NHWC"
+    guess = Input(declared.shape, declared.dtype, stated or usual)
+    walk = _Walk(graph, Input((guess.value.size,), declared.dtype), sign_zero=1)
+    for node in graph.nodes:
+        x = walk.tensors.get(node.inputs[0])
+        if isinstance(x, Activation) and node.op in _WINDOWED:
+            with node.blamed():
+                return _as_read(guess, pictures.unpadded(x.index)[0])
+        if walk.makes_layers(node):
+            break
+        walk.visit(node)
+    return guess
+
+
+def _as_read(guess: Input, planes: np.ndarray) -> Input:
+    channels, height, width = planes.shape
+    if planes.size != guess.value.size:
+        return guess
+    if channels > 1 and height * width > 1:
+        guess = replace(guess, layout="NCHW" if np.ptp(planes[0]) < height * width else "NHWC")
+    for given in (guess, replace(guess, layout="NHWC" if guess.layout == "NCHW" else "NCHW")):
+        if given.image_shape == (height, width, channels) and (given is guess or channels == 1):
+            return given
+    view = (channels, height, width) if guess.layout == "NCHW" else (height, width, channels)
+    return replace(guess, view=view)
+
+
+class _Walk:
+    def __init__(self, graph: Graph, given: Input, sign_zero: Side | None) -> None:
+        self.graph = graph
+        self.builder = Builder(given, sign_zero)
+        index = pictures.places(given.image_shape)
+        index = index.transpose(2, 0, 1) if given.planar else index
+        x = Activation(INPUT, index.reshape(1, *graph.input.shape), Formula())
+        self.tensors: dict[str, Any] = {**graph.constants, graph.input.name: x}
+
+    def makes_layers(self, node: Node) -> bool:
+        computed = sum(isinstance(self.tensors.get(name), Activation) for name in node.inputs)
+        passive = node.op in _MOVES | elementwise.OPERATORS | {"Shape"}
+        return bool(self.builder.layers) or (computed > 0 and not passive)
+
+    def visit(self, node: Node) -> None:
+        with node.blamed():
+            inputs = [self.tensors[name] if name else None for name in node.inputs]
+            for name, result in zip(node.outputs, self._results(node, inputs), strict=False):
+                if isinstance(result, Activation):
+                    result = self._shared(replace(result, tensor=name))
+                self.tensors[name] = result
+
+    def _results(self, node: Node, inputs: list[Any]) -> list[Any]:
+        if node.op == "CastLike" and isinstance(inputs[1], Activation):
+            like = inputs[1].formula(np.zeros((1, self._channels(inputs[1])), np.float32))
+            inputs = [inputs[0], like[0, :1]]
+        operands = [x for x in inputs if isinstance(x, Activation)]
+        if not operands:  # arithmetic on shapes
+            return evaluate(node, inputs)
+        if node.op in ("Shape", "Size"):
+            return evaluate(node, [operands[0].index])
+        if node.op in _MOVES and len(operands) == 1 and operands[0] is inputs[0]:
+            return _moved(node, operands[0], inputs[1:])
+        if node.op not in _MAKERS:
+            raise ModelError("this operator isn't supported")
+        if any(self.graph.readers.get(name) for name in node.outputs[1:] if name):
+            raise ModelError("only its first output is supported")
+        joined = len(operands) > 1 and node.op in ("Add", "Sub", "Sum")
+        maker = (
+            joins.add
+            if joined and not elementwise.share_levels(node, operands)
+            else _MAKERS[node.op]
+        )
+        return [maker(self.builder, node, inputs)]
+
+    def _channels(self, x: Activation) -> int:
+        return self.builder.values[x.layer].channels
+
+    def _shared(self, x: Activation) -> Activation:
+        """Compute floats that several nodes read once, so that all follow the same fused step."""
+        readers = [node for node in self.graph.readers.get(x.tensor, ()) if node.op != "Shape"]
+        floats = x.layer != INPUT and self.builder.values[x.layer].kind == "float"
+        wanted = len(readers) > 1 and any(node.op not in _BINARISERS for node in readers)
+        if floats and wanted and not x.formula.has("stairs", "curve"):
+            return self.builder.computed(x)
+        return x
+
+
+def _moved(node: Node, x: Activation, constants: list[Any]) -> list[Activation]:
+    """Let the operator itself rearrange the index."""
+    fill = x.fill
+    if node.op == "Pad":
+        pads = np.abs(node.setting("pads", constants, 0, ()))
+        if np.prod(np.add(x.index.shape[-2:], pads.max()), dtype=float) > MAX_ELEMENTS:
+            raise ModelError(f"the padded input holds more than {MAX_ELEMENTS:,} values")
+        # Padding is what stays the same when the values change.
+        once, again = (evaluate(node, [x.index + step, *constants])[0] for step in (0.0, 1.0))
+        indices = [np.where(once == again, PADDING, once).astype(np.int32)]
+        fill = np.zeros(x.index.shape, np.float32) if fill is None else fill
+    else:
+        indices = evaluate(node, [x.index, *constants])
+    fills = [None] * len(indices) if fill is None else evaluate(node, [fill, *constants])
+    if not all((index != PADDING).any() for index in indices):
+        raise ModelError("it leaves none of its input")
+    return [
+        replace(x, index=index, fill=moved if (index == PADDING).any() else None)
+        for index, moved in zip(indices, fills, strict=True)
+    ]
