@@ -84,7 +84,7 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(net: PathLike, random_weights: bool = False) -> Config:
-    """Read a config, a model folder (all on the CPU), or the shipped config of this name."""
+    """Read a config, a model folder (which places nothing), or the shipped config of this name."""
     path = Path(os.path.expanduser(net))  # noqa: PTH111  (pathlib's raises for an unknown user)
     shipped = shipped_configs()
     if path.name in (DESCRIPTION, WEIGHTS) and _is_file(path):
@@ -253,6 +253,8 @@ def write_config(config: Config, path: PathLike, comment: str = "") -> None:
         return Path(os.path.relpath(os.path.realpath(target), home)).as_posix()
 
     keys: dict[str, Any] = {"model": relative(config.model_dir), "data": config.data}
+    if config.model_dir.is_relative_to(Path(__file__).resolve().parent):
+        keys["model"] = SHIPPED_PREFIX + config.model_dir.name
     if config.data and config.data.lower() not in DATA_NAMES:
         keys["data"] = f"./{relative(config.data)}".replace("./../", "../", 1)
     keys |= {"batch": config.batch, "threads": config.threads}

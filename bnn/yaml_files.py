@@ -27,6 +27,7 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # counted with aliases expanded
 MAX_DEPTH = 16
 _NULL = "tag:yaml.org,2002:null"
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()  # comes with text copied from a web page
 _SIMPLE_TEXT = re.compile(r"[\w./][\w./ -]*")
 _TRUTH_WORDS = ("yes", "no", "on", "off")  # to readers of YAML 1.1
 
@@ -139,11 +140,13 @@ class Document:
             with warnings.catch_warnings(action="ignore"):
                 return yaml.compose(content)
         except ReaderError as error:
-            line = content.count(b"\n", 0, error.position) + 1
+            line = _line_at(content, error.position)
             problem = "this is not UTF-8 text; save the file as UTF-8"
         except MarkedYAMLError as error:
             line, problem = _syntax_fault(error)
-        except (YAMLError, AssertionError, ValueError, OverflowError) as error:
+            if (at := content.find(_NO_BREAK_SPACE)) >= 0:
+                problem += f"; line {_line_at(content, at)} has a no-break space, so retype it"
+        except (YAMLError, AssertionError, KeyError, ValueError, OverflowError) as error:
             # The parser lets these out for an unknown %YAML version or an impossible escape.
             line, problem = 1, f"this is not valid YAML: {error}"
         raise self._error_type(f"{self.path}, line {line}: {problem}")
@@ -190,6 +193,10 @@ class Document:
                 f"with its aliases expanded, the file is past the limit of {MAX_VALUES:,} values "
                 f"in {MAX_DEPTH} levels",
             )
+
+
+def _line_at(content: bytes, position: int) -> int:
+    return content.count(b"\n", 0, position) + 1
 
 
 def _syntax_fault(error: MarkedYAMLError) -> tuple[int, str]:

@@ -131,14 +131,19 @@ class Classifier:
     """One Ray actor. It loads the net once, onto the GPU or the cores that Ray gave it."""
 
     def __init__(self, config: Config, parts: list[Part]) -> None:
-        self.net, self.parts = bnn.load(config, fall_back=False), parts
+        self.config, self.parts = config, parts
+        self.net: bnn.Net | None = None
 
     def __call__(self, batch: dict[str, np.ndarray]) -> Any:
         import pyarrow as pa
 
-        part, network = self.parts[batch["part"].item()], self.net.network
-        columns, images = part.read(network)
-        scores = self.net.predict(images)
+        part, network = self.parts[batch["part"].item()], self.config.network
+        try:
+            columns, images = part.read(network)
+            self.net = self.net or bnn.load(self.config, fall_back=False)
+            scores = self.net.predict(images)
+        except bnn.BnnError as error:  # Ray would bury the message in its own tracebacks
+            return pa.table({"error": [str(error)], "kind": [type(error).__name__]})
         best = pa.array(scores.argmax(axis=1))
         return pa.table(
             {"id": np.arange(part.count) + part.first_id}
@@ -155,6 +160,7 @@ def start_ray(address: str | None, cores: int | None = None) -> Any:
     if address is None:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # means loopback on Linux too
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     ray = require("ray", "ray")
     quiet = {"logging_level": "error", "log_to_driver": False}
     if address is not None:
@@ -197,10 +203,11 @@ def classify(config: Config, parts: list[Part], workers: int | None) -> Iterator
         num_cpus=threads,
         num_gpus=int(on_gpu),
     )
-    try:
-        yield from results.iter_batches(batch_size=None, batch_format="pyarrow")
-    except ray.exceptions.RayTaskError as error:
-        raise error.cause from None
+    for table in results.iter_batches(batch_size=None, batch_format="pyarrow"):
+        if "scores" not in table.column_names:
+            (failure,) = table.to_pylist()
+            raise getattr(bnn.errors, failure["kind"])(failure["error"])
+        yield table
 
 
 def main(

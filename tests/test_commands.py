@@ -109,6 +109,16 @@ def test_verify_on_the_cpu_never_touches_cuda(command, monkeypatch):
     assert (done.status, result["ok"], result["exact"], result["images"]) == (0, True, True, 8)
 
 
+def test_verify_takes_random_images_where_the_configs_cant_be_had(command, monkeypatch):
+    def offline():
+        raise bnn.DataError("cifar10 isn't on this machine")
+
+    monkeypatch.setattr("bnn.data.named.cifar10", offline)
+    done = command("verify cifar10_cpu --limit 1")
+    assert done.status == 0 and "random images" in done.out and "isn't on this" in done.err
+    assert command("verify cifar10_cpu --data cifar10").status == 2
+
+
 def test_verify_names_the_first_element_that_differs(command, monkeypatch):
     evaluate = reference.evaluate
 

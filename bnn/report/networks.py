@@ -24,7 +24,7 @@ def network_json(name: str, config: Config) -> dict[str, Any]:
             "settings": {key: v for key, v in layer_keys(layer).items() if key != "type"},
             "shape": list(network.values[layer.name].shape),
             "values": network.values[layer.name].kind,
-            "device": device_label(placement.device),
+            "device": device_label(placement.device) if config.placed else "any",
             "profile": placement.profile,
             "kernel": placement.kernel,
             "parameters": sum(array.size for array in _arrays(layer)),
