@@ -147,7 +147,7 @@ def first_mismatch(
         allowed = ranges[layer.name] = _allowed(layer, [ranges[name] for name in layer.inputs])
         if _is_rounded(network, layer, precision):
             source = ranges[layer.inputs[0]][0]
-            slack = TOLERANCES[precision] * _magnitude(layer, source, allowed[0])
+            slack = TOLERANCES[precision] * magnitude(layer, source, allowed[0])
             allowed = ranges[layer.name] = (allowed[0] - slack, allowed[1] + slack)
         if layer.name in found:
             result = found[layer.name]
@@ -188,7 +188,7 @@ def _allowed(layer: layers.Layer, sources: Sequence[Range]) -> Range:
     return np.min(results, axis=0), np.max(results, axis=0)
 
 
-def _magnitude(layer: layers.Layer, source: np.ndarray, result: np.ndarray) -> np.ndarray:
+def magnitude(layer: layers.Layer, source: np.ndarray, result: np.ndarray) -> np.ndarray:
     """For each image, the size of the numbers that the layer rounds, whether or not they cancel."""
     largest_in, largest_out = (
         np.abs(x).max(axis=(1, 2, 3), keepdims=True) for x in (source, result)

@@ -12,7 +12,7 @@ from bnn.scheduler import devices
 from bnn.scheduler.workspace import Workspace
 
 _MAX_BATCH = 1 << 15  # a grid has at most 65,535 blocks along the image axis
-_MAX_WINDOWS = 1 << 30  # kernels number a batch's windows in 32 bits
+_MAX_BUFFER_BYTES = 1 << 30  # kernels count a batch's bytes and windows in 32 bits
 _MAX_HOST_BYTES = 2 << 30
 
 # With no batch size given: enough to fill the device, in a modest amount of memory.
@@ -40,8 +40,8 @@ class Executable:
         buffers = {tensor.buffer for step in self.plan.steps for tensor in step.reads + step.writes}
         host = sum(buffer.layout.image_bytes for buffer in buffers if buffer.device == CPU)
         gpu = sum(buffer.layout.image_bytes for buffer in buffers if buffer.device != CPU)
-        pixels = max(b.layout.stored_shape[0] * b.layout.stored_shape[1] for b in buffers)
-        most = min(_MAX_BATCH, _MAX_WINDOWS // pixels, _MAX_HOST_BYTES // max(host, 1))
+        largest = max(buffer.layout.image_bytes for buffer in buffers)
+        most = min(_MAX_BATCH, _MAX_BUFFER_BYTES // largest, _MAX_HOST_BYTES // max(host, 1))
         if batch:
             return max(1, min(batch, most))
         if self.gpu_only:

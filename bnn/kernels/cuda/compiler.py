@@ -1,0 +1,74 @@
+"""From a spec to machine code. This needs no GPU."""
+
+import pickle
+import re
+import sys
+
+from bnn.kernels.cuda.copying import copy_kernel
+from bnn.kernels.cuda.profiled import profile_kernel, softmax_kernel
+from bnn.kernels.cuda.ptx import OVERLAP_INSTRUCTION, DeviceFunction
+from bnn.kernels.cuda.specs import (
+    ADDRESS_COUNT,
+    Arguments,
+    ProfileKernel,
+    SoftmaxKernel,
+    Spec,
+    TensorKernel,
+    block_threads,
+    entry_name,
+)
+from bnn.kernels.cuda.tensor import tensor_kernel
+
+Capability = tuple[int, int]
+
+
+def kernel_function(spec: Spec) -> DeviceFunction:
+    if isinstance(spec, TensorKernel):
+        return tensor_kernel(spec)
+    if isinstance(spec, ProfileKernel):
+        return profile_kernel(spec)
+    return softmax_kernel(spec) if isinstance(spec, SoftmaxKernel) else copy_kernel()
+
+
+def target_name(capability: Capability) -> str:
+    """Only code for exactly Hopper, sm_90a, may use wgmma."""
+    return f"sm_{capability[0]}{capability[1]}{'a' * (capability == (9, 0))}"
+
+
+def to_ptx(spec: Spec, capability: Capability) -> str:
+    from numba import cuda
+    from numba.cuda import types
+
+    counts = len(Arguments._fields) - ADDRESS_COUNT
+    signature = (
+        types.NamedTuple([types.int64] * ADDRESS_COUNT + [types.int32] * counts, Arguments),
+    )
+    text: str = cuda.compile_ptx(
+        kernel_function(spec),
+        signature,
+        cc=capability,
+        device=False,
+        abi="numba",
+        launch_bounds=block_threads(spec),
+    )[0]
+    (mangled,) = re.findall(r"\.entry (\w+)", text)
+    text = text.replace(mangled, entry_name(spec))
+    text = re.sub(r"\.target \w+", f".target {target_name(capability)}", text)
+    return text if capability >= (9, 0) else re.sub(rf"{OVERLAP_INSTRUCTION}\.\w+;", "", text)
+
+
+def to_cubin(spec: Spec, capability: Capability) -> bytes:
+    return assemble(to_ptx(spec, capability), capability)
+
+
+def assemble(text: str, capability: Capability) -> bytes:
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+
+    options = LinkerOptions(arch=target_name(capability))
+    return bytes(Linker(ObjectCode.from_ptx(text.encode()), options=options).link("cubin").code)
+
+
+if __name__ == "__main__":
+    # A helper process of `binaries`, which is its only caller.
+    jobs = pickle.load(sys.stdin.buffer)
+    pickle.dump([to_cubin(*job) for job in jobs], sys.stdout.buffer)

@@ -1,0 +1,96 @@
+"""One GPU."""
+
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bnn.errors import DeviceError, RunError
+from bnn.kernels.backend import Program, Segment
+from bnn.kernels.cuda.binaries import cubins
+from bnn.kernels.cuda.driver import Context, checked, cu
+from bnn.kernels.cuda.hardware import Hardware
+from bnn.kernels.cuda.memory import Allocation, pinned_zeros
+from bnn.kernels.cuda.program import GpuProgram
+from bnn.kernels.cuda.specs import CopyKernel, Spec
+from bnn.kernels.cuda.streams import Kernel, Stream
+
+_FIRST_OVERLAPPING_DRIVER = 12030
+
+
+class Gpu:
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._device = checked(cu.cuDeviceGet(ordinal))
+        self.context = Context(checked(cu.cuDevicePrimaryCtxRetain(self._device)))
+        self.hardware = Hardware(
+            (
+                self._attribute("COMPUTE_CAPABILITY_MAJOR"),
+                self._attribute("COMPUTE_CAPABILITY_MINOR"),
+            ),
+            self._attribute("MULTIPROCESSOR_COUNT"),
+            self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        self._driver_version: int = checked(cu.cuDriverGetVersion())
+        self._kernels: weakref.WeakValueDictionary[Spec, Kernel] = weakref.WeakValueDictionary()
+        self.service_stream = self.stream()
+
+    def _attribute(self, name: str) -> Any:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return checked(cu.cuDeviceGetAttribute(attribute, self._device))
+
+    def describe(self) -> dict[str, object]:
+        name = checked(cu.cuDeviceGetName(256, self._device)).partition(b"\0")[0].decode()
+        return {
+            "name": name,
+            "capability": ".".join(map(str, self.hardware.capability)),
+            "multiprocessors": self.hardware.multiprocessors,
+            "memory_gib": round(checked(cu.cuDeviceTotalMem(self._device)) / 2**30, 1),
+            "cuda_driver": f"{self._driver_version // 1000}.{self._driver_version % 1000 // 10}",
+            "tensor_kernels": self.hardware.has_tensor_bits,
+        }
+
+    def program(self, segment: Segment) -> Program:
+        return GpuProgram(self, segment)
+
+    def kernels(self, specs: Sequence[Spec]) -> list[Kernel]:
+        """Load these kernels, compiling together those that no cache holds."""
+        known = {spec: kernel for spec in specs if (kernel := self._kernels.get(spec))}
+        new = list(dict.fromkeys(spec for spec in specs if spec not in known))
+        for spec, cubin in zip(new, cubins(new, self.hardware.capability), strict=True):
+            known[spec] = Kernel(self.context, spec, cubin)
+            self._kernels[spec] = known[spec]
+        return [known[spec] for spec in specs]
+
+    def stream(self) -> Stream:
+        recent = self._driver_version >= _FIRST_OVERLAPPING_DRIVER
+        return Stream(self.context, overlap=recent and self.hardware.capability >= (9, 0))
+
+    def allocate(self, size: int) -> Allocation:
+        return Allocation(self.context, self.service_stream, size)
+
+    def allocate_pinned(self, size: int) -> np.ndarray:
+        return pinned_zeros(self.context, size)
+
+
+def device_count() -> int:
+    try:
+        checked(cu.cuInit(0))
+        return int(checked(cu.cuDeviceGetCount()))
+    except RunError as error:
+        raise DeviceError(f"the driver doesn't start: {error}") from None
+
+
+@cache
+def open_device(ordinal: int) -> Gpu:
+    """The GPU, once it has been shown that a kernel compiles and loads there."""
+    try:
+        gpu = Gpu(ordinal)
+        gpu.kernels([CopyKernel()])
+    except Exception as error:  # broken CUDA libraries fail in every possible way
+        raise DeviceError(
+            f"no kernel can be built for gpu:{ordinal}: {type(error).__name__}: {error}"
+        ) from error
+    return gpu

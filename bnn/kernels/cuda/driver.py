@@ -1,0 +1,43 @@
+"""Calling the CUDA driver."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from bnn.errors import OutOfMemoryError, RunError
+
+__all__ = ["Context", "checked", "cu"]
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned, or its error raised."""
+    status = result[0]
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError("the GPU is out of memory; free some, or use --device cpu")
+    if status:
+        raise RunError(f"CUDA failed: {cu.cuGetErrorString(status)[1].decode()} ({status.name})")
+    return result[-1]
+
+
+class Context:
+    """A GPU's primary context, which other libraries share. `with` leaves the caller's in place."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+
+    def __enter__(self) -> None:
+        cu.cuCtxPushCurrent(self.handle)
+
+    def __exit__(self, *exception: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def release_with(self, owner: object, release: Callable[[Any], object], resource: Any) -> None:
+        """Free a resource once its owner is gone. At exit, the driver frees everything itself."""
+
+        def finalize() -> None:
+            with self:
+                release(resource)
+
+        weakref.finalize(owner, finalize).atexit = False

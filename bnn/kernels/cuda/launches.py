@@ -1,0 +1,199 @@
+"""For each step, the kernel and the grid that suit a batch size. Nothing here touches a GPU."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bnn.errors import DeviceError, notices
+from bnn.kernels import steps
+from bnn.kernels.cuda import panels, specs
+from bnn.kernels.cuda.hardware import Hardware
+from bnn.kernels.cuda.specs import BLOCK_THREADS, OCTET, WARP, Spec
+from bnn.kernels.cuda.tables import Tables, make_ending, make_product
+from bnn.kernels.layout import Layout
+from bnn.kernels.operands import pack_weights, slot_weights
+from bnn.packing import WORD_BITS, ceil_div, pack_bits, pad_axis, round_up
+
+Triple = tuple[int, int, int]
+_MOST_BLOCKS = 65535  # along a grid's second and third axes
+_MOST_IMAGE_LANES = 64  # along a block's third axis
+_TOGETHER = 4
+_DIRECT_NAMES = {"bit": "popcount", "uint8": "dp4a", "int32": "integer"}
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`tile` is each block's windows, octets and images."""
+
+    blocks: Triple
+    threads: Triple
+    tile: Triple = (0, 0, 0)
+
+
+class StepKernels:
+    """A step has a narrow kernel, for latency, and a wide one, for batches that fill the GPU."""
+
+    def __init__(self, step: steps.Step, hardware: Hardware) -> None:
+        self.step, self._hardware = step, hardware
+        self._ending, tables = make_ending(step)
+        if isinstance(step.operation, steps.Dot):
+            self._product, self._bias = make_product(step, tables)
+        self._uses_tensor_cores = _uses_tensor_cores(step, hardware)
+
+    def is_wide(self, count: int) -> bool:
+        height, width, channels = self._ending.shape
+        windows, multiprocessors = count * height * width, self._hardware.multiprocessors
+        if self._uses_tensor_cores:
+            wide = self._wide_tensor_kernel
+            enough_images = count >= wide.ROWS or not wide.tiling.by_image
+            return enough_images and 2 * wide.tiles(count) * wide.channel_tiles >= multiprocessors
+        if self.step.placement.profile != "XYZ" or isinstance(self.step.operation, steps.Softmax):
+            return False
+        threads = windows * ceil_div(channels, OCTET) // _TOGETHER
+        return count >= 4 * _TOGETHER and threads >= 2 * multiprocessors * BLOCK_THREADS
+
+    @cached_property
+    def _wide_tensor_kernel(self) -> specs.TensorKernel:
+        return panels.wide_kernel(self._product, self._ending, self._hardware)
+
+    def build(self, wide: bool) -> tuple[Spec, bytes]:
+        """A kernel's spec, and the tables that it reads."""
+        ending, tables = make_ending(self.step)
+        operation, source = self.step.operation, self.step.source.layout
+        together = _TOGETHER if wide else 1
+        spec: Spec
+        if isinstance(operation, steps.Softmax):
+            spec = specs.SoftmaxKernel(source, operation.log, ending)
+        elif isinstance(operation, steps.Pool):
+            spec = specs.ProfileKernel(specs.Pooling(source, operation), ending, together)
+        elif not isinstance(operation, steps.Dot):
+            spec = specs.ProfileKernel(_mapping(self.step), ending, together)
+        elif self._uses_tensor_cores:
+            choose = panels.wide_kernel if wide else panels.narrow_kernel
+            spec = choose(self._product, ending, self._hardware)
+            weights = pack_weights(slot_weights(operation, source), source)
+            spec = replace(spec, panels=tables.add(panels.make_panels(spec, weights, self._bias)))
+        else:
+            spec = specs.ProfileKernel(self._direct_dot(operation, tables), ending, together)
+        return spec, tables.contents()
+
+    def _direct_dot(self, dot: steps.Dot, tables: Tables) -> specs.DirectDot:
+        source, depth, starts = self.step.source.layout, self._product.walk.depth, None
+        slots = slot_weights(dot, source)
+        if dot.groups > 1:
+            slots, first_words = _without_other_groups(slots, depth)
+            depth = slots.shape[1] * depth // self._product.walk.words
+            starts = tables.add(tables.rows(first_words, np.int32))
+        words, bias = pack_weights(slots, source).T, self._bias
+        if source.element == "bit":
+            # The kernel counts differences: dot(stored, weights) = positive weights - differences.
+            bias = bias + tables.rows(2 * (slots > 0).sum(axis=(1, 2)), np.int32)
+            if dot.groups > 1:
+                words = np.stack([words, pack_bits(slots != 0)[..., 0].T], axis=1)
+        weights = tables.add(tables.rows(words, np.uint32))
+        return specs.DirectDot(self._product, weights, tables.add(bias), depth, starts)
+
+    def grid(self, spec: Spec, count: int, resident_blocks: int) -> Grid:
+        """`resident_blocks` is how many blocks of this kernel a multiprocessor runs at once."""
+        height, width, channels = self._ending.shape
+        if isinstance(spec, specs.TensorKernel):
+            # Blocks stay, and take tile after tile, so that each fetches its weights once.
+            room = resident_blocks * self._hardware.multiprocessors
+            workers = min(spec.tiles(count), max(1, room // spec.channel_tiles))
+            return Grid((spec.channel_tiles, workers, 1), (specs.block_threads(spec), 1, 1))
+        extent = (height * width, ceil_div(channels, OCTET), count)
+        return _profile_grid(spec, self.step.placement.profile, extent)
+
+
+def kernel_name(spec: Spec) -> str:
+    """The arithmetic, as the timing table names it."""
+    if isinstance(spec, specs.TensorKernel):
+        return "tensor"
+    if isinstance(spec, specs.ProfileKernel) and isinstance(spec.operation, specs.DirectDot):
+        return _DIRECT_NAMES.get(spec.operation.product.element, "float")
+    return "plain"
+
+
+def _uses_tensor_cores(step: steps.Step, hardware: Hardware) -> bool:
+    placement, dot = step.placement, step.operation
+    if placement.kernel == "tensor" and not hardware.has_tensor_bits:
+        major, minor = hardware.capability
+        raise DeviceError(
+            f"kernel 'tensor' needs compute capability 8.0 to 9.0, and {placement.device} has "
+            f"{major}.{minor}; use 'auto' or 'popcount'"
+        )
+    wanted = placement.profile == "XYZ" and placement.kernel != "popcount"
+    if not (wanted and hardware.has_tensor_bits and isinstance(dot, steps.Dot)):
+        return False
+    element = step.source.layout.element
+    if element == "float32":  # the tensor cores would round it
+        return False
+    if element in panels.TENSOR_ELEMENTS and dot.groups == 1:
+        return True
+    cause = "it has groups" if dot.groups > 1 else "its inputs span more than 8 bits"
+    notices.warning("Layer %s runs off the tensor cores, as %s.", step.layers[0], cause)
+    return False
+
+
+def _mapping(step: steps.Step) -> specs.Mapping:
+    source, target = step.source.layout, step.writes[0].layout
+    if target.span > 1:
+        return specs.Mapping(source, shift=target.halo[1])
+    if source.shape == target.shape:
+        return specs.Mapping(source)
+    if source == replace(
+        Layout.dense(source.shape, source.element, source.offset), slots=source.shape[2]
+    ):
+        return specs.Mapping(Layout.dense(target.shape, source.element, source.offset))
+    return specs.Mapping(source, flattens=True)
+
+
+def _without_other_groups(slots: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    """Keep the run of each tap's words that an octet weighs, and say where each channel's starts."""
+    outputs = len(slots)
+    taps = slots.reshape(outputs, -1, depth, slots.shape[2])
+    used = pad_axis(taps.any(axis=(1, 3)), 0, OCTET).reshape(-1, OCTET, depth).any(axis=1)
+    first, stop = used.argmax(axis=1), depth - used[:, ::-1].argmax(axis=1)
+    length = int((stop - first).max())
+    starts = np.minimum(first, depth - length).repeat(OCTET)[:outputs]
+    kept = np.take_along_axis(taps, (starts[:, None] + np.arange(length))[:, None, :, None], axis=2)
+    return kept.reshape(outputs, -1, slots.shape[2]), starts
+
+
+def _profile_grid(spec: Spec, profile: str, extent: Triple) -> Grid:
+    """A profile's axes are spread over the blocks; a block's threads share the others."""
+    windows, octets, images = extent
+    together = spec.together if isinstance(spec, specs.ProfileKernel) else 1
+    has_weights = isinstance(spec, specs.ProfileKernel) and isinstance(
+        spec.operation, specs.DirectDot
+    )
+    word = WORD_BITS // OCTET
+    tile_windows = 1 if "Y" in profile else windows
+    tile_octets = min(word, octets) if "Z" in profile else octets
+    tile_images = 1 if "X" in profile else images
+    if profile == "XYZ":
+        # A Dot's threads share weights across windows; other operations want whole pixels.
+        tile_octets = min(word if has_weights else WARP, octets)
+        room = BLOCK_THREADS // tile_octets
+        tile_windows = ceil_div(windows, ceil_div(windows, room))
+        tile_images = together * min(room // tile_windows, _MOST_IMAGE_LANES)
+        if has_weights and together == 1:
+            tile_images = max(1, tile_images // 8)  # few images are better spread over the GPU
+    octet_lanes = BLOCK_THREADS
+    if isinstance(spec, specs.SoftmaxKernel):
+        tile_octets, octet_lanes = octets, WARP  # every lane reads all channels
+    tile_octets = max(tile_octets, round_up(ceil_div(octets, _MOST_BLOCKS), min(word, octets)))
+
+    octet_lanes = min(tile_octets, octet_lanes)
+    window_lanes = min(tile_windows, BLOCK_THREADS // octet_lanes)
+    room = min(BLOCK_THREADS // (octet_lanes * window_lanes), _MOST_IMAGE_LANES)
+    image_lanes = min(ceil_div(min(tile_images, images), together), room)
+    blocks = (
+        ceil_div(windows, tile_windows),
+        ceil_div(octets, tile_octets),
+        ceil_div(images, tile_images),
+    )
+    return Grid(
+        blocks, (octet_lanes, window_lanes, image_lanes), (tile_windows, tile_octets, tile_images)
+    )

@@ -1,0 +1,121 @@
+"""Operations without weights. Each fills `numbers` with one octet for each of its places."""
+
+import math
+
+import numpy as np
+
+from bnn.kernels.cuda.elements import reader
+from bnn.kernels.cuda.ptx import (
+    DeviceFunction,
+    Registers,
+    device_function,
+    divide,
+    float32,
+    int32,
+    maximum,
+    minimum,
+    registers,
+    unrolled,
+)
+from bnn.kernels.cuda.specs import OCTET, Arguments, Ending, Mapping, Pooling, SoftmaxKernel
+
+_LONGEST_FLOAT32_SUM = 64
+
+
+def mapping(spec: Mapping, ending: Ending, together: int) -> DeviceFunction:
+    _, width, depth = spec.source.shape
+    channels, flattens, shift = ending.shape[2], spec.flattens, spec.shift or 0
+    gathers = flattens or spec.shift is not None
+    read = reader(spec.source, 1 if gathers else OCTET)
+    reads = min(OCTET, channels) if gathers else 1
+    kind = float32 if ending.is_float else int32
+    blank = ending.value.offset if ending.value else 0
+
+    @device_function
+    def compute(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
+        for at in unrolled(together * OCTET):
+            numbers[at] = 0  # spare channels must stay in range, or their bits could be set
+        for each in unrolled(together * reads):
+            place, index = each // reads, each % reads
+            image, y, x = places[place, 0], places[place, 1], places[place, 2]
+            at = place * OCTET + index
+            if not gathers:
+                read(numbers, at, call.source, image, y, x, channel)
+            else:
+                pixel, within = divide(minimum(channel + index, channels - 1), depth)
+                row, column = divide(pixel, width) if flattens else (y, int32(x - shift + pixel))
+                nearest = minimum(maximum(column, 0), width - 1)
+                read(numbers, at, call.source, image, row, nearest, within)
+                numbers[at] = numbers[at] if nearest == column else kind(blank)
+
+    return compute
+
+
+def pool(spec: Pooling, ending: Ending, together: int) -> DeviceFunction:
+    read, (height, width, _) = reader(spec.source), spec.source.shape
+    window, is_mean, counts_padding = spec.pool.window, spec.pool.mean, spec.pool.count_padding
+    (rows, columns), (down, across), (top, left, _, _) = window.size, window.stride, window.padding
+    kind, size = float32 if ending.is_float else int32, together * OCTET
+    total_kind = np.float64 if is_mean and window.taps > _LONGEST_FLOAT32_SUM else kind
+    start = 0 if is_mean else -math.inf if ending.is_float else -(1 << 31)
+    is_padded = any(window.padding)
+    taps = unrolled if window.taps <= 9 else range
+
+    @device_function
+    def compute(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
+        totals, seen = registers(size, total_kind), registers(OCTET, kind)
+        for at in unrolled(size):
+            totals[at] = start
+        first_y, first_x = places[0, 1] * down - top, places[0, 2] * across - left
+        counted = 0
+        for tap in taps(rows * columns):
+            row, column = divide(tap, columns)
+            # A tap in the padding reads the nearest pixel, which is in the window too.
+            wanted_y, wanted_x = int32(first_y + row), int32(first_x + column)
+            y = minimum(maximum(wanted_y, 0), height - 1) if is_padded else wanted_y
+            x = minimum(maximum(wanted_x, 0), width - 1) if is_padded else wanted_x
+            inside = (y == wanted_y) & (x == wanted_x)
+            counted += inside | counts_padding
+            for place in unrolled(together):
+                read(seen, 0, call.source, places[place, 0], y, x, channel)
+                for index in unrolled(OCTET):
+                    at = place * OCTET + index
+                    if is_mean:
+                        totals[at] += seen[index] if inside else kind(0)
+                    else:
+                        totals[at] = max(totals[at], seen[index])
+        for at in unrolled(size):
+            if is_mean:
+                numbers[at] = totals[at] / float32(int32(counted))
+            else:
+                numbers[at] = totals[at]
+
+    return compute
+
+
+def softmax(spec: SoftmaxKernel, finish: DeviceFunction) -> DeviceFunction:
+    """Each thread finds the peak and the total of all channels, then writes its own octets."""
+    read, channels, is_log = reader(spec.source), spec.source.shape[2], spec.log
+
+    @device_function
+    def visit(call: Arguments, places: Registers, octet: int, stop: int, stride: int) -> None:
+        image, y, x = places[0, 0], places[0, 1], places[0, 2]
+        numbers = registers(OCTET, float32)
+        peak, total = float32(-math.inf), 0.0
+        for channel in range(0, channels, OCTET):
+            read(numbers, 0, call.source, image, y, x, channel)
+            for index in unrolled(OCTET):
+                peak = max(peak, numbers[index]) if channel + index < channels else peak
+        for channel in range(0, channels, OCTET):
+            read(numbers, 0, call.source, image, y, x, channel)
+            for index in unrolled(OCTET):
+                total += math.exp(numbers[index] - peak) if channel + index < channels else 0.0
+        while octet < stop:
+            read(numbers, 0, call.source, image, y, x, octet * OCTET)
+            for index in unrolled(OCTET):
+                logarithm = numbers[index] - peak - float32(math.log(total))
+                numbers[index] = logarithm if is_log else math.exp(logarithm)
+            finish(call, numbers, places, octet * OCTET)
+            octet += stride
+
+    return visit

@@ -1,0 +1,96 @@
+"""The kernel behind all seven profiles.
+
+The grid's blocks cut the work into tiles of windows, octets and images. A profile is no more than
+the size of those tiles, which is an argument. A block's threads share its tile.
+"""
+
+from bnn.kernels.cuda import direct, pointwise
+from bnn.kernels.cuda.ending import Holding, finisher, set_place
+from bnn.kernels.cuda.ptx import (
+    DeviceFunction,
+    Registers,
+    await_previous_kernel,
+    block_index,
+    block_size,
+    device_function,
+    divide,
+    float32,
+    int32,
+    let_next_kernel_start,
+    minimum,
+    registers,
+    thread_index,
+    unrolled,
+)
+from bnn.kernels.cuda.specs import (
+    OCTET,
+    Arguments,
+    DirectDot,
+    Pooling,
+    ProfileKernel,
+    SoftmaxKernel,
+)
+from bnn.packing import ceil_div
+from bnn.values import Shape
+
+
+def profile_kernel(spec: ProfileKernel) -> DeviceFunction:
+    operation, together = spec.operation, spec.together
+    if isinstance(operation, DirectDot):
+        compute = direct.dot(operation, spec.ending, together)
+    elif isinstance(operation, Pooling):
+        compute = pointwise.pool(operation, spec.ending, together)
+    else:
+        compute = pointwise.mapping(operation, spec.ending, together)
+    finish = finisher(spec.ending, Holding(together, 1, OCTET))
+    kind, size = float32 if spec.ending.is_float else int32, together * OCTET
+
+    @device_function
+    def visit(call: Arguments, places: Registers, octet: int, stop: int, stride: int) -> None:
+        numbers = registers(size, kind)
+        while int32(octet) < int32(stop):
+            compute(call, numbers, places, octet * OCTET)
+            finish(call, numbers, places, octet * OCTET)
+            octet += stride
+
+    return _over_tiles(visit, spec.ending.shape, together)
+
+
+def softmax_kernel(spec: SoftmaxKernel) -> DeviceFunction:
+    visit = pointwise.softmax(spec, finisher(spec.ending, Holding(1, 1, OCTET)))
+    return _over_tiles(visit, spec.ending.shape, 1)
+
+
+def _over_tiles(visit: DeviceFunction, shape: Shape, together: int) -> DeviceFunction:
+    """Call `visit(call, places, first octet, stop, stride)` for each of a thread's windows."""
+    height, width, channels = shape
+    octets = ceil_div(channels, OCTET)
+
+    def kernel(call: Arguments) -> None:
+        let_next_kernel_start()
+        await_previous_kernel()
+        window_block, octet_block, image_block = block_index()
+        octet_lane, window_lane, image_lane = thread_index()
+        octet_lanes, window_lanes, image_lanes = block_size()
+        first_octet = octet_block * call.tile_octets + octet_lane
+        octet_stop = minimum(octets, (octet_block + 1) * call.tile_octets)
+        if octets == 1:  # said again in constants, so that the compiler drops the loop
+            first_octet, octet_stop, octet_lanes = 0, 1, 1
+        window_stop = minimum(height * width, (window_block + 1) * call.tile_windows)
+        image_stop = minimum(call.images, (image_block + 1) * call.tile_images)
+        places = registers((together, 4), int32)
+
+        image = image_block * call.tile_images + image_lane * together
+        while int32(image) < image_stop:
+            # The last images overlap those before, and are merely computed twice.
+            first = minimum(image, call.images - together)
+            window = window_block * call.tile_windows + window_lane
+            while int32(window) < window_stop:
+                y, x = divide(window, width)
+                for place in unrolled(together):
+                    set_place(places, place, first + place, y, x, True)
+                visit(call, places, first_octet, octet_stop, octet_lanes)
+                window += window_lanes
+            image += image_lanes * together
+
+    return kernel

@@ -1,0 +1,232 @@
+"""A segment on a GPU: its kernels and weights, and the runners that replay them as graphs."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, groupby
+from typing import TYPE_CHECKING, NamedTuple
+
+from bnn.kernels.backend import Runner, Segment, share_buffers
+from bnn.kernels.cuda.launches import Grid, StepKernels, kernel_name
+from bnn.kernels.cuda.specs import BLOCK_THREADS, Arguments, CopyKernel
+from bnn.kernels.cuda.streams import Graph, Kernel, Launch, Transfer
+from bnn.kernels.steps import Buffer, Copy, Map, Step, Tensor
+from bnn.packing import ceil_div, round_up
+from bnn.profiles import CPU
+
+if TYPE_CHECKING:
+    from bnn.kernels.cuda.device import Gpu
+    from bnn.kernels.cuda.memory import Allocation
+
+# Up to here, the kernel next to a copy works on the pinned memory itself, which saves a launch.
+_IN_PLACE_BYTES = 1 << 16
+# Up to here a kernel copies; beyond, the copy engine, which takes longer to start.
+_KERNEL_COPY_BYTES = 1 << 20
+_BUFFER_ALIGNMENT = 256
+_KEPT_SCHEDULES = 8
+_TIMED_MS, _MOST_TIMED_LAUNCHES = 0.3, 20
+
+
+class _Variant(NamedTuple):
+    kernel: Kernel
+    tables: "Allocation"
+
+
+class GpuProgram:
+    """Kernels are compiled, and their weights uploaded, when a batch size first needs them."""
+
+    def __init__(self, gpu: "Gpu", segment: Segment) -> None:
+        self.gpu, self.segment = gpu, segment
+        self.choices = {
+            step: StepKernels(step, gpu.hardware)
+            for step in segment.steps
+            if not isinstance(step.operation, Copy)
+        }
+        (self.copy_kernel,) = gpu.kernels([CopyKernel()])
+        self._variants: dict[tuple[Step, bool], _Variant] = {}
+        self._lock = threading.Lock()
+
+    def variants(self, count: int) -> dict[Step, _Variant]:
+        keys = [(step, choice.is_wide(count)) for step, choice in self.choices.items()]
+        with self._lock:
+            new = [key for key in keys if key not in self._variants]
+            built = [self.choices[step].build(wide) for step, wide in new]
+            kernels = self.gpu.kernels([spec for spec, _ in built])
+            for key, kernel, (_, contents) in zip(new, kernels, built, strict=True):
+                tables = self.gpu.allocate(len(contents))
+                tables.write(contents)
+                self._variants[key] = _Variant(kernel, tables)
+            return {key[0]: self._variants[key] for key in keys}
+
+    def runner(self, capacity: int) -> Runner:
+        return GpuRunner(self, capacity)
+
+    def close(self) -> None:
+        self._variants.clear()
+
+
+class _Schedule:
+    """Graphs and transfers that serve every batch size for which the kernels are the same."""
+
+    def __init__(self, work: list[Graph | Transfer], slots: list[tuple[int, int]]) -> None:
+        self.work, self._slots = work, slots
+
+    def update(self, position: int, item: Launch | Transfer) -> None:
+        at, node = self._slots[position]
+        held = self.work[at]
+        if isinstance(item, Transfer):
+            self.work[at] = item
+        elif not isinstance(held, Transfer):
+            held.update(node, item)
+
+
+class GpuRunner:
+    def __init__(self, program: GpuProgram, capacity: int) -> None:
+        self._program, self._segment = program, program.segment
+        self._stream = program.gpu.stream()
+        owners = share_buffers(self._segment.steps, self._segment.boundary)
+        kept = list(dict.fromkeys(owners.values()))
+        sizes = (round_up(capacity * b.layout.image_bytes, _BUFFER_ALIGNMENT) for b in kept)
+        *offsets, total = accumulate(sizes, initial=0)
+        self._memory: Allocation | None = program.gpu.allocate(total)
+        starts = {b: self._memory.address + at for b, at in zip(kept, offsets, strict=True)}
+        self._private = {buffer: starts[owner] for buffer, owner in owners.items()}
+        self._shortcuts = dict(_shortcuts(self._segment))
+        self._schedules: dict[tuple[Kernel | None, ...], _Schedule] = {}
+        self._count = 0
+        self._addresses: tuple[int, ...] = ()
+
+    def kernels(self, count: int) -> list[str]:
+        variants = self._program.variants(count)
+        return [
+            kernel_name(variants[step].kernel.spec) if step in variants else "copy"
+            for step in self._segment.steps
+        ]
+
+    def run(self, addresses: tuple[int, ...], count: int) -> None:
+        if count != self._count or addresses != self._addresses:
+            # Should this fail halfway, the next run starts afresh.
+            bound_count, self._count = self._count, 0
+            if count == bound_count:
+                self._move(addresses)
+            else:
+                self._bind(addresses, count)
+            self._count, self._addresses = count, addresses
+        self._stream.run(self._schedule.work)
+
+    def _bind(self, addresses: tuple[int, ...], count: int) -> None:
+        skipped = {
+            step: pair
+            for step, pair in self._shortcuts.items()
+            if count * step.source.layout.image_bytes <= _IN_PLACE_BYTES
+        }
+        self._aliases = dict(skipped.values())
+        self._steps = [step for step in self._segment.steps if step not in skipped]
+        self._items = self._work(self._steps, self._places(addresses, self._aliases), count)
+        key = tuple(item.kernel if isinstance(item, Launch) else None for item in self._items)
+        self._schedule = self._schedules.pop(key, None) or self._new_schedule()
+        self._schedules[key] = self._schedule
+        if len(self._schedules) > _KEPT_SCHEDULES:
+            del self._schedules[next(iter(self._schedules))]
+        for position, item in enumerate(self._items):
+            self._schedule.update(position, item)
+        # For `_move`: the items that touch each boundary buffer, and in which argument.
+        self._uses: list[list[tuple[int, int]]] = [[] for _ in addresses]
+        for position, step in enumerate(self._steps):
+            for field, tensor in enumerate(_operands(step)):
+                buffer = tensor and self._aliases.get(tensor.buffer, tensor.buffer)
+                if buffer in self._segment.boundary:
+                    self._uses[self._segment.boundary.index(buffer)].append((position, field))
+
+    def _move(self, addresses: tuple[int, ...]) -> None:
+        """Patch just the launches whose boundary buffers have moved."""
+        for address, old, uses in zip(addresses, self._addresses, self._uses, strict=True):
+            for position, field in uses if address != old else ():
+                item = self._items[position]
+                if isinstance(item, Transfer):
+                    item = item._replace(target=address) if field else item._replace(source=address)
+                else:
+                    arguments = list(item.arguments)
+                    arguments[field] = address
+                    item = Launch(item.kernel, item.grid, Arguments(*arguments))
+                self._items[position] = item
+                self._schedule.update(position, item)
+
+    def _new_schedule(self) -> _Schedule:
+        work: list[Graph | Transfer] = []
+        slots = []
+        for is_launch, run in groupby(self._items, lambda item: isinstance(item, Launch)):
+            items = list(run)
+            if is_launch:
+                slots += [(len(work), node) for node in range(len(items))]
+                work.append(self._stream.graph([i for i in items if isinstance(i, Launch)]))
+            else:
+                slots += [(len(work) + index, 0) for index in range(len(items))]
+                work += [item for item in items if isinstance(item, Transfer)]
+        return _Schedule(work, slots)
+
+    def _places(
+        self, addresses: tuple[int, ...], aliases: dict[Buffer, Buffer]
+    ) -> dict[Buffer, int]:
+        places = self._private | dict(zip(self._segment.boundary, addresses, strict=True))
+        return places | {buffer: places[pinned] for buffer, pinned in aliases.items()}
+
+    def _work(
+        self, steps: Sequence[Step], places: dict[Buffer, int], count: int
+    ) -> list[Launch | Transfer]:
+        variants = self._program.variants(count)
+        items: list[Launch | Transfer] = []
+        for step in steps:
+            source, value, bits, addend = (places[t.buffer] if t else 0 for t in _operands(step))
+            if step in variants:
+                kernel, tables = variants[step]
+                grid = self._program.choices[step].grid(kernel.spec, count, kernel.resident_blocks)
+                arguments = Arguments(
+                    source, value, bits, addend, tables.address, count, *grid.tile
+                )
+                items.append(Launch(kernel, grid, arguments))
+            elif (size := count * step.source.layout.image_bytes) > _KERNEL_COPY_BYTES:
+                items.append(Transfer(value, source, size))
+            else:
+                grid = Grid((ceil_div(size, 16 * BLOCK_THREADS), 1, 1), (BLOCK_THREADS, 1, 1))
+                arguments = Arguments(source, value, images=size)
+                items.append(Launch(self._program.copy_kernel, grid, arguments))
+        return items
+
+    def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
+        """Short steps are launched several times in a row, as events resolve a microsecond."""
+        samples = []
+        for item in self._work(self._segment.steps, self._places(addresses, {}), count):
+            measure = self._stream.timer(item, 1)
+            times = min(int(_TIMED_MS / max(measure(), 1e-3)), _MOST_TIMED_LAUNCHES)
+            if times > 1:
+                measure = self._stream.timer(item, times)
+                measure()
+            samples.append([measure() for _ in range(repeats)])
+        return samples
+
+    def close(self) -> None:
+        self._schedules.clear()
+        self._memory, self._count = None, 0
+
+
+def _operands(step: Step) -> tuple[Tensor | None, ...]:
+    """In the order of `Arguments`."""
+    return step.source, step.value, step.bits, step.addend
+
+
+def _shortcuts(segment: Segment) -> Iterable[tuple[Step, tuple[Buffer, Buffer]]]:
+    """Copies that one pass of one kernel can do in passing, with their GPU and host buffers."""
+    for copy in (step for step in segment.steps if isinstance(step.operation, Copy)):
+        source, target = copy.source.buffer, copy.writes[0].buffer
+        is_upload = source.device == CPU
+        on_gpu, pinned = (target, source) if is_upload else (source, target)
+        users = [
+            step
+            for step in segment.steps
+            if step is not copy and any(t.buffer is on_gpu for t in step.reads + step.writes)
+        ]
+        if len(users) != 1 or on_gpu in segment.boundary or isinstance(users[0].operation, Copy):
+            continue
+        # A Dot or a Pool reads each element many times, and bits are written a byte at a time.
+        if isinstance(users[0].operation, Map) if is_upload else on_gpu.layout.element != "bit":
+            yield copy, (on_gpu, pinned)

@@ -1,0 +1,162 @@
+"""Streams, and the graphs of kernels that they replay."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from bnn.kernels.cuda.driver import Context, checked, cu
+from bnn.kernels.cuda.launches import Grid
+from bnn.kernels.cuda.specs import Arguments, Spec, block_threads, entry_name, shared_bytes
+
+_ARGUMENT_COUNT = len(Arguments._fields)
+# Version 13 of the bindings dropped the suffix.
+_add_edges = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
+
+
+class Kernel:
+    """Loaded machine code. `resident_blocks` of it fit on a multiprocessor at once."""
+
+    def __init__(self, context: Context, spec: Spec, cubin: bytes) -> None:
+        self.spec = spec
+        threads, shared = block_threads(spec), shared_bytes(spec)
+        with context:
+            module = checked(cu.cuModuleLoadData(cubin))
+            context.release_with(self, cu.cuModuleUnload, module)
+            self.function = checked(cu.cuModuleGetFunction(module, entry_name(spec).encode()))
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(cu.cuFuncSetAttribute(self.function, limit, shared))
+            blocks = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self.function, threads, shared)
+        self.resident_blocks: int = checked(blocks)
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: Grid
+    arguments: Arguments
+
+
+class _Node:
+    """One launch in a graph, as the driver describes it."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.handle: Any = None
+        self.values = (ctypes.c_int64 * _ARGUMENT_COUNT)()
+        first = ctypes.addressof(self.values)
+        self._pointers = (ctypes.c_void_p * _ARGUMENT_COUNT)(
+            *range(first, first + 8 * _ARGUMENT_COUNT, 8)
+        )
+        self.parameters = cu.CUDA_KERNEL_NODE_PARAMS()
+        self.parameters.func = launch.kernel.function
+        self.parameters.sharedMemBytes = shared_bytes(launch.kernel.spec)
+        self.parameters.kernelParams = ctypes.addressof(self._pointers)
+        self.describe(launch)
+
+    def describe(self, launch: Launch) -> None:
+        self.launch, described = launch, self.parameters
+        self.values[:] = launch.arguments
+        described.gridDimX, described.gridDimY, described.gridDimZ = launch.grid.blocks
+        described.blockDimX, described.blockDimY, described.blockDimZ = launch.grid.threads
+
+
+class Graph:
+    """Kernels in a row, perhaps between two events.
+
+    It is built node by node: capturing a stream would fail if another thread synchronised the GPU.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        launches: Sequence[Launch],
+        overlap: bool,
+        events: Sequence[Any] = (),
+    ) -> None:
+        self._context = context
+        self._nodes = [_Node(launch) for launch in launches]
+        with context:
+            graph = checked(cu.cuGraphCreate(0))
+            context.release_with(self, cu.cuGraphDestroy, graph)
+            before = [checked(cu.cuGraphAddEventRecordNode(graph, None, 0, e)) for e in events[:1]]
+            for node in self._nodes:
+                added = cu.cuGraphAddKernelNode(graph, before or None, len(before), node.parameters)
+                node.handle = checked(added)
+                before = [] if overlap else [node.handle]
+            for earlier, later in pairwise(self._nodes) if overlap else ():
+                edge = cu.CUgraphEdgeData()
+                edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+                edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+                checked(_add_edges(graph, [earlier.handle], [later.handle], [edge], 1))
+            for event in events[1:]:
+                checked(cu.cuGraphAddEventRecordNode(graph, [self._nodes[-1].handle], 1, event))
+            self.handle = checked(cu.cuGraphInstantiate(graph, 0))
+            context.release_with(self, cu.cuGraphExecDestroy, self.handle)
+
+    def update(self, index: int, launch: Launch) -> None:
+        """Give a node's kernel another grid or other arguments."""
+        node = self._nodes[index]
+        if launch != node.launch:
+            node.describe(launch)
+            with self._context:
+                checked(
+                    cu.cuGraphExecKernelNodeSetParams(self.handle, node.handle, node.parameters)
+                )
+
+
+class Transfer(NamedTuple):
+    """A copy by the copy engine, which leaves the multiprocessors to other work."""
+
+    target: int
+    source: int
+    size: int
+
+
+class Stream:
+    def __init__(self, context: Context, overlap: bool) -> None:
+        self._context, self._overlap = context, overlap
+        with context:
+            self.handle = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        context.release_with(self, cu.cuStreamDestroy, self.handle)
+
+    def graph(self, launches: Sequence[Launch]) -> Graph:
+        return Graph(self._context, launches, self._overlap)
+
+    def run(self, work: Sequence[Graph | Transfer]) -> None:
+        """Do the work in order, and wait for it. This is the hot path of every GPU call."""
+        stream = self.handle
+        cu.cuCtxPushCurrent(self._context.handle)
+        try:
+            for item in work:
+                if isinstance(item, Graph):
+                    result = cu.cuGraphLaunch(item.handle, stream)
+                else:
+                    result = cu.cuMemcpyAsync(*item, stream)
+                if result[0]:
+                    checked(result)
+        finally:
+            result = cu.cuStreamSynchronize(stream)
+            cu.cuCtxPopCurrent()
+        if result[0]:
+            checked(result)
+
+    def timer(self, item: Launch | Transfer, times: int) -> Callable[[], float]:
+        """A function that does `item` that many times between events, and gives each one's ms."""
+        with self._context:
+            start, stop = events = [checked(cu.cuEventCreate(0)) for _ in range(2)]
+        graph = None
+        if isinstance(item, Launch):
+            graph = Graph(self._context, [item] * times, self._overlap, events)
+
+        def measure() -> float:
+            with self._context:
+                if isinstance(item, Transfer):
+                    checked(cu.cuEventRecord(start, self.handle))
+                    for _ in range(times):
+                        checked(cu.cuMemcpyAsync(*item, self.handle))
+                    checked(cu.cuEventRecord(stop, self.handle))
+                self.run([graph] if graph else [])
+                return float(checked(cu.cuEventElapsedTime(start, stop))) / times
+
+        for event in events:
+            self._context.release_with(measure, cu.cuEventDestroy, event)
+        return measure

@@ -1,0 +1,135 @@
+"""A step's parameters, laid out for its kernel."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bnn.kernels import steps
+from bnn.kernels.cuda.specs import Edges, Ending, Product, StageSpec
+from bnn.kernels.layout import Layout
+from bnn.kernels.operands import borders, window_walk
+from bnn.packing import pack_bits, round_up
+
+_ALIGNMENT = 128
+_WIDEST_TILE = 128
+_NEVER = 1 << 30  # no integer reaches this bound
+
+
+class Tables:
+    """One block of bytes. Rows are padded to whole tiles, so kernels read them unguarded."""
+
+    def __init__(self, channels: int) -> None:
+        self.channels = channels
+        self.padded = round_up(channels, _WIDEST_TILE)
+        self._parts: list[bytes] = []
+        self._size = 0
+
+    def add(self, array: np.ndarray) -> int:
+        """Append an array, and return its offset."""
+        offset = self._size
+        self._size = round_up(offset + array.nbytes, _ALIGNMENT)
+        self._parts.append(array.tobytes().ljust(self._size - offset, b"\0"))
+        return offset
+
+    def rows(self, array: np.ndarray, dtype: type, spare: float = 0) -> np.ndarray:
+        """Rows of one entry for each channel, padded with `spare`."""
+        rows: np.ndarray = np.full((array.size // self.channels, self.padded), spare, dtype)
+        rows[:, : self.channels] = array.reshape(-1, self.channels)
+        return rows
+
+    def contents(self) -> bytes:
+        return b"".join(self._parts)
+
+
+def written_layout(layout: Layout) -> Layout:
+    """To its writer, a layout with a span is a wider image with more channels."""
+    if layout.span == 1:
+        return layout
+    height, _, channels = layout.shape
+    shape = (height, layout.stored_shape[1], layout.span * channels)
+    return replace(layout, shape=shape, halo=(layout.halo[0], 0, layout.halo[2], 0), span=1)
+
+
+def yields_floats(step: steps.Step) -> bool:
+    operation = step.operation
+    is_mean = isinstance(operation, steps.Pool) and operation.mean
+    return step.source.layout.is_float or is_mean or isinstance(operation, steps.Softmax)
+
+
+def folds_threshold(step: steps.Step) -> bool:
+    """Whether the bounds go into a Dot's border terms, which leaves only a sign to look at."""
+    plain = not (step.stages or step.value or yields_floats(step))
+    return isinstance(step.operation, steps.Dot) and plain
+
+
+def make_ending(step: steps.Step) -> tuple[Ending, Tables]:
+    value = written_layout(step.value.layout) if step.value else None
+    shape = value.shape if value else step.shape
+    tables = Tables(shape[2])
+    stages = tuple(_stage(stage, tables) for stage in step.stages)
+    bounds, masks = None, 0
+    if step.bits:
+        is_float = yields_floats(step) or bool(stages)
+        threshold = _threshold(step, is_float)
+        masks = tables.add(pack_bits(tables.rows(~threshold.flip, np.int8, 1)))
+        if not folds_threshold(step):
+            kind, spare = (np.float32, np.nan) if is_float else (np.int32, _NEVER)
+            bounds = tables.add(tables.rows(threshold.bound, kind, spare))
+    ending = Ending(
+        shape=shape,
+        is_float=yields_floats(step),
+        row_bytes=4 * tables.padded,
+        stages=stages,
+        addend=step.addend.layout if step.addend else None,
+        value=value,
+        bits=step.bits.layout if step.bits else None,
+        bounds=bounds,
+        masks=masks,
+    )
+    return ending, tables
+
+
+def _threshold(step: steps.Step, is_float: bool) -> steps.Threshold:
+    least_positive = np.finfo(np.float32).smallest_subnormal if is_float else 1
+    channels = step.shape[2]
+    positive = steps.Threshold(np.full(channels, least_positive), np.zeros(channels, bool))
+    return step.threshold or positive
+
+
+def _stage(stage: steps.Stage, tables: Tables) -> StageSpec:
+    match stage:
+        case steps.Affine():
+            rows = np.stack([stage.scale, stage.shift])
+            return StageSpec("affine", tables.add(tables.rows(rows, np.float32)))
+        case steps.Leak():
+            return StageSpec("leak", tables.add(tables.rows(stage.slope, np.float32)))
+        case steps.Levels():
+            rows = np.vstack([stage.sign, stage.bounds.T])
+            return StageSpec(
+                "levels", tables.add(tables.rows(rows, np.float32)), len(rows), stage.low
+            )
+        case steps.Plane():
+            return StageSpec("plane", low=stage.low, plane=stage.index)
+    return StageSpec("residual")
+
+
+def make_product(step: steps.Step, tables: Tables) -> tuple[Product, np.ndarray]:
+    """A Dot's geometry, and its border terms as [classes, padded channels]."""
+    dot, source = step.operation, step.source.layout
+    assert isinstance(dot, steps.Dot)
+    found = borders(dot, source)
+    (rows, row_classes), (columns, column_classes) = _edges(found.rows), _edges(found.columns)
+    bias = found.bias[row_classes][:, column_classes]
+    product = Product(source.element, window_walk(dot, source), dot.pool, rows, columns)
+    if folds_threshold(step):
+        return product, tables.rows(bias - _threshold(step, False).bound, np.int32, -_NEVER)
+    return product, tables.rows(bias, np.float32 if source.is_float else np.int32)
+
+
+def _edges(classes: np.ndarray) -> tuple[Edges, np.ndarray]:
+    """Find the longest run of one class, so that a kernel can compute a class, not look it up."""
+    starts = np.flatnonzero(np.diff(classes, prepend=-1, append=-1))
+    longest = int(np.argmax(np.diff(starts)))
+    first, last = int(starts[longest]), int(starts[longest + 1]) - 1
+    kept = np.concatenate([classes[: first + 1], classes[last + 1 :]])
+    return Edges(first, last, len(kept)), kept

@@ -1,0 +1,80 @@
+"""A stand-in for `Gpu` that keeps its memory on the host, and launches into the simulator."""
+
+import ctypes
+import sys
+from functools import cache
+
+import numpy as np
+from numba import cuda
+
+from simulator import primitives
+
+sys.modules["bnn.kernels.cuda.ptx"] = primitives
+
+from bnn.kernels.cuda.compiler import kernel_function  # noqa: E402
+from bnn.kernels.cuda.program import GpuProgram  # noqa: E402
+from bnn.kernels.cuda.specs import BLOCK_THREADS, Arguments, shared_bytes  # noqa: E402
+from bnn.kernels.cuda.streams import Transfer  # noqa: E402
+
+
+class Kernel:
+    resident_blocks = 2
+
+    def __init__(self, spec):
+        self.spec, function = spec, kernel_function(spec)
+
+        def entry(*arguments):
+            with np.errstate(all="ignore"):
+                function(Arguments(*arguments))
+
+        self.simulated = cuda.jit(entry)
+
+
+class Graph:
+    def __init__(self, launches):
+        self.launches = list(launches)
+
+    def update(self, index, launch):
+        assert launch.kernel is self.launches[index].kernel
+        self.launches[index] = launch
+
+
+class Stream:
+    graph = Graph
+
+    def run(self, work):
+        for item in work:
+            if isinstance(item, Transfer):
+                ctypes.memmove(*item)
+                continue
+            for kernel, grid, arguments in item.launches:
+                assert np.prod(grid.threads) <= BLOCK_THREADS
+                primitives.shared_size = shared_bytes(kernel.spec)
+                kernel.simulated[grid.blocks, grid.threads](*arguments)
+
+
+class Allocation:
+    def __init__(self, size):
+        self.memory = primitives.new_memory(size)
+        self.address = self.memory.ctypes.data
+
+    def write(self, data):
+        self.memory[:] = np.frombuffer(data, np.uint8)
+
+    def read(self, start, stop):
+        return self.memory[start:stop].copy()
+
+
+class SimulatedGpu:
+    stream, allocate = Stream, Allocation
+    allocate_pinned = staticmethod(primitives.new_memory)
+
+    def __init__(self, hardware):
+        self.hardware = hardware
+        self._kernel = cache(Kernel)
+
+    def kernels(self, specs):
+        return [self._kernel(spec) for spec in specs]
+
+    def program(self, segment):
+        return GpuProgram(self, segment)

@@ -1,0 +1,262 @@
+"""`bnn.kernels.cuda.ptx` in plain Python. Every access is checked for bounds and alignment."""
+
+import ctypes
+import math
+import struct
+import threading
+import weakref
+
+import numpy as np
+
+Registers = DeviceFunction = object
+float32 = np.float32
+unrolled, divide, minimum, maximum = range, divmod, min, max
+
+allocations = weakref.WeakValueDictionary()  # by address
+_lock = threading.Lock()
+
+
+def device_function(function):
+    return function
+
+
+def int32(number):
+    return (int(number) + 2**31) % 2**32 - 2**31
+
+
+class _Registers:
+    """Integers come out as Python's, which, like Numba's, don't wrap until they are stored."""
+
+    def __init__(self, shape, kind):
+        self.kind, self.held = kind, {}
+        self.size = math.prod(shape) if isinstance(shape, tuple) else shape
+
+    def __getitem__(self, index):
+        return self.held.get(index, 0x5A5A5A5A if self.kind is int32 else self.kind("nan"))
+
+    def __setitem__(self, index, number):
+        assert isinstance(index, tuple) or 0 <= index < self.size
+        self.held[index] = self.kind(number)
+
+    def set_word(self, index, word):
+        self[index] = word if self.kind is int32 else as_float(word)
+
+    def word(self, index):
+        return self[index] if self.kind is int32 else as_word(self[index])
+
+
+registers = _Registers
+
+
+def _triple(dimensions):
+    return dimensions.x, dimensions.y, dimensions.z
+
+
+def thread_index():
+    return _triple(threading.current_thread().threadIdx)
+
+
+def block_index():
+    return _triple(threading.current_thread().blockIdx)
+
+
+def block_size():
+    return tuple(threading.current_thread()._manager._block_dim)
+
+
+def grid_size():
+    return tuple(threading.current_thread()._manager._grid_dim)
+
+
+def _block_state(name, make):
+    """Something that the threads of one block share."""
+    manager = threading.current_thread()._manager
+    with _lock:
+        state = manager.__dict__.setdefault("state", {})
+        if name not in state:
+            state[name] = make()
+        return state[name]
+
+
+def sync_block():
+    _block_state("barrier", lambda: threading.Barrier(math.prod(block_size()), timeout=60)).wait()
+
+
+def _nothing():
+    pass
+
+
+let_next_kernel_start = await_previous_kernel = _nothing
+finish_shared_copies = show_shared_to_wgmma = _nothing
+
+
+def popcount(word):
+    return (word & 0xFFFFFFFF).bit_count()
+
+
+def dot_bytes(unsigned, signed, total):
+    pairs = zip(
+        struct.pack("i", unsigned), struct.unpack("4b", struct.pack("i", signed)), strict=True
+    )
+    return int32(total + sum(a * b for a, b in pairs))
+
+
+def shift_in_sign(word, number):
+    return int32(word << 1 | (int32(number) < 0))
+
+
+def fused_multiply_add(a, b, c):
+    return float32(float(a) * float(b) + float(c))
+
+
+def rounded_product(a, b):
+    return float32(a) * float32(b)
+
+
+def rounded_sum(a, b):
+    return float32(a) + float32(b)
+
+
+def pack_halves(low, high):
+    return int(np.array([low, high], np.float16).view(np.int32)[0])
+
+
+def low_half(word):
+    return float32(np.uint16(word & 0xFFFF).view(np.float16))
+
+
+def high_half(word):
+    return low_half(word >> 16)
+
+
+def as_float(word):
+    return np.int32(word).view(float32)
+
+
+def as_word(number):
+    return int(float32(number).view(np.int32))
+
+
+shared_size = 0  # of the launch under way
+
+
+def shared_memory():
+    return _block_state("shared", lambda: new_memory(shared_size, 0x5A)).ctypes.data
+
+
+def new_memory(size, fill=0):
+    block = np.full(size + 256, fill, np.uint8)
+    memory = block[-block.ctypes.data % 256 :][:size]
+    with _memory_lock:
+        allocations[memory.ctypes.data] = memory
+    return memory
+
+
+_memory_lock = threading.Lock()
+_recent = threading.local()
+
+
+def _checked(address, size, alignment=None):
+    assert address % (alignment or size) == 0, "misaligned access"
+    known = _recent.__dict__.setdefault("ranges", [])
+    if not any(start <= address <= stop - size for start, stop in known):
+        with _memory_lock:
+            ranges = [(start, start + len(memory)) for start, memory in allocations.items()]
+        found = [(start, stop) for start, stop in ranges if start <= address <= stop - size]
+        assert found, "access out of bounds"
+        known += found
+    return address
+
+
+def loader(size, shared=False):
+    def load(array, at, address):
+        data = ctypes.string_at(_checked(address, size), size).ljust(4, b"\0")
+        for index, (word,) in enumerate(struct.iter_unpack("i", data)):
+            array.set_word(at + index, word)
+
+    return load
+
+
+def reloader(shared):
+    load = loader(16)
+    return lambda array, address, wanted: load(array, 0, address) if wanted else None
+
+
+def advance(address, offset):
+    assert 0 <= offset < 2**32
+    return address + offset
+
+
+def storer(size, shared=False):
+    def store(array, at, address):
+        data = b"".join(struct.pack("i", array.word(at + i)) for i in range(max(1, size // 4)))
+        ctypes.memmove(_checked(address, size), data, size)
+
+    return store
+
+
+def start_shared_copy(target, source):
+    ctypes.memmove(_checked(target, 16), _checked(source, 16), 16)
+
+
+def _warp_step(contribution, combine):
+    """Every lane contributes, and gets its row of what `combine` makes of all contributions."""
+    warp, lane = divmod(thread_index()[0], 32)
+
+    def make():
+        given, results = [None] * 32, [None]
+
+        def action():
+            results[0] = combine(np.array(given, np.int32))
+
+        return given, results, threading.Barrier(32, action, timeout=60)
+
+    given, results, barrier = _block_state(("warp", warp, combine), make)
+    given[lane] = contribution
+    barrier.wait()
+    return results[0][lane]
+
+
+def _product(element, rows, columns):
+    """Rows [16, words] by columns [n, words], as each lane's [n / 8, 4] sums."""
+    rows, columns = np.ascontiguousarray(rows), np.ascontiguousarray(columns)
+    if element == "bit":
+        rows, columns = (np.unpackbits(x.view(np.uint8), axis=1) for x in (rows, columns))
+    elif element == "uint8":
+        rows, columns = rows.view(np.uint8), columns.view(np.int8)
+    else:
+        rows, columns = rows.view(np.float16), columns.view(np.float16)
+    sums = rows.astype(float) @ columns.astype(float).T
+    return sums.reshape(2, 8, -1, 4, 2).transpose(1, 3, 2, 0, 4).reshape(32, -1)
+
+
+def mma(element):
+    def combine(lanes):
+        rows = lanes[:, :4].reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8)
+        return _product(element, rows, lanes[:, 4:].reshape(8, 4, 2).swapaxes(1, 2).reshape(8, 8))
+
+    def multiply(sums, at, *words):
+        for index, number in enumerate(_warp_step(words, combine)):
+            sums[at + index] += number
+
+    return multiply
+
+
+def wgmma(element, columns, steps, adds):
+    def combine(lanes):
+        size = steps * columns * 32
+        start = _checked(shared_memory() + int(lanes[0, -1]), size, 16)
+        weights = np.frombuffer(ctypes.string_at(start, size), np.int32)
+        weights = weights.reshape(steps, -1, 2, 8, 4).transpose(1, 3, 0, 2, 4).reshape(columns, -1)
+        rows = lanes[:, :-1].reshape(8, 4, 2, 2, 2 * steps).transpose(2, 3, 0, 4, 1)
+        return np.hstack([_product(element, pair.reshape(16, -1), weights) for pair in rows])
+
+    def multiply(sums, words, address):
+        given = [words[index] for index in range(8 * steps)] + [address - shared_memory()]
+        for index, number in enumerate(_warp_step(given, combine)):
+            sums[index] = sums[index] + number if adds else number
+
+    return multiply
+
+
+OVERLAP_INSTRUCTION = ""

@@ -1,0 +1,189 @@
+"""`predict` on a real GPU: arrays from other libraries, streams, threads and memory."""
+
+import gc
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import cases
+import numpy as np
+import pytest
+
+import bnn
+from bnn import reference
+from bnn.errors import OutOfMemoryError
+from bnn.scheduler import devices
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def case():
+    build = cases.Builder(1, (11, 9, 3), count=300).conv(64).maxpool().step().flatten()
+    network, images = build.gemm(100).step().gemm(10).done()
+    return network, images, reference.scores(network, images)
+
+
+@pytest.fixture(scope="module")
+def net(case):
+    with bnn.load(case[0], device="gpu") as loaded:
+        yield loaded
+
+
+def free_bytes():
+    from bnn.kernels.cuda.driver import cu
+
+    with devices.open_gpu("gpu:0").context:
+        return cu.cuMemGetInfo()[1]
+
+
+def test_torch_on_a_side_stream(case, net):
+    torch = pytest.importorskip("torch")
+    _, images, expected = case
+    source = torch.from_numpy(images).cuda()
+    net.predict(source)
+    given = torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        given.copy_(source)
+        scores = net.predict(given)
+    np.testing.assert_array_equal(torch.as_tensor(scores, device="cuda").cpu(), expected)
+
+
+def test_torch_slices_and_out(case, net):
+    torch = pytest.importorskip("torch")
+    _, images, expected = case
+    given, out = torch.from_numpy(images).cuda(), torch.zeros(300, 10, device="cuda")
+    for start in (0, 1, 16, 299, 300):
+        part = out[start:].zero_()
+        assert net.predict(given[start:], out=part) is part
+        np.testing.assert_array_equal(part.cpu(), expected[start:])
+    np.testing.assert_array_equal(net.predict(given[5]).copy_to_host(), expected[5:6])
+    for wrong, mend in (
+        (given[::2], "contiguous"),
+        (given.float(), "uint8"),
+        (given.half(), "uint8"),
+    ):
+        with pytest.raises(bnn.DataError, match=mend):
+            net.predict(wrong)
+
+
+def test_cupy_on_a_side_stream(case, net):
+    cupy = pytest.importorskip("cupy")
+    _, images, expected = case
+    source, busy = cupy.asarray(images), cupy.zeros(1 << 28, np.uint8)
+    given = cupy.zeros_like(source)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        for _ in range(200):
+            busy.fill(0)
+        given[...] = source
+        scores = net.predict(given)
+    np.testing.assert_array_equal(cupy.asarray(scores).get(), expected)
+
+
+def test_numba(case, net):
+    from numba import cuda
+
+    _, images, expected = case
+    scores = net.predict(cuda.to_device(images, stream=cuda.stream()))
+    np.testing.assert_array_equal(cuda.as_cuda_array(scores).copy_to_host(), expected)
+
+
+@pytest.mark.parametrize("primary", [True, False])
+def test_pycuda(case, net, primary):
+    driver = pytest.importorskip("pycuda.driver")
+    from pycuda import gpuarray
+
+    _, images, expected = case
+    driver.init()
+    context = (
+        driver.Device(0).retain_primary_context() if primary else driver.Device(0).make_context()
+    )
+    if primary:
+        context.push()
+    try:
+        out = gpuarray.empty(expected.shape, np.float32)
+        np.testing.assert_array_equal(net.predict(gpuarray.to_gpu(images), out=out).get(), expected)
+        del out
+    finally:
+        context.pop()
+
+
+def test_results_are_never_overwritten(case, net):
+    from numba import cuda
+
+    _, images, expected = case
+    results = [net.predict(cuda.to_device(images[at : at + 50])) for at in range(0, 300, 50)]
+    np.testing.assert_array_equal(np.vstack([each.copy_to_host() for each in results]), expected)
+
+
+def test_gpu_arrays_through_cpu_layers(case):
+    from numba import cuda
+
+    network, images, expected = case
+    with bnn.load(network, device="cpu", batch=7) as net:
+        np.testing.assert_array_equal(net.predict(cuda.to_device(images)).copy_to_host(), expected)
+
+
+def test_long_inputs_overlap_their_uploads(case, net):
+    _, images, expected = case
+    order = np.random.default_rng(0).integers(300, size=100_003)
+    np.testing.assert_array_equal(net.predict(images[order]), expected[order])
+
+
+def test_threads(case, net):
+    _, images, expected = case
+
+    def call(count):
+        return np.array_equal(net.predict(images[-count:]), expected[-count:])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(call, [*range(1, 301)] * 3))
+
+
+def test_pickled(case, net):
+    with pickle.loads(pickle.dumps(net)) as copy:
+        np.testing.assert_array_equal(copy.predict(case[1]), case[2])
+
+
+def test_a_missing_gpu_is_named(case):
+    with pytest.raises(bnn.DeviceError, match="there is no gpu:77"):
+        bnn.load(case[0], device="gpu:77")
+
+
+def test_every_layer_and_copy_is_timed(case, net):
+    timings = net.time_layers(case[1])
+    assert [step.kernel for step in timings.steps if step.kind == "copy"] == ["upload", "download"]
+    assert all(0 < layer.ms_alone < 5 and layer.device == "gpu" for layer in timings)
+
+
+def test_a_batch_too_large_for_memory_is_split(case, monkeypatch):
+    network, images, expected = case
+    gpu = devices.open_gpu("gpu:0")
+    with pytest.raises(OutOfMemoryError):
+        gpu.allocate(1 << 45)
+    allocate = gpu.allocate
+    monkeypatch.setattr(gpu, "allocate", lambda size: allocate(size if size < 1 << 17 else 1 << 45))
+    with bnn.load(network, device="gpu", batch=300) as net:
+        np.testing.assert_array_equal(net.predict(images), expected)
+        assert net.batch_limit < 300
+
+
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself")
+def test_gpu_memory_does_not_grow(case, net):
+    network, images, _ = case
+    counts = np.random.default_rng(0).integers(1, 301, 10_000)
+
+    def churn(calls, loads):
+        for count in calls:
+            net.predict(images[:count])
+        for _ in range(loads):
+            with bnn.load(network, device="gpu") as other:
+                other.predict(images)
+        gc.collect()
+        return free_bytes()
+
+    before = churn(range(1, 301), 3)
+    assert churn(counts, 100) >= before - (2 << 20)

@@ -1,0 +1,120 @@
+"""Every GPU kernel against the reference: on a real GPU, and on tiny networks in the simulator."""
+
+import os
+from dataclasses import replace
+
+import cases
+import numpy as np
+import pytest
+
+from bnn import reference
+from bnn.profiles import PROFILES, Placement
+from bnn.scheduler import devices
+from bnn.scheduler.net import Net
+
+pytestmark = pytest.mark.gpu
+
+TINY = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+SEEDS = range(int(os.environ.get("BNN_TEST_SEEDS", 1 if TINY else 4)))
+slow_to_simulate = pytest.mark.skipif(TINY, reason="too slow to simulate")
+
+# A GPU that claims one multiprocessor takes the wide kernels at any batch size.
+TENSOR_PATHS = {
+    "narrow": {"multiprocessors": 10_000},
+    "wide": {"multiprocessors": 1},
+    "wide-mma": {"multiprocessors": 1, "allows_wgmma": False},
+    "unstaged": {"multiprocessors": 1, "shared_bytes": 0},
+}
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    gpu = devices.open_gpu("gpu:0")
+    return lambda **changes: monkeypatch.setattr(gpu, "hardware", replace(gpu.hardware, **changes))
+
+
+def on_gpu(network, profile="XYZ", kernel="auto"):
+    return cases.everywhere(network, "gpu:0", profile, kernel)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kind", cases.CASES)
+@pytest.mark.parametrize("profile", PROFILES)
+def test_profiles(profile, kind, seed):
+    # Profiles share their machine code, so on a GPU one network for all seven compiles once.
+    network, images = cases.CASES[kind](seed + TINY * PROFILES.index(profile), TINY, count=2)
+    cases.check(network, images, on_gpu(network, profile, "popcount"))
+
+
+@slow_to_simulate
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kind", cases.CASES)
+def test_threads_that_take_several_images(kind, seed, pretend):
+    pretend(multiprocessors=0)
+    network, images = cases.CASES[kind](seed + 100, count=19)
+    cases.check(network, images, on_gpu(network, kernel="popcount"))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kind", ["binary"] if TINY else cases.CASES)
+@pytest.mark.parametrize("path", ["narrow", "wide"] if TINY else TENSOR_PATHS)
+def test_tensor_cores(path, kind, seed, pretend):
+    pretend(**TENSOR_PATHS[path])
+    network, images = cases.CASES[kind](seed + (2 if TINY else 200), TINY, count=5 if TINY else 37)
+    cases.check(network, images, on_gpu(network))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("path", ["popcount"] if TINY else ["popcount", "narrow", "wide"])
+def test_half_precision(path, seed, pretend):
+    pretend(**TENSOR_PATHS.get(path, {}))
+    network, images = cases.branching_case(seed + 1, TINY, count=2 if TINY else 9)
+    kernel = "popcount" if path == "popcount" else "auto"
+    cases.check(network, images, on_gpu(network, kernel=kernel), precision="fp16")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kind", cases.CASES)
+def test_mixed_placements(kind, seed):
+    network, images = cases.CASES[kind](seed + 300, TINY, count=2)
+    placements = [replace(p, kernel="popcount") if TINY else p for p in cases.mixed(network, seed)]
+    cases.check(network, images, placements)
+
+
+@slow_to_simulate
+@pytest.mark.parametrize("path", ["popcount", *TENSOR_PATHS])
+def test_sums_past_16_bits(path, pretend):
+    pretend(**TENSOR_PATHS.get(path, {}))
+    build = cases.Builder(5, (24, 24, 3), count=6).conv(130, (5, 5))
+    build.add(cases.layers.Step, np.full(130, -(10**6))).flatten()
+    network, images = build.add(cases.layers.Gemm, np.tile([[1], [-1]], (20, 24 * 24 * 130))).done()
+    assert reference.scores(network, images).max() == 24 * 24 * 130
+    cases.check(
+        network, images, on_gpu(network, kernel="popcount" if path == "popcount" else "auto")
+    )
+
+
+@slow_to_simulate
+@pytest.mark.parametrize("path", TENSOR_PATHS)
+@pytest.mark.parametrize("pool", [(1, 1), (2, 1), (2, 2), (3, 3)])
+def test_deep_windows(pool, path, pretend):
+    pretend(**TENSOR_PATHS[path])
+    build = cases.Builder(6, (9, 7, 2), count=7).conv(600, (1, 1)).step()
+    network, images = build.conv(200).maxpool(pool).step().flatten().gemm(70).done()
+    cases.check(network, images, on_gpu(network))
+
+
+def test_any_count_through_one_workspace():
+    build = cases.Builder(7, (3, 3, 1), count=9).conv(8).step().flatten().gemm(3)
+    network, images = build.done()
+    expected = reference.scores(network, images)
+    with Net(network, on_gpu(network, "XY"), batch=4) as net:
+        for count in (9, 1, 4, 0, 3, 6):
+            np.testing.assert_array_equal(net.predict(images[:count]), expected[:count])
+
+
+@pytest.mark.skipif(not TINY, reason="needs two GPUs, which the simulator has")
+def test_layers_on_two_gpus():
+    network, images = cases.Builder(8, (3, 3, 1), count=2).conv(8).step().flatten().gemm(3).done()
+    placements = [Placement(f"gpu:{index // 2}", "X") for index in range(4)]
+    cases.check(network, images, placements)
