@@ -22,7 +22,7 @@ from training.loop import Loss, Schedule, accuracy, fit
 from training.teacher import Teacher
 
 from bnn import reference
-from bnn.errors import BnnError, DataError, ModelError, RunError
+from bnn.errors import BnnError, DataError, DeviceError, ModelError, RunError
 from bnn.files import whole_file
 from bnn.model_files import DESCRIPTION, WEIGHTS, load_model, save_model
 from bnn.network import Network
@@ -60,12 +60,21 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--batch", type=int, default=256, help="images for each step (default: 256)")
     add("--rate", type=positive, default=0.004, help="the peak learning rate (default: 0.004)")
     add("--seed", type=int, default=0)
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="cuda or cpu")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="cpu, cuda[:K]")
     add("--compile", action=argparse.BooleanOptionalAction, help="default: only on a GPU")
     options = parser.parse_args(arguments)
     if not 0 <= options.validation < 1 or options.batch < 2 or options.shift < 0:
         parser.error("--validation must be in 0..1, --batch at least 2, and --shift at least 0")
     return options
+
+
+def choose_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name not in ("cpu", *gpus) and not (gpus and name == "cuda"):
+        raise DeviceError(f"--device {name}: no such GPU; choose {' or '.join([*gpus, 'cpu'])}")
+    if name in gpus:
+        torch.cuda.set_device(name)  # graphs are captured on the current one
+    return torch.device(name)
 
 
 def make_loss(model: nn.Module, teacher: Teacher | None, smoothing: float) -> Loss:
@@ -94,7 +103,7 @@ def train(
 
     def run(name: str, learner: nn.Module, loss: Loss, share: float) -> dict[str, Any]:
         print(f"Training the {name}", file=sys.stderr, flush=True)
-        learner.to(examples.images.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        learner.to(examples.images.device, memory_format=torch.channels_last)
         part = replace(schedule, epochs=options.epochs * share, seconds=seconds and seconds * share)
         record: dict[str, Any] = fit(learner, loss, examples, augment, part)
         record["validation_accuracy"] = accuracy(learner, validation)
@@ -125,7 +134,7 @@ def train_and_save(options: argparse.Namespace) -> dict[str, Any]:
     if any(path.exists() for path in taken) and not options.overwrite:
         raise ModelError(f"{output} already holds a model; pass --overwrite or another --output")
     torch.manual_seed(options.seed)
-    model, device = BinaryModel(architecture), torch.device(options.device)
+    model, device = BinaryModel(architecture), choose_device(options.device)
     examples = load_examples(options.data, architecture, device, training=True)
     test = options.test and load_examples(options.test, architecture, device, training=False)
     # The split ignores --seed, so that runs can be compared.
@@ -160,6 +169,8 @@ def main(arguments: list[str] | None = None) -> int:
     except (BnnError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, RunError | OSError) else 2
+    except KeyboardInterrupt:
+        return 130
     return 0
 
 

@@ -6,6 +6,7 @@ import math
 import mmap
 import shutil
 import struct
+import sys
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -69,7 +70,12 @@ class StoredArray:
             raise DataError(f"{self.name} is past the limit of {MAX_LABEL_BYTES:,} bytes of labels")
         with reading(self.name), self.open() as stream:
             stream.seek(self.offset)
-            return self._next(stream, self.shape)
+            values = self._next(stream, self.shape)
+        # NumPy would make broken Python strings of these.
+        is_text = self.dtype.kind == "U"
+        if is_text and values.ravel().view(f"{self.dtype.byteorder}u4").max() > sys.maxunicode:
+            raise damaged(self.name, "its text is not Unicode")
+        return values
 
     def source(self, *files: Path) -> Source:
         if self.plain:

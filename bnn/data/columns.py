@@ -1,6 +1,7 @@
 """Where a table of images starts, and what each of its columns is."""
 
 import csv
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,7 +15,7 @@ MAX_TITLE_LINES = 50
 MAX_EXTRA_COLUMNS = 64
 _NAME_HEADINGS = ("filename", "file", "path", "name", "image", "id", "imageid")
 _INDEX_HEADINGS = ("index", "unnamed0", "")
-_SHORTEST_NUMBERED_HEADER = 8
+_SMALLEST_PLAIN_HEADER = 8  # with fewer values, a title or a row could look like a header
 
 Line = tuple[int, str]  # its number, and its text
 
@@ -24,6 +25,7 @@ class Columns:
     delimiter: str
     width: int
     values: list[int]  # with no header, these may include a label at either end
+    blank: list[int]
     label: int | None = None
     name: int | None = None
 
@@ -62,8 +64,7 @@ def find_columns(path: Path, lines: Iterator[Line], size: int) -> tuple[Columns,
         # A row that is damaged or of the wrong width must fail as a row, not pass for a title.
         is_row = len(numbers) * 2 > size or 1 < len(numbers) == sum(map(bool, row))
         if is_row and not _numbers_the_columns(path, line, row, numbers, size):
-            headers = [cells(earlier, delimiter) for _, earlier in above]
-            header = next((h for h in reversed(headers) if sum(map(bool, h)) >= size), None)
+            header = _header(path, above, delimiter, size)
             return _assign(f"{path}, line {at}", row, header, delimiter, size), line
         above.append(line)
     raise DataError(f"{path} has no row of {size:,} numbers in its first {MAX_TITLE_LINES} lines")
@@ -78,9 +79,24 @@ def _numbers_the_columns(
         return False
     if any(plain(cell) in HEADINGS for cell in row) or not row[0]:
         return True
-    if size >= _SHORTEST_NUMBERED_HEADER:
+    if size >= _SMALLEST_PLAIN_HEADER:
         notices.warning("%s: line %d numbers the columns, so it is the header", path, line[0])
-    return size >= _SHORTEST_NUMBERED_HEADER
+    return size >= _SMALLEST_PLAIN_HEADER
+
+
+def _header(path: Path, above: list[Line], delimiter: str, size: int) -> list[str] | None:
+    """The line with a heading for each value. Those above it are titles."""
+    rows = [(at, cells(text.lstrip("#"), delimiter)) for at, text in above]  # savetxt's mark
+    full = [index for index, (_, row) in enumerate(rows) if sum(map(bool, row)) >= size]
+    if not full:
+        return None
+    index = full[0] if size >= _SMALLEST_PLAIN_HEADER else full[-1]
+    if index + 1 < len(rows):
+        raise DataError(
+            f"{path}, line {rows[index + 1][0]} follows the header but isn't a row of numbers; "
+            "remove it, and keep each image on one line"
+        )
+    return rows[index][1]
 
 
 def _assign(
@@ -90,6 +106,7 @@ def _assign(
         header = ["", *header]
     headings = [cell.strip() for cell in header or ()] + [""] * len(row)
     values = [at for at, cell in enumerate(row) if cell.strip() or headings[at]]
+    blank = sorted(set(range(len(row))) - set(values))
     label = name = None
     if header and len(values) > size:
         known = [(plain(headings[at]), at) for at in values]
@@ -97,13 +114,30 @@ def _assign(
         marks = [at for one in _NAME_HEADINGS + _INDEX_HEADINGS for h, at in known if h == one]
         name = next((at for at in marks if plain(headings[at]) in _NAME_HEADINGS), None)
         values = [at for at in values if at != label and at not in marks]
+    if series := _numbered_series({at: headings[at] for at in values}, size):
+        if others := [repr(headings[at]) for at in sorted(set(values) - set(series))]:
+            hint = "; labels need the heading `label`" if label is None else ""
+            notices.warning("%s: ignoring the column %s%s", place, ", ".join(others[:3]), hint)
+        values = series
     if label is None and len(values) == size + 1:
         texts = [at for at in (values[0], values[-1]) if number(row[at], delimiter) is None]
         if texts:
             values.remove(label := texts[0])
-    if not size <= len(values) <= size + (label is None) or len(row) > size + MAX_EXTRA_COLUMNS:
+    if not size <= len(values) <= size + (label is None):
         raise DataError(
             f"{place} has {len(values):,} values, but the model takes {size:,} for each image; "
             "any other column must be headed label, id or file"
         )
-    return Columns(delimiter, len(row), values, label, name)
+    if len(row) > size + MAX_EXTRA_COLUMNS:
+        raise DataError(f"{place} is past the limit of {MAX_EXTRA_COLUMNS} extra columns")
+    return Columns(delimiter, len(row), values, blank, label, name)
+
+
+def _numbered_series(headings: dict[int, str], size: int) -> list[int] | None:
+    """The columns pixel0, pixel1 and so on, by number, even if a tool has sorted them as text."""
+    series: dict[str, dict[int, int]] = {}
+    for at, heading in headings.items():
+        if parts := re.fullmatch(r"(\D*)([0-9]{1,9})", heading):
+            series.setdefault(plain(parts[1]), {})[int(parts[2])] = at
+    whole = [members for members in series.values() if len(members) == size]
+    return [at for _, at in sorted(whole[0].items())] if len(whole) == 1 else None

@@ -17,6 +17,7 @@ from bnn.network import Network
 
 CHUNK_BYTES = 1 << 23
 MAX_READERS = 4
+_SAMPLE_REACH = 100_000  # a stream is read again up to here
 
 
 class DataSet:
@@ -88,6 +89,13 @@ class DataSet:
     def head(self, count: int) -> np.ndarray:
         """The first `count` images, or all if there are fewer."""
         return np.concatenate(list(self._read_ahead(min(count, len(self)), self._chunk_size(1))))
+
+    def sample(self, count: int) -> dict[int, np.ndarray]:
+        """Up to `count` images by index, evenly spaced, since many sets are sorted by class."""
+        reach = min(len(self), _SAMPLE_REACH)
+        chosen = set(np.linspace(0, reach - 1, count).astype(int).tolist())
+        blocks = enumerate(self._source.blocks(reach, 1))
+        return {index: self._fitted(block)[0] for index, block in blocks if index in chosen}
 
     def accuracy(self, scores: np.ndarray) -> float | None:
         """The share of images whose highest score is their label's; the first of a tie wins."""

@@ -10,6 +10,7 @@ from bnn.network import Input, PixelScale
 from bnn.values import shape_text
 
 _MOST_COLOURS = 4
+_PEEKED_IMAGES = 64
 # Resampling overshoots a little. Values much further out are on another scale.
 _RANGE_SLACK = 0.5
 
@@ -64,17 +65,23 @@ class Fitter:
             order = "plane by plane" if layout == "NCHW" else "pixel by pixel, colours together"
             notices.warning("%s: flat rows are read in the model's order, %s", self.title, order)
         self.are_pixels = source.dtype.kind != "f" or wanted.dtype == "uint8"
-        if wanted.dtype != "uint8" and wanted.pixels is None and self.are_pixels:
+        # Bytes that stay bytes take the engine's integer path.
+        scale = wanted.pixels if wanted.dtype != "uint8" else None
+        self.scale = scale if scale and not _is_identity(scale) else None
+        if self.are_pixels and wanted.dtype != "uint8" and not scale:
             self._refuse_pixels(source)
             self.are_pixels = False
+        elif self.are_pixels and self.scale and _first_range(source) == (0, 1):
+            raise DataError(
+                f"{self.title} holds just 0 and 1, which as pixels are all but black; "
+                "multiply by 255, or save an array of floats, which pass unscaled"
+            )
 
     def _refuse_pixels(self, source: Source) -> None:
         """With no range on record, integers pass only if they are plainly not pictures."""
-        if source.layout is None:
-            first = next(source.blocks(min(source.shape[0], 64), 64))()
-            flags = first.max() == 1 and is_flat(self.wanted)
-            if flags or first.min() < 0 or first.max() > 255:
-                return
+        least, most = _first_range(source)
+        if least < 0 or most > 255 or (most == 1 and is_flat(self.wanted)):
+            return
         raise DataError(
             f"{self.title} holds pixels, but the model takes floats and doesn't record their "
             "scale; import it again with --input-range LO,HI (what pixels 0 and 255 become: "
@@ -82,11 +89,9 @@ class Fitter:
         )
 
     def __call__(self, block: np.ndarray) -> np.ndarray:
-        scale = self.wanted.pixels
         block = self._arranged(self._bytes(block) if self.are_pixels else self._floats(block))
-        # Bytes that stay bytes take the engine's integer path.
-        if self.are_pixels and self.wanted.dtype != "uint8" and scale and not _is_identity(scale):
-            block = scaled(block, scale, self.wanted.layout)
+        if self.are_pixels and self.scale:
+            block = scaled(block, self.scale, self.wanted.layout)
         return block.reshape(len(block), *self.wanted.shape)
 
     def _bytes(self, block: np.ndarray) -> np.ndarray:
@@ -131,6 +136,14 @@ class Fitter:
 
             return interleave_rgb(block)
         return np.ascontiguousarray(block.reshape(count, channels, -1).transpose(0, 2, 1))
+
+
+def _first_range(source: Source) -> tuple[int, int]:
+    """The least and the greatest of the first integers. Formats made for pictures span 0..255."""
+    if source.layout or source.is_random:
+        return 0, 255
+    first = next(source.blocks(min(source.shape[0], _PEEKED_IMAGES), _PEEKED_IMAGES))()
+    return int(first.min()), int(first.max())
 
 
 def _is_identity(scale: PixelScale) -> bool:

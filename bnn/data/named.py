@@ -1,5 +1,6 @@
 """The test sets that have names: found on this machine, or downloaded once."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 
 from bnn.config import DATA_NAMES
 from bnn.data import arrays, cifar
-from bnn.data.source import Source, by_range
+from bnn.data.source import Source, by_range, expanded
 from bnn.errors import DataError, notices
 from bnn.files import cache_dir, whole_file
 from bnn.network import Input
@@ -61,8 +62,12 @@ def torchvision_root() -> Path:
 def _torchvision_roots() -> Iterator[Path]:
     """torchvision has no default folder. These are the ones that its users tend to give it."""
     yield torchvision_root()
-    for base in (Path(), Path.home()):
+    for base in (Path(), expanded("~")):
         yield from (base / name for name in ("", "data", "datasets"))
+
+
+def _is_there(path: Path) -> bool:
+    return os.access(path, os.R_OK)  # a folder that is closed to us is no reason to stop looking
 
 
 def _cache(name: str) -> Path:
@@ -74,7 +79,7 @@ def fashion_mnist(prefer_sample: bool) -> Source:
     for folder in (*folders, _cache(FASHION)):
         for path in (folder / FASHION_IMAGES, folder / f"{FASHION_IMAGES}.gz"):
             # Images without their labels are a download that was cut short.
-            if path.is_file() and (found := arrays.read_array(path)).labels is not None:
+            if _is_there(path) and (found := arrays.read_array(path)).labels is not None:
                 return _titled(found, FASHION)
     if prefer_sample:
         notices.warning("using the shipped sample; --data %s downloads all 10,000 images", FASHION)
@@ -92,9 +97,9 @@ def cifar10() -> Source:
     kept = _cache(CIFAR10) / "test_batch.bin"
     if not kept.is_file():
         for root in _torchvision_roots():
-            if (path := root / "cifar-10-batches-bin" / kept.name).is_file():
+            if _is_there(path := root / "cifar-10-batches-bin" / kept.name):
                 return _titled(cifar.read_batches(CIFAR10, [path]), CIFAR10)
-            if (path := root / "cifar-10-batches-py" / "test_batch").is_file():
+            if _is_there(path := root / "cifar-10-batches-py" / "test_batch"):
                 return _titled(cifar.read_pickled(path), CIFAR10)
         archive = _download(CIFAR10)
         with whole_file(kept) as temporary:

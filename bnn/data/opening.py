@@ -6,16 +6,14 @@ from pathlib import Path
 from bnn.data import arrays, cifar, named
 from bnn.data.dataset import DataSet
 from bnn.data.labels import plain, read_labels
-from bnn.data.source import Source, reading
+from bnn.data.source import Source, expanded, reading
 from bnn.errors import DataError
 from bnn.network import Network
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt"}
-# What a data set's folder is read for: its test images.
-_TEST_FILES = (
-    *("t10k-images*", "raw/t10k-images*", "*test-images-idx3*"),
-    *("test_batch.bin", "test_batch", "test.bin"),
-)
+# The files by which a published set's folder is known, for each of its two parts.
+_TRAINING_FILES = ("train-images*", "raw/train-images*", "data_batch_*.bin", "train.bin")
+_TEST_FILES = ("t10k-images*", "raw/t10k-images*", "test_batch.bin", "test_batch", "test.bin")
 
 
 def open_data(
@@ -24,27 +22,32 @@ def open_data(
     limit: int | None = None,
     labels: str | Path | None = None,
     prefer_sample: bool = False,
+    training: bool = False,
 ) -> DataSet:
     """Open the first `limit` images of a named set, a file or a folder, fitted to `network`.
 
     `labels` is a file whose labels replace the source's own. With `prefer_sample`, a named set
-    that would need a download gives way to its shipped sample, if it has one.
+    that would need a download gives way to its shipped sample, if it has one. From the folder of
+    a published set come its test images or, with `training`, its training images.
     """
     if limit is not None and limit < 1:
         raise DataError(f"the limit must be at least 1 image, not {limit}")
     with reading(source):
-        found = _read(source, network, limit, prefer_sample, every_row=labels is not None)
+        # A file of labels is checked against every row, so then a table is read to its end.
+        found = _named(source, network, limit, prefer_sample) or _read(
+            source, network, None if labels else limit, training
+        )
         if labels is not None:
             if found.is_random:
                 raise DataError("random images have no labels; leave out --labels")
-            path = Path(labels).expanduser()
+            path = expanded(labels)
             found = replace(found, labels=read_labels(path), files=(*found.files, path))
         return DataSet(found, network, limit)
 
 
-def _read(
-    source: str | Path, network: Network, limit: int | None, prefer_sample: bool, every_row: bool
-) -> Source:
+def _named(
+    source: str | Path, network: Network, limit: int | None, prefer_sample: bool
+) -> Source | None:
     match source.lower() if isinstance(source, str) else None:
         case named.FASHION:
             return named.fashion_mnist(prefer_sample)
@@ -54,24 +57,29 @@ def _read(
             return named.cifar10()
         case named.RANDOM:
             return named.random_images(network.input, limit or named.RANDOM_IMAGES)
-    path = Path(source).expanduser()
+    return None
+
+
+def _read(source: str | Path, network: Network, limit: int | None, training: bool) -> Source:
+    path = expanded(source)
     if not str(source) or not path.exists():
         close = [name for name in named.NAMES if plain(name).startswith(plain(str(source)))]
         names = ", ".join(close[:1] or named.NAMES)
         raise DataError(f"no file or folder is named {str(source)!r}; by name, try {names}")
     if path.is_dir():
-        return _read_folder(path, network)
+        return _read_folder(path, network, training)
     if not path.is_file():
         raise DataError(f"{path} is a pipe or a device; save the data to a file first")
-    return _read_file(path, network, None if every_row else limit)
+    return _read_file(path, network, limit)
 
 
-def _read_folder(folder: Path, network: Network) -> Source:
-    for pattern in _TEST_FILES:
-        if found := sorted(path for path in folder.glob(pattern) if path.is_file()):
+def _read_folder(folder: Path, network: Network, training: bool) -> Source:
+    for pattern in _TRAINING_FILES if training else _TEST_FILES:
+        found = sorted(path for path in folder.glob(pattern) if path.is_file())
+        if found and pattern.endswith(".bin"):
+            return cifar.read_batches(str(folder), found)
+        if found:
             return _read_file(found[0], network, None)
-    if batches := sorted(folder.glob("data_batch_*.bin")):
-        return cifar.read_batches(str(folder), batches)
     from bnn.data import pictures
 
     return pictures.read_folder(folder, network)

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 SHEET_COLUMNS, SHEET_ROWS = 6, 5
 MAX_CLASSES = 50  # past this, the matrix keeps the classes with the most mistakes
 _MAX_COUNTED_CLASSES = 20  # past this, cells are too small for their counts
-_SAMPLED_VALUES = 1 << 22
 _INK, _FAINT, _BLUE, _WRONG = "#1f2933", "#6b7785", "#2f6fb0", "#c2410c"
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -46,7 +45,7 @@ def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
     names = [_short(name, 16) for name in class_names(data.network)]
     summary = f"{len(data):,} image{'s' * (len(data) > 1)}"
     if (accuracy := data.accuracy(scores)) is not None:
-        summary = f"{accuracy:.2%} right of {summary}"
+        summary = f"accuracy {accuracy:.2%} on {summary}"
     with rc_context(_STYLE), whole_file(path) as draft, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(13, 6.8), layout="constrained")
@@ -57,7 +56,7 @@ def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
         else:
             _draw_confusion(left, guesses, data.labels, names)
         _draw_sheet(right, guesses, data, names)
-        figure.savefig(draft, dpi=130)
+        figure.savefig(draft, dpi=130, bbox_inches="tight", pad_inches=0.2)
 
 
 def _short(text: str, most: int) -> str:
@@ -130,16 +129,13 @@ def _draw_counts(panel: "SubFigure", guesses: np.ndarray, names: list[str]) -> N
 
 
 def _draw_sheet(panel: "SubFigure", guesses: np.ndarray, data: DataSet, names: list[str]) -> None:
-    room = SHEET_COLUMNS * SHEET_ROWS
-    images = data.head(max(room, _SAMPLED_VALUES // math.prod(data.network.input.shape)))
-    # Evenly spaced, since folders and many files are sorted by class.
-    chosen = np.unique(np.linspace(0, len(images) - 1, room).astype(int))
+    chosen = data.sample(SHEET_COLUMNS * SHEET_ROWS)
     note = "" if data.labels is None else " (mistakes in orange, with the true class)"
     panel.suptitle(f"Sample predictions{note}", size=11)
     across = min(SHEET_COLUMNS, math.ceil(math.sqrt(len(chosen))))
     for slot, index in enumerate(chosen, 1):
         axes = panel.add_subplot(math.ceil(len(chosen) / across), across, slot)
-        picture = _viewable(images[index], data.network.input)
+        picture = _viewable(chosen[index], data.network.input)
         axes.imshow(picture, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
         axes.set_aspect("auto" if len(picture) == 1 else "equal")
         axes.set(xticks=[], yticks=[])

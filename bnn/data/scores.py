@@ -20,7 +20,7 @@ _NOT_TEXT = re.compile(
     r"""\s*[=+\-@].*
     | [\t\r'].*
     | \s*(true|false)\s*
-    | (?!(0|[1-9][0-9]{0,10})\Z) \s* [$€£(]? [.,]? \d [\d\s.,:/%)-]* (e[+-]?\d+|[ap]m)? \s*
+    | (?!(0|[1-9][0-9]{0,10})\Z) \s* [$€£(]? [.,]? \d [\d\s.,:/%)-]*+ (e[+-]?\d+|[ap]m)? \s*
     | (\d+[ /-]?)? (jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6} [ /-]?\d+
     """,
     re.VERBOSE | re.IGNORECASE | re.DOTALL,

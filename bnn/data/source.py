@@ -1,5 +1,7 @@
 """What every reader yields: images as they are stored, a block at a time."""
 
+import errno
+import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from bnn.errors import DataError
+from bnn.errors import DataError, RunError
 
 MAX_IMAGES = 100_000_000
 
@@ -55,12 +57,18 @@ def in_memory(title: str, images: np.ndarray, labels: np.ndarray | None = None) 
     return Source(title, images.shape, images.dtype, blocks, labels)
 
 
+def expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
+
+
 @contextmanager
 def reading(name: object) -> Iterator[None]:
     """Turn the ways in which a file fails into errors that name it."""
     try:
         yield
     except (OSError, EOFError, zlib.error, BadZipFile, TarError) as error:
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            raise RunError(f"the disk is full, so {name} can't be unpacked; set TMPDIR") from None
         if cause := getattr(error, "strerror", None):
             raise DataError(f"{name}: {cause}") from None
         raise damaged(name, error) from None

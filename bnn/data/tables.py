@@ -106,7 +106,12 @@ def _parse(
     if len(table) != len(block) or not np.isfinite(values).all():
         raise _fault(path, block, columns)
     others = [run for run in runs if run[0] not in numeric]
-    return values, {at: table[str(run[0])][:, at - run[0]] for run in others for at in run}
+    texts = {at: table[str(run[0])][:, at - run[0]] for run in others for at in run}
+    if any("".join(texts[at]).strip() for at in columns.blank):
+        raise _fault(path, block, columns)
+    if columns.values != (places := sorted(numeric)):
+        values = values.take(np.searchsorted(places, columns.values), axis=1)
+    return values, texts
 
 
 def _decimal_comma(cell: str) -> float:
@@ -121,8 +126,13 @@ def _fault(path: Path, block: list[Line], columns: Columns) -> DataError:
             return DataError(f"{path}, line {at} has an unclosed quote; keep each row on one line")
         if len(row) != columns.width:
             return DataError(
-                f"{path}, line {at} has {len(row):,} cells, but the first row has "
+                f"{path}, line {at} ends at column {len(row):,}, but the first row ends at "
                 f"{columns.width:,}; mend or remove that line"
+            )
+        if filled := [column for column in columns.blank if row[column].strip()]:
+            return DataError(
+                f"{path}, column {filled[0] + 1} is empty in the first row, but not in line {at}; "
+                "fill it or remove it"
             )
         for column in columns.values:
             value = number(row[column], columns.delimiter)

@@ -12,6 +12,7 @@ from bnn.data import DataSet, open_data
 from bnn.data.named import torchvision_root
 from bnn.data.source import in_memory
 from bnn.errors import DataError
+from bnn.files import require
 from bnn.network import Network
 
 TORCHVISION_SETS = {"fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "mnist": "MNIST"}
@@ -50,11 +51,12 @@ def load_examples(
 
 def _open(source: str, network: Network, training: bool) -> DataSet:
     if source.lower() not in TORCHVISION_SETS:
-        return open_data(source, network)
-    from torchvision import datasets
-
-    kind = getattr(datasets, TORCHVISION_SETS[source.lower()])
-    found = kind(torchvision_root(), train=training, download=True)
+        return open_data(source, network, training=training)
+    kind = getattr(require("torchvision", "train").datasets, TORCHVISION_SETS[source.lower()])
+    try:
+        found = kind(torchvision_root(), train=training, download=True)
+    except (OSError, RuntimeError) as error:
+        raise DataError(f"can't download {source} ({error}); pass its files instead") from None
     return DataSet(in_memory(source, np.asarray(found.data), np.asarray(found.targets)), network)
 
 

@@ -1,0 +1,112 @@
+"""Picture files and folders of them."""
+
+import io
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+from bnn.data import open_data, pictures
+from bnn.errors import DataError
+from tests.data_cases import network, picture, pixels, put, read, saved
+
+GREY = pixels(4, 5)
+COLOUR = pixels(4, 5, 3)
+
+
+def turned(image):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be shown a quarter turn clockwise
+    return picture(np.rot90(image), exif=exif)
+
+
+ONE = GREY[0]
+CONVERTED = {
+    "RGB pictures were converted to greyscale": picture(np.dstack([ONE] * 3)),
+    "palette pictures": saved(Image.fromarray(ONE).convert("P").save, "PNG"),
+    "16-bit": picture(ONE.astype(np.uint16) * 257),
+    "upright": turned(ONE),
+    "made white": picture(np.dstack([0 * ONE, 255 - ONE])),
+    "first frame": picture(ONE, "TIFF", save_all=True, append_images=[Image.new("L", (5, 4))]),
+}
+
+
+@pytest.mark.parametrize("notice", CONVERTED)
+def test_conversions_keep_the_picture_and_are_told_once(tmp_path, caplog, notice):
+    for name in ("a.png", "b.PNG"):
+        put(tmp_path, name, CONVERTED[notice])
+    assert_array_equal(read(tmp_path)[0][..., 0], [ONE, ONE])
+    assert caplog.text.count(notice) == 1
+
+
+@pytest.mark.parametrize("kind", ["PNG", "BMP", "TIFF", "PPM", "WEBP"])
+def test_a_picture_that_fits_is_exact_and_silent(tmp_path, caplog, kind):
+    path = put(tmp_path, f"é 1.{kind}", picture(COLOUR[0], kind, lossless=True))
+    assert_array_equal(read(path, network((4, 5, 3)))[0], COLOUR[:1])
+    planes, _ = read(path, network((3, 4, 5), layout="NCHW"))
+    assert_array_equal(planes, COLOUR[:1].transpose(0, 3, 1, 2))
+    assert not caplog.text
+
+
+def test_a_large_photograph_is_resized(tmp_path, caplog):
+    halves = np.repeat(np.uint8([[40, 200]]), 300, axis=1).repeat(400, axis=0)
+    path = put(tmp_path, "a.jpg", picture(halves, "JPEG"))
+    (image,), _ = read(path, network((48,)))  # a flat input: 4x4 in colour
+    assert np.abs(image.reshape(4, 4, 3)[:, [0, 3]] - [[40], [200]]).max() <= 2
+    assert "resized to 4x4" in caplog.text
+
+
+def test_subfolders_are_labels_and_clutter_is_passed_over(tmp_path, caplog):
+    names = ["1/x.png", "ankle_boot/2.png", "ankle_boot/10.png", "cafe\u0301/a/b.png"]
+    names.append("T-shirt top/y.png")
+    for name, image in zip(names, GREY, strict=False):
+        put(tmp_path, name, picture(image))
+    for name in (".DS_Store", "1/._x.png", "__MACOSX/x.png", "1/Thumbs.db", "notes.txt"):
+        put(tmp_path, name, "clutter")
+    (tmp_path / "1" / "loop").symlink_to(tmp_path)
+    data = open_data(tmp_path, network())
+    assert (data.names, data.labels.tolist()) == (names, [1, 2, 2, 1, 0])
+    assert_array_equal(data.head(9)[..., 0], GREY[:5])
+    assert "(1, such as notes.txt)" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "cause"), [("hats/b.png", "'hats' is none"), ("b.png", "b.png")])
+def test_a_picture_of_no_class_means_no_accuracy(tmp_path, caplog, name, cause):
+    put(tmp_path, "café/a.png", picture(ONE))
+    put(tmp_path, name, picture(ONE))
+    assert read(tmp_path)[1] is None
+    assert cause in caplog.text
+
+
+def test_small_blocks_join_into_whole_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(pictures, "_BLOCK_SIZE", 2)
+    for index, image in enumerate(GREY):
+        put(tmp_path, f"{index}.png", picture(image))
+    chunks = list(open_data(tmp_path, network()).chunks(4))
+    assert [len(chunk) for chunk in chunks] == [4, 3]
+    assert_array_equal(np.concatenate(chunks)[..., 0], GREY)
+
+
+def test_pictures_in_memory():
+    files = [io.BytesIO(picture(image)) for image in GREY]
+    assert_array_equal(pictures.load_pictures(files, network())[..., 0], GREY)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (picture(pixels(40, 50)[0])[:-200], "cut short"),
+        (b"<html>", "can't be read as"),
+        (b"P5 10000 10000 255 ", "past the limit"),
+        (b"P5 900000 900000 255 ", "past the limit"),
+        (picture(ONE.astype(np.float32), "TIFF"), "floats"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_picture_is_named(tmp_path, content, message):
+    put(tmp_path, "a.png", picture(ONE))
+    put(tmp_path, "b.png", content)
+    with pytest.raises(DataError, match=rf"b\.png .*{message}"):
+        read(tmp_path)
