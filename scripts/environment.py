@@ -41,8 +41,7 @@ def _install(extras: list[str]) -> int:
         return 0
     print(f"Installing {target} into {HOME} ...", file=sys.stderr)
     venv.create(HOME, with_pip=True, symlinks=os.name != "nt")
-    # Most of the libraries' files are never imported, so compiling them would be wasted time.
-    install = ["-m", "pip", "install", "--quiet", "--no-compile", "--editable", target]
+    install = ["-m", "pip", "install", "--quiet", "--editable", target]
     status = subprocess.call([PYTHON, *install], stdout=sys.stderr)
     if status == 0:
         receipt.write_text(wanted)

@@ -14,7 +14,8 @@ import pytest
 
 import bnn
 from bnn import reference
-from bnn.cli import main
+from bnn.cli import main, measuring
+from bnn.data import open_data
 from bnn.errors import notices
 from bnn.report.output import with_prefix
 from bnn.report.timings import layers_json, timing_table
@@ -73,6 +74,20 @@ def test_output_holds_the_references_scores_for_a_short_last_batch(command):
     done = command("run fashion_cpu --data mine.npz --batch 32 --no-fuse --output scores.npy")
     np.testing.assert_array_equal(np.load("scores.npy"), expected)
     assert "90.00%" in done.out and "ms alone" in done.out and "(in L1)" not in done.out
+
+
+def test_speed_leaves_out_the_first_call_of_each_size(monkeypatch):
+    now, seen = [0.0], set()
+
+    def predict(images, out=None):
+        sizes = {min(4, len(images) - start) for start in range(0, len(images), 4)}
+        now[0] += 0.1 * len(images) + 100 * len(sizes - seen)
+        seen.update(sizes)
+
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    network = bnn.config.load_config("fashion_cpu").network
+    net = SimpleNamespace(network=network, batch_limit=4, compile_seconds=0, predict=predict)
+    assert measuring.classify(net, open_data("random", network, 9)).seconds == pytest.approx(0.9)
 
 
 def test_without_a_gpu_run_falls_back_once_and_says_so(command, no_gpu):

@@ -43,7 +43,10 @@ def _all_commands(
         bool, typer.Option("--version", help="Print the version.", callback=_print_version)
     ] = False,
 ) -> None:
-    """Run binary neural networks on CPUs and GPUs. Try: bnn run fashion_xyz --batch 64"""
+    """Run binary neural networks on CPUs and GPUs.
+
+    Try: bnn run fashion_xyz --batch 64
+    """
 
 
 def main() -> NoReturn:
@@ -62,8 +65,10 @@ def run_app(commands: typer.Typer, name: str | None = None) -> NoReturn:
         commands(prog_name=name)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    except (RunError, OSError) as error:
+    except RunError as error:
         _fail(str(error), FAILED)
+    except OSError as error:
+        _fail(f"{error.filename or 'input or output failed'}: {error.strerror or error}", FAILED)
     except MemoryError:
         _fail("out of memory; try a smaller --batch or --limit", FAILED)
     except BnnError as error:

@@ -12,7 +12,7 @@ def info(
     random_weights: options.RandomWeightsFlag = False,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """List devices and versions; for a net, its layers, shapes, size and operations."""
+    """List devices and versions, and a net's layers, size and work."""
     from bnn.config import load_config, shipped_configs
     from bnn.report.machine import describe_machine, machine_text
     from bnn.report.networks import network_json, network_text

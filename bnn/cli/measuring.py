@@ -36,7 +36,9 @@ def classify(net: Net, images: DataSet) -> Classified:
             reading_seconds += time.perf_counter() - waiting_since
             if not done:
                 first_batch = chunk[:batch].copy()
-                net.predict(first_batch)
+                # A short last batch may need kernels of its own.
+                for count in (batch, len(images) % batch):
+                    net.predict(first_batch[:count])
             out = scores[done : done + len(chunk)]
             if len(chunk) == warm_size:
                 seconds += _seconds(net, chunk, out)
