@@ -64,7 +64,7 @@ class DataSet:
 
     def _read_ahead(self, count: int, size: int) -> Iterator[np.ndarray]:
         """Fitted blocks, which threads prepare while the caller computes."""
-        readers = min(MAX_READERS, os.cpu_count() or 1)
+        readers = min(MAX_READERS, os.cpu_count() or 1) if self._source.parallel else 1
         pool = ThreadPoolExecutor(readers, thread_name_prefix="bnn-data")
         pending: deque[Future[np.ndarray]] = deque()
         try:

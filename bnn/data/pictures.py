@@ -32,6 +32,7 @@ MAX_PIXELS = 80_000_000
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
 _BLOCK_SIZE = 128
+_TINY_FILE_BYTES = 1 << 13
 
 
 def read_picture(path: Path, network: Network) -> Source:
@@ -43,7 +44,9 @@ def read_folder(folder: Path, network: Network) -> Source:
     names = list_pictures(folder)
     source = _source(str(folder), len(names), lambda index: folder / names[index], network)
     labels = _folder_labels(folder, names, Classes(network))
-    return replace(source, labels=labels, names=names, files=(folder,))
+    # Tiny pictures spend their time in Python, where threads only queue for the interpreter.
+    parallel = (folder / names[len(names) // 2]).stat().st_size > _TINY_FILE_BYTES
+    return replace(source, labels=labels, names=names, files=(folder,), parallel=parallel)
 
 
 def load_pictures(files: Sequence[Picture], network: Network) -> np.ndarray:

@@ -36,6 +36,7 @@ class Source:
     layout: Layout | None = None  # where the format settles it
     files: Sequence[Path] = ()
     block_size: int = MAX_IMAGES  # slow readers ask for small blocks, to keep every thread busy
+    parallel: bool = True  # whether several threads get through its blocks faster than one
     is_random: bool = False
 
 
