@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer, MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
@@ -24,7 +25,9 @@ from ruamel.yaml.representer import SafeRepresenter
 from bnn.errors import BnnError
 
 MAX_BYTES = 1 << 20
-MAX_VALUES = 200_000  # counted with aliases expanded
+# With aliases expanded:
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 2 * MAX_BYTES
 MAX_DEPTH = 16
 _NULL = "tag:yaml.org,2002:null"
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()  # comes with text copied from a web page
@@ -82,6 +85,22 @@ def one_of(what: str, choices: Collection[str]) -> BeforeValidator:
     return parsed_by(lambda text: choose(what, text, choices))
 
 
+class _TooManyValues(Exception):
+    pass
+
+
+class _Composer(Composer):
+    """Gives up at the limit on values, since parsing them is slow."""
+
+    count = 0
+
+    def compose_node(self, parent: object, index: object) -> Any:
+        self.count += 1
+        if self.count > MAX_VALUES:
+            raise _TooManyValues
+        return super().compose_node(parent, index)
+
+
 class Document:
     """A file's `data` as dicts, lists and text. Keys are lower case; empty ones are left out."""
 
@@ -89,7 +108,7 @@ class Document:
         self.path = path
         self._error_type = error_type
         self._lines: dict[Place, int] = {(): 1}
-        self._values_left = MAX_VALUES
+        self._values = self._characters = 0
         root = self._compose(self._read() if content is None else content)
         if not isinstance(root, MappingNode):
             raise self.error((), "expected lines of the form `key: value`")
@@ -135,15 +154,21 @@ class Document:
         if len(content) > MAX_BYTES:
             raise self._error_type(f"{self.path} is past the limit of {MAX_BYTES:,} bytes of YAML")
         yaml = YAML(typ="safe", pure=True)
-        yaml.max_depth = MAX_DEPTH
+        yaml.Composer, yaml.max_depth = _Composer, MAX_DEPTH
         try:
             with warnings.catch_warnings(action="ignore"):
                 return yaml.compose(content)
+        except _TooManyValues:
+            line, problem = (
+                yaml.reader.line + 1,
+                f"the file is past the limit of {MAX_VALUES:,} values",
+            )
         except ReaderError as error:
             line = _line_at(content, error.position)
             problem = "this is not UTF-8 text; save the file as UTF-8"
         except MarkedYAMLError as error:
-            line, problem = _syntax_fault(error)
+            line = (error.problem_mark or error.context_mark).line + 1
+            problem = _syntax_fault(error)
             if (at := content.find(_NO_BREAK_SPACE)) >= 0:
                 problem += f"; line {_line_at(content, at)} has a no-break space, so retype it"
         except (YAMLError, AssertionError, KeyError, ValueError, OverflowError) as error:
@@ -152,7 +177,7 @@ class Document:
         raise self._error_type(f"{self.path}, line {line}: {problem}")
 
     def _plain(self, node: Node, place: Place) -> Any:
-        self._count(place)
+        self._count(node, place)
         if isinstance(node, MappingNode):
             return self._mapping(node, place)
         if isinstance(node, SequenceNode):
@@ -166,7 +191,7 @@ class Document:
         seen: set[str] = set()
         # Merged mappings go first, so that a mapping's own keys win.
         for key_node, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
-            self._count(place, merges)
+            self._count(key_node, place, merges)
             key = key_node.value.strip().lower() if isinstance(key_node, ScalarNode) else ""
             self._lines[*place, key] = key_node.start_mark.line + 1
             if not key or key in seen:
@@ -175,7 +200,7 @@ class Document:
             seen.add(key)
             if key == "<<":
                 for merged in reversed(value.value) if isinstance(value, SequenceNode) else [value]:
-                    self._count(place, merges)
+                    self._count(merged, place, merges)
                     if not isinstance(merged, MappingNode):
                         raise self.error((*place, key), "<< takes a mapping, or a list of them")
                     found |= self._mapping(merged, place, merges + 1)
@@ -185,33 +210,33 @@ class Document:
                 found[key] = self._plain(value, (*place, key))
         return found
 
-    def _count(self, place: Place, merges: int = 0) -> None:
-        self._values_left -= 1
-        if self._values_left < 0 or len(place) + merges > MAX_DEPTH:
-            raise self.error(
-                place[:1],
-                f"with its aliases expanded, the file is past the limit of {MAX_VALUES:,} values "
-                f"in {MAX_DEPTH} levels",
-            )
+    def _count(self, node: Node, place: Place, merges: int = 0) -> None:
+        self._values += 1
+        self._characters += len(node.value) if isinstance(node, ScalarNode) else 0
+        for used, limit, unit in (
+            (self._values, MAX_VALUES, "values"),
+            (self._characters, MAX_CHARACTERS, "characters"),
+            (len(place) + merges, MAX_DEPTH, "levels"),
+        ):
+            if used > limit:
+                raise self.error(
+                    place[:1],
+                    f"with its aliases expanded, the file is past the limit of {limit:,} {unit}",
+                )
 
 
 def _line_at(content: bytes, position: int) -> int:
     return content.count(b"\n", 0, position) + 1
 
 
-def _syntax_fault(error: MarkedYAMLError) -> tuple[int, str]:
+def _syntax_fault(error: MarkedYAMLError) -> str:
     problem = str(error.problem or error.context)
-    mark = error.problem_mark or error.context_mark
-    if "depth" in problem:
-        problem = f"values are nested past the limit of {MAX_DEPTH} levels"
-    elif "'\\t'" in problem:
-        problem = "YAML allows no tab here; use spaces"
-    elif error.context_mark and error.context_mark.line != mark.line:
-        problem = f"this is not valid YAML: {problem}; check the indentation, brackets and quotes "
-        problem += f"from line {error.context_mark.line + 1} on"
-    else:
-        problem = f"this is not valid YAML: {problem}; check the indentation, brackets and quotes"
-    return mark.line + 1, problem
+    if isinstance(error, MaxDepthExceededError):
+        return f"values are nested past the limit of {MAX_DEPTH} levels"
+    if "'\\t'" in problem:
+        return "YAML allows no tab here; use spaces"
+    start = f" from line {error.context_mark.line + 1} on" if error.context_mark else ""
+    return f"this is not valid YAML: {problem}; check the indentation, brackets and quotes{start}"
 
 
 def _explain(fault: ErrorDetails, schema: type[Schema]) -> str:

@@ -27,6 +27,7 @@ def bomb(template):
 LIMITED = {
     "aliases": bomb("[{}]"),
     "merges": bomb("{{<<: [{}]}}"),
+    "long keys": f"a: &a {'x' * 50_000}\nb: [{'{*a : 1}, ' * 100}]",
     "own alias": "a: &a [*a]",
     "own merge": "a: &a {<<: *a}",
     "nesting": "a: " + "[" * 100_000,
@@ -38,6 +39,12 @@ LIMITED = {
 def test_a_file_past_a_limit_is_refused(kind):
     with pytest.raises(BnnError, match="past the limit"):
         Document(Path("x.yaml"), BnnError, LIMITED[kind].encode())
+
+
+def test_parsing_stops_at_the_limit_on_values(monkeypatch):
+    monkeypatch.setattr("bnn.yaml_files.MAX_VALUES", 50)
+    with pytest.raises(BnnError, match="past the limit of 50 values"):
+        Document(Path("x.yaml"), BnnError, b"a:\n" + b"- 1\n" * 99 + b"] not YAML")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory limits")

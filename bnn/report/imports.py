@@ -15,6 +15,7 @@ from bnn.report.output import facts, table, with_prefix
 from bnn.values import Value, shape_text
 
 _SHOWN_OPERATORS = 8
+_TELLING_IMAGES = 32
 
 
 def import_json(
@@ -129,7 +130,13 @@ def _input_text(given: dict[str, Any]) -> str:
     return text
 
 
-def notice_missing_range(network: Network) -> None:
+def notice_doubts(network: Network, checked: int, accuracy: float | None) -> None:
+    """Say so if pictures can't be fed to the network, or seem to reach it on the wrong scale."""
+    chance = 1 / network.score_count
+    if accuracy is not None and checked >= _TELLING_IMAGES and accuracy < min(2 * chance, 0.55):
+        notices.warning(
+            "The accuracy is near chance; check --input-range, --mean, --std and --layout."
+        )
     if network.input.dtype != "uint8" and network.input.pixels is None:
         notices.warning(
             "No --input-range was given, so this model takes arrays of floats but not pictures."
