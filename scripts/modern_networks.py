@@ -7,10 +7,14 @@ Benchmarks take their networks from `build` and `write_onnx`.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
 
+import numpy as np
 import torch
+import typer
 from torch import Tensor, nn
 
 IMAGE_SHAPE = (3, 224, 224)
@@ -180,3 +184,62 @@ def write_onnx(name: str, path: Path, seed: int = 0) -> Path:
             dynamo=False,
         )
     return path
+
+
+def onnxruntime_source(path: Path) -> Callable[[np.ndarray, Collection[str]], dict]:
+    """A function that gives any of the file's tensors, each computed as its node is written."""
+    import onnx
+    import onnxruntime
+
+    model = onnx.load(path)
+    inner = [node.output[0] for node in model.graph.node if node.output[0] != "scores"]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda x, names: dict(zip(names, session.run([*names], {"images": x}), strict=True))
+
+
+def check_file(path: Path, count: int, device: str, precision: str) -> str:
+    """The imported layers must give onnxruntime's values, and the device the layers' values."""
+    import bnn
+    from bnn.errors import RunError
+    from bnn.onnx.check import check
+    from bnn.onnx.conversion import convert
+    from bnn.onnx.files import read_model
+    from bnn.verification import verify
+
+    conversion, inputs = convert(read_model(path)), images(count, seed=1).numpy()
+    check(conversion, inputs, onnxruntime_source(path))
+    with bnn.load(conversion.network, device, precision=precision, fall_back=False) as net:
+        if mismatch := verify(net, inputs).mismatch:
+            raise RunError(f"{path.stem}: {mismatch}")
+    return (
+        f"{path.stem}: {len(conversion.network.layers)} layers agree on {device} in {precision}, "
+        f"and with {len(conversion.landmarks)} of onnxruntime's tensors, on {count} images"
+    )
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help=", ".join(NETWORKS))] = None,
+    device: Annotated[str, typer.Option(help="cpu, gpu or gpu:K.")] = "cpu",
+    precision: Annotated[str, typer.Option(help="fp32 or fp16.")] = "fp32",
+    count: Annotated[int, typer.Option("--images", min=1, help="How many to check.")] = 2,
+    keep: Annotated[Path | None, typer.Option(help="A folder for the ONNX files.")] = None,
+) -> None:
+    """Export, import and check each network, layer by layer."""
+    if unknown := set(names or ()) - set(NETWORKS):
+        raise typer.BadParameter(f"no network is named {unknown.pop()}; try {', '.join(NETWORKS)}")
+    with TemporaryDirectory() as scratch:
+        folder = keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in names or NETWORKS:
+            print(check_file(write_onnx(name, folder / f"{name}.onnx"), count, device, precision))
+
+
+if __name__ == "__main__":
+    from bnn.cli import run_app
+
+    commands = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    commands.command()(main)
+    run_app(commands)

@@ -81,7 +81,7 @@ class Graph:
         network = import_model(self.model(), images=self.images[:2], **options)
         expected = self.values().reshape(len(self.images), -1).astype(np.float32)
         found = reference.scores(network, self.images)
-        np.testing.assert_allclose(found, expected, atol=2e-6 * np.abs(expected).max(), rtol=1e-5)
+        np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-6)
         return network
 
     def pick(self, options):

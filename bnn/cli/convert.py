@@ -68,7 +68,7 @@ def import_command(
     from bnn.onnx.conversion import convert
     from bnn.onnx.files import read_model
     from bnn.onnx.importer import naming
-    from bnn.report.imports import import_json, import_text, notice_missing_range
+    from bnn.report.imports import import_json, import_text, notice_doubts
     from bnn.report.output import print_json, print_text
 
     pixels = _pixel_scale(input_range, mean, std)
@@ -101,7 +101,7 @@ def import_command(
     origins = {name: [(n.name, n.op) for n in nodes] for name, nodes in conversion.origins.items()}
     about = import_json(file, output / CONFIG, network, origins, len(scores), data, accuracy)
     print_json(about) if as_json else print_text(import_text(about))
-    notice_missing_range(network)
+    notice_doubts(network, len(scores), accuracy)
 
 
 def export_command(

@@ -18,19 +18,26 @@ _LARGEST_LIMIT = 256  # a clip is measured from its limits, so larger ones would
 
 
 @dataclass(frozen=True, eq=False)
+class SourceTensor:
+    name: str
+    index: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class Activation:
     """A tensor of the source, for one image: `formula` applied to a layer's result, rearranged.
 
     `index` has the tensor's shape, and holds each element's place in the flattened result.
     Transposes and reshapes only move these numbers about, and the next weights absorb them.
     Where `index` is PADDING, the element is the constant in `fill`.
+    `tensor` says where the source's own graph holds these values.
     """
 
     layer: str
     index: np.ndarray
     formula: Formula
     fill: np.ndarray | None = None
-    tensor: str = ""
+    tensor: SourceTensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +53,8 @@ class Scaled:
 class Landmark:
     """A tensor of the source that a layer must reproduce, and the formula that it stands for."""
 
-    activation: Activation
+    tensor: SourceTensor
+    formula: Formula
     result: Scaled
 
 
@@ -102,7 +110,7 @@ class Builder:
             result = self._thresholded(x) if x.formula.discrete else self._continuous(x)
             self._scaled[key] = result
             if x.tensor and x.formula.discrete and result.layer != x.layer:
-                self.landmarks[result.layer] = Landmark(x, result)
+                self.landmarks[result.layer] = Landmark(x.tensor, x.formula, result)
         return self._scaled[key]
 
     def reduced(self, x: Activation, node: Node) -> Activation:
@@ -118,7 +126,7 @@ class Builder:
             nodes = [operation.node for operation in x.formula.operations]
             layer = self._computed[key] = self._applied(self.scaled(x), nodes)
             if x.tensor and layer != INPUT:
-                self.landmarks.setdefault(layer, Landmark(x, self._plain(layer)))
+                self.landmarks.setdefault(layer, Landmark(x.tensor, x.formula, self._plain(layer)))
         return replace(x, layer=self._computed[key], formula=Formula())
 
     def _plain(self, layer: str) -> Scaled:
@@ -161,17 +169,14 @@ class Builder:
 
     def _thresholded(self, x: Activation) -> Scaled:
         operations, domain = x.formula.operations, self.domain(x.layer)
-        place = max(i for i, operation in enumerate(operations) if operation.kind == "stairs")
-        with operations[place].node.blamed():
+        with next(each for each in operations if each.kind == "stairs").node.blamed():
             if domain.value.kind == "bits":
                 low, high = x.formula(domain.numbers(domain.ends)).astype(np.float64)
                 return Scaled(x.layer, (high - low) / 2, (high + low) / 2)
             stairs = staircase(x.formula, domain)
-            if _keeps_zero(Formula(operations[: place + 1]), stairs):
-                sided = (*operations[:place], self._sided(operations[place]))
-                stairs = staircase(
-                    replace(x.formula, operations=sided + operations[place + 1 :]), domain
-                )
+            if sign := _bare_sign(x.formula, stairs):
+                sided = tuple(self._sided(each) if each is sign else each for each in operations)
+                stairs = staircase(Formula(sided), domain)
             layer, scale, shift = as_layer(stairs)
             nodes = [operation.node for operation in operations]
             return Scaled(self.add(layer, [x.layer], *nodes), scale, shift)
@@ -190,12 +195,15 @@ def sided_sign(x: np.ndarray, side: int) -> np.ndarray:
     return np.where(x == 0, side, np.sign(x)).astype(x.dtype)
 
 
-def _keeps_zero(formula: Formula, stairs: Staircase) -> bool:
-    """Whether a formula ends in a Sign whose 0 survives as a third level of the staircase."""
-    if formula.operations[-1].node.op != "Sign":
-        return False
-    signs = formula(stairs.domain.numbers(stairs.starts))
-    return not signs.all() and len(np.unique(stairs.heights)) > 2
+def _bare_sign(formula: Formula, stairs: Staircase) -> Operation | None:
+    """The Sign whose 0 survives as a third level. A sum of signs is ternary on purpose."""
+    if formula.parts or len(np.unique(stairs.heights)) < 3:
+        return None
+    inputs = stairs.domain.numbers(stairs.starts)
+    for count, operation in enumerate(formula.operations, 1):
+        if operation.node.op == "Sign" and not Formula(formula.operations[:count])(inputs).all():
+            return operation
+    return None
 
 
 def _is_plain(x: Scaled) -> bool:

@@ -55,7 +55,7 @@ def check(conversion: Conversion, images: np.ndarray, source: Source | None = No
     """
     network, (output,) = conversion.network, conversion.source.outputs
     run = source or (lambda image, names: _run_source(conversion, image, names))
-    names = {output, *(mark.activation.tensor for mark in conversion.landmarks.values())}
+    names = {output, *(mark.tensor.name for mark in conversion.landmarks.values())}
     scores, chunk = [], reference.chunk_size(network)
     for start in range(0, len(images), chunk):
         part = images[start : start + chunk].astype(network.input.dtype)
@@ -103,7 +103,7 @@ def _compare(
         if layer.name in conversion.exact or isinstance(layer, layers.Thresholded):
             slack = slacks[INPUT]
         if mark := conversion.landmarks.get(layer.name):
-            name, index = mark.activation.tensor, mark.activation.index.ravel()
+            name, index = mark.tensor.name, mark.tensor.index.ravel()
             ours = _picked(result * mark.result.scale + mark.result.shift, index)
             if isinstance(layer, layers.Thresholded):
                 agree = np.abs(ours - tensors[name]) <= _TOLERANCE * np.abs(ours).max()
@@ -150,14 +150,14 @@ def _picked(result: np.ndarray, index: np.ndarray) -> np.ndarray:
 def _in_doubt(mark: Landmark, x: np.ndarray, slack: np.ndarray) -> np.ndarray:
     """Where the source's formula has a threshold within `slack` of x."""
     low, high = (
-        mark.activation.formula((x + side * slack).astype(np.float32).reshape(-1, x.shape[-1]))
+        mark.formula((x + side * slack).astype(np.float32).reshape(-1, x.shape[-1]))
         for side in (-1, 1)
     )
     return (low != high).reshape(x.shape)
 
 
 def _as_in_source(mark: Landmark, result: np.ndarray, tensor: np.ndarray) -> np.ndarray:
-    index = mark.activation.index.ravel()
+    index = mark.tensor.index.ravel()
     channels = index % result.shape[-1]
     known = (index != PADDING) & (mark.result.scale[channels] != 0)
     scale, shift = (each[channels[known]] for each in (mark.result.scale, mark.result.shift))

@@ -1,5 +1,7 @@
 """Reading an ONNX file, with the weights that it keeps in files beside it."""
 
+import gzip
+import zlib
 from pathlib import Path
 
 import onnx
@@ -7,20 +9,19 @@ from google.protobuf.message import DecodeError
 
 from bnn.errors import ModelError
 
-_GZIP_MAGIC = b"\x1f\x8b"
+_LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     try:
-        content = path.read_bytes()
+        if path.stat().st_size > _LARGEST_FILE:
+            raise ModelError("is larger than any ONNX file can be; name the graph, not its data")
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
+            model = onnx.load_model_from_string(stream.read(_LARGEST_FILE))
+    except (DecodeError, gzip.BadGzipFile, zlib.error, EOFError):
+        raise ModelError("is not an ONNX file, or is cut short; export or copy it again") from None
     except OSError as error:
         raise ModelError(f"can't be read: {error.strerror}") from None
-    try:
-        model = onnx.load_model_from_string(content)
-    except DecodeError:
-        if content.startswith(_GZIP_MAGIC):
-            raise ModelError("is compressed; unpack it with gunzip first") from None
-        raise ModelError("is not an ONNX file, or is cut short; export or copy it again") from None
     try:
         # onnx refuses absolute paths, ".." and links, so that a model can't read other files.
         onnx.load_external_data_for_model(model, str(path.parent))

@@ -41,6 +41,14 @@ def with_overhang(node: Node, window: Window, sizes: Sequence[int]) -> Window:
     return replace(window, padding=(*window.padding[:2], *pair(after, 0)))
 
 
+def mirrored(node: Node) -> Node:
+    """The node for an input whose rows and columns are exchanged."""
+    attributes = dict(node.attributes)
+    for name in {"kernel_shape", "strides", "dilations", "pads"} & attributes.keys():
+        attributes[name] = [attributes[name][place ^ 1] for place in range(len(attributes[name]))]
+    return replace(node, attributes=attributes)
+
+
 def pair(numbers: Sequence[int], default: int) -> Pair:
     *_, down, across = default, default, *numbers
     return int(down), int(across)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, inliner, numpy_helper
 
 from bnn.errors import ModelError
 
@@ -18,10 +18,16 @@ OLDEST_OPSET = 7  # older graphs broadcast by other rules
 _STANDARD_DOMAINS = ("", "ai.onnx")
 # QONNX's operators have moved house twice, and files name all three addresses.
 _QONNX_DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
+_CHANNELS_LAST_DOMAIN = "qonnx.custom_op.channels_last"
 _INPUT_TYPES: dict[int, Literal["uint8", "float32"]] = {
     TensorProto.UINT8: "uint8",
     TensorProto.FLOAT: "float32",
 }
+# How NumPy and onnx.reference answer operands that don't suit an operator.
+_MALFORMED = (
+    *(ValueError, TypeError, LookupError, ArithmeticError),
+    *(RuntimeError, AttributeError, AssertionError),
+)
 
 
 class UnsupportedNode(ModelError):
@@ -67,7 +73,7 @@ class Node:
             raise
         except ModelError as error:
             raise self.refusal(str(error)) from None
-        except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
+        except _MALFORMED as error:
             raise self.refusal(f"its inputs or attributes are malformed ({error})") from error
         except MemoryError:
             raise self.refusal("its result doesn't fit in memory") from None
@@ -118,6 +124,8 @@ def read_graph(model: onnx.ModelProto) -> Graph:
     opset = min(max(versions, default=13), onnx.defs.onnx_opset_version())
     if opset < OLDEST_OPSET:
         raise ModelError(f"opset {opset} is too old; export it with {OLDEST_OPSET} or later")
+    if own := [(f.domain, f.name) for f in model.functions if f.domain not in _QONNX_DOMAINS]:
+        model = inliner.inline_selected_functions(model, own)
     constants = {tensor.name: _array(tensor) for tensor in model.graph.initializer}
     inputs = [entry for entry in model.graph.input if entry.name not in constants]
     if len(inputs) != 1:
@@ -159,6 +167,8 @@ def _input(entry: onnx.ValueInfoProto) -> GraphInput:
 def _node(proto: onnx.NodeProto, opset: int) -> Node:
     known = proto.domain in _STANDARD_DOMAINS + _QONNX_DOMAINS
     op = proto.op_type if known else f"{proto.domain}.{proto.op_type}"
+    if proto.domain == _CHANNELS_LAST_DOMAIN:
+        op = f"{proto.op_type}NHWC"
     outputs = tuple(proto.output) or ("",)
     node = Node(proto.name or outputs[0], op, tuple(proto.input), outputs, opset=opset)
     with node.blamed():

@@ -21,7 +21,7 @@ def add(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     if node.op == "Sub":
         negated = inputs[1].formula.then(affine(node, -1))
         fill = None if inputs[1].fill is None else -inputs[1].fill
-        inputs = [inputs[0], replace(inputs[1], formula=negated, fill=fill, tensor="")]
+        inputs = [inputs[0], replace(inputs[1], formula=negated, fill=fill, tensor=None)]
     return reduce(lambda total, x: _add_two(builder, node, total, x), inputs)
 
 
@@ -60,7 +60,7 @@ def _rearranged(builder: Builder, node: Node, x: Activation, *group: Activation)
     )
     axes = (0, 3, 1, 2) if channels_last else (0, 1, 2, 3)
     fill = None if x.fill is None else x.fill.transpose(axes)
-    turned = replace(x, index=x.index.transpose(axes), fill=fill, tensor="")
+    turned = replace(x, index=x.index.transpose(axes), fill=fill)
     found = pictures.picture(builder, node, turned, any_order=False)
     if any(found.margins):
         found = pictures.without_border(builder, node, found.x)

@@ -17,12 +17,13 @@ from onnx.reference import ReferenceEvaluator
 from bnn.errors import ModelError
 from bnn.onnx import geometry
 from bnn.onnx.graph import Node
-from bnn.values import Window
+from bnn.values import MAX_ELEMENTS, Window
 
 _evaluators: WeakKeyDictionary[Node, ReferenceEvaluator] = WeakKeyDictionary()
 
 # These mean the same in earlier opsets, for which the reference has no code.
 _FIRST_IMPLEMENTED = {"DequantizeLinear": 19}
+_SPREADING = ("ConstantOfShape", "Expand", "Tile")
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ROUND": np.rint,
     "HALF_EVEN": np.rint,
@@ -38,6 +39,8 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 def evaluate(node: Node, inputs: Sequence[Any]) -> list[np.ndarray]:
     """The node's outputs. An input that is left out is None."""
     with node.blamed(), np.errstate(all="ignore"):
+        if node.op in _SPREADING and np.prod(inputs[-1], dtype=float) > MAX_ELEMENTS:
+            raise ModelError(f"its result would hold more than {MAX_ELEMENTS:,} values")
         if node.op in _ADDED:
             return [np.asarray(_ADDED[node.op](node, *inputs))]
         return _by_reference(node, inputs)
@@ -87,6 +90,13 @@ def _quant(
     else:
         level = _bipolar(level)
     return ((level - zero) * scale).astype(np.float32)
+
+
+def _quantize_linear(node: Node, x: np.ndarray, scale: np.ndarray, zero: Any = None) -> np.ndarray:
+    """The reference casts before it saturates, so that large inputs would wrap round."""
+    along_axis = [-1] + [1] * (x.ndim - 1 - node.get("axis", 1) % x.ndim)
+    reach = (1 << 17) * np.abs(scale.reshape(along_axis) if scale.size > 1 else scale)
+    return _by_reference(node, [x.clip(-reach, reach), scale, zero])[0]
 
 
 def threshold_axis(node: Node, rank: int) -> int:
@@ -167,6 +177,7 @@ _ADDED: dict[str, Callable[..., np.ndarray]] = {
     "BipolarQuant": lambda _, x, scale: _bipolar(x) * scale,
     "Quant": _quant,
     "IntQuant": _quant,
+    "QuantizeLinear": _quantize_linear,
     "MultiThreshold": _multi_threshold,
     "XnorPopcountMatMul": lambda _, a, b: a @ b + (1 - a) @ (1 - b),
     "BatchNormalization": _batch_norm,

@@ -66,6 +66,20 @@ def picture(builder: Builder, node: Node, x: Activation, any_order: bool = True)
     return without_border(builder, node, x)
 
 
+def lies_on_its_side(builder: Builder, x: Activation) -> bool:
+    """Whether going down the tensor goes across the layer, as in Keras' 1-D pools."""
+    planes, (_, width, channels) = unpadded(x.index)[0], builder.values[x.layer].shape
+    if x.index.ndim == 3 or width == 1 or planes.shape[1] == 1:
+        return False
+    return bool(planes[0, 1, 0] - planes[0, 0, 0] == channels)
+
+
+def mirrored(x: Activation) -> Activation:
+    """The tensor with its rows and columns exchanged."""
+    fill = None if x.fill is None else x.fill.swapaxes(2, 3)
+    return replace(x, index=x.index.swapaxes(2, 3), fill=fill)
+
+
 def without_border(builder: Builder, node: Node, x: Activation) -> Picture:
     """Compute a slice, a shuffle or a border, with a convolution whose weights select values."""
     planes, margins = unpadded(x.index)
@@ -120,15 +134,23 @@ def in_order(builder: Builder, node: Node, x: Activation) -> str:
     if x.fill is not None and x.fill[x.index == PADDING].any():
         raise ModelError("padding other than 0 is supported only ahead of a convolution or a pool")
     if np.array_equal(wanted, whole.transpose(2, 0, 1).ravel()):
-        # A group for each channel keeps the weights few: each picks one of the channel's pixels.
-        weights = _zero_weights(value.size, value.size // value.channels)
-        weights[np.arange(value.size), wanted // value.channels] = 1
-        conv = layers.Conv(weights.reshape(-1, *value.shape[:2], 1), groups=value.channels)
-        return builder.add(conv, [x.layer], node)
+        return _planes_in_a_row(builder, node, x.layer)
     weights = _zero_weights(len(wanted), value.size)
     weights[np.arange(len(wanted)), wanted] = wanted != PADDING
-    flat = builder.flattened(replace(x, tensor=""), node)
+    flat = builder.flattened(x, node)
     return builder.add(layers.Gemm(weights), [flat.layer], node)
+
+
+def _planes_in_a_row(builder: Builder, node: Node, layer: str) -> str:
+    """Make each row of each channel a channel, and then each column: NCHW order, in few weights."""
+    height, width, _ = builder.values[layer].shape
+    for kernel in ((height, 1), (1, width)):
+        if (taps := max(kernel)) > 1:
+            groups = builder.values[layer].channels
+            weights = _zero_weights(groups, taps, taps) + np.eye(taps, dtype=np.int8)
+            conv = layers.Conv(weights.reshape(-1, *kernel, 1), groups=groups)
+            layer = builder.add(conv, [layer], node)
+    return layer
 
 
 def _zero_weights(*shape: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from bnn import layers
 from bnn.errors import ModelError
 from bnn.onnx import geometry, pictures
-from bnn.onnx.builder import Activation, Builder
+from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula, affine
 from bnn.onnx.graph import Node
 from bnn.onnx.operators import softmax_axes
@@ -48,7 +48,7 @@ def _padded(x: Activation, window: Window) -> Activation:
     if x.index.ndim == 3:
         del widths[2]
     fill = np.pad(np.zeros(x.index.shape) if x.fill is None else x.fill, widths)
-    return replace(x, index=np.pad(x.index, widths, constant_values=-1), fill=fill, tensor="")
+    return replace(x, index=np.pad(x.index, widths, constant_values=PADDING), fill=fill)
 
 
 def _takes_border(builder: Builder, node: Node, source: pictures.Picture, window: Window) -> bool:

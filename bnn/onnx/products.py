@@ -77,7 +77,10 @@ def _rows_times(
         if not np.array_equal(rows, pictures.places(value.shape).reshape(-1, value.channels)):
             raise ModelError("it must multiply either a whole image or each pixel's channels")
         return _product(builder, node, x, layers.Conv(_ONE), weights.T[:, None, None])
-    places = rows[0]
+    if x.layer == INPUT and builder.values[builder.scaled(x).layer].kind == "bits":
+        # A picture's few channels would fill a word for each pixel; a row packs them tightly.
+        x = builder.flattened(x, node)
+    places, value = rows[0], builder.values[x.layer]
     if x.fill is not None and x.fill[x.index == PADDING].any():
         raise ModelError("its input may be padded with 0 only")
     # Whatever transposes and reshapes came before, they end here as an order of the weights' rows.

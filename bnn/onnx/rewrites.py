@@ -16,8 +16,15 @@ _BROADCASTS = ("Add", "Sub", "Mul", "Div", "Where", "Greater", "GreaterOrEqual",
 def tidy(graph: Graph) -> Graph:
     """The rewrites that change no rounding, so that the result can stand for the source."""
     for rewrite in (
-        *(drop_identities, drop_closing_choice, drop_unused, fold_constants, free_batch),
-        *(lower_channels_last_pool, lower_im2col, lower_masked_assignment, join_log_softmax),
+        drop_identities,
+        drop_closing_choice,
+        drop_unused,
+        lower_channels_last,
+        fold_constants,
+        free_batch,
+        lower_im2col,
+        lower_masked_assignment,
+        join_log_softmax,
         drop_unused,
     ):
         graph = rewrite(graph)
@@ -92,13 +99,20 @@ def free_batch(graph: Graph) -> Graph:
     return replace(graph.with_nodes(nodes, **constants), input=replace(graph.input, batch=1))
 
 
-def lower_channels_last_pool(graph: Graph) -> Graph:
-    """FINN's MaxPoolNHWC is a MaxPool between two transposes."""
+def lower_channels_last(graph: Graph) -> Graph:
+    """QONNX's NHWC operators are the standard ones between two transposes."""
 
     def lowered(node: Node) -> Sequence[Node]:
-        return _channels_first(node, node.inputs[0], node.becoming("MaxPool", **node.attributes))
+        (source, *rest), op = node.inputs, node.op.removesuffix("NHWC")
+        if op != "Conv":
+            return _channels_first(node, source, node.becoming(op, *rest, **node.attributes))
+        turned = f"{node.output}/weights"
+        return [
+            node.becoming("Transpose", rest[0], output=turned, perm=[0, 3, 1, 2]),
+            *_channels_first(node, source, node.becoming(op, turned, *rest[1:], **node.attributes)),
+        ]
 
-    return _replacing(graph, ["MaxPoolNHWC"], lowered)
+    return _replacing(graph, ["ConvNHWC", "MaxPoolNHWC", "BatchNormalizationNHWC"], lowered)
 
 
 def lower_im2col(graph: Graph) -> Graph:

@@ -9,8 +9,8 @@ import numpy as np
 from bnn import layers
 from bnn.errors import ModelError
 from bnn.network import INPUT, Input
-from bnn.onnx import elementwise, joins, pictures, pooling, products
-from bnn.onnx.builder import PADDING, Activation, Builder, Side
+from bnn.onnx import elementwise, geometry, joins, pictures, pooling, products
+from bnn.onnx.builder import PADDING, Activation, Builder, Side, SourceTensor
 from bnn.onnx.formulas import Formula
 from bnn.onnx.graph import Graph, Node
 from bnn.onnx.operators import evaluate
@@ -75,6 +75,8 @@ def _as_read(guess: Input, planes: np.ndarray) -> Input:
     channels, height, width = planes.shape
     if planes.size != guess.value.size:
         return guess
+    if min(height, width) > 1 and abs(planes[0, 1, 0] - planes[0, 0, 0]) < np.ptp(planes[0, 0]):
+        height, width = width, height  # the graph transposes its pictures
     if channels > 1 and height * width > 1:
         guess = replace(guess, layout="NCHW" if np.ptp(planes[0]) < height * width else "NHWC")
     for given in (guess, replace(guess, layout="NHWC" if guess.layout == "NCHW" else "NCHW")):
@@ -94,16 +96,18 @@ class _Walk:
         self.tensors: dict[str, Any] = {**graph.constants, graph.input.name: x}
 
     def makes_layers(self, node: Node) -> bool:
-        computed = sum(isinstance(self.tensors.get(name), Activation) for name in node.inputs)
+        computed = any(isinstance(self.tensors.get(name), Activation) for name in node.inputs)
         passive = node.op in _MOVES | elementwise.OPERATORS | {"Shape"}
-        return bool(self.builder.layers) or (computed > 0 and not passive)
+        return bool(self.builder.layers) or (computed and not passive)
 
     def visit(self, node: Node) -> None:
         with node.blamed():
             inputs = [self.tensors[name] if name else None for name in node.inputs]
             for name, result in zip(node.outputs, self._results(node, inputs), strict=False):
                 if isinstance(result, Activation):
-                    result = self._shared(replace(result, tensor=name))
+                    result = self._shared(
+                        name, replace(result, tensor=SourceTensor(name, result.index))
+                    )
                 self.tensors[name] = result
 
     def _results(self, node: Node, inputs: list[Any]) -> list[Any]:
@@ -121,6 +125,12 @@ class _Walk:
             raise ModelError("this operator isn't supported")
         if any(self.graph.readers.get(name) for name in node.outputs[1:] if name):
             raise ModelError("only its first output is supported")
+        sliding = node.op in ("Conv", "MaxPool", "AveragePool") and operands[0] is inputs[0]
+        if sliding and pictures.lies_on_its_side(self.builder, inputs[0]):
+            rest = [w.swapaxes(2, 3) if np.ndim(w) == 4 else w for w in inputs[1:]]
+            upright = [pictures.mirrored(inputs[0]), *rest]
+            result = _MAKERS[node.op](self.builder, geometry.mirrored(node), upright)
+            return [pictures.mirrored(result)]
         joined = len(operands) > 1 and node.op in ("Add", "Sub", "Sum")
         maker = (
             joins.add
@@ -132,9 +142,9 @@ class _Walk:
     def _channels(self, x: Activation) -> int:
         return self.builder.values[x.layer].channels
 
-    def _shared(self, x: Activation) -> Activation:
+    def _shared(self, name: str, x: Activation) -> Activation:
         """Compute floats that several nodes read once, so that all follow the same fused step."""
-        readers = [node for node in self.graph.readers.get(x.tensor, ()) if node.op != "Shape"]
+        readers = [node for node in self.graph.readers.get(name, ()) if node.op != "Shape"]
         floats = x.layer != INPUT and self.builder.values[x.layer].kind == "float"
         wanted = len(readers) > 1 and any(node.op not in _BINARISERS for node in readers)
         if floats and wanted and not x.formula.has("stairs", "curve"):
