@@ -159,10 +159,8 @@ class Document:
             with warnings.catch_warnings(action="ignore"):
                 return yaml.compose(content)
         except _TooManyValues:
-            line, problem = (
-                yaml.reader.line + 1,
-                f"the file is past the limit of {MAX_VALUES:,} values",
-            )
+            line = yaml.reader.line + 1
+            problem = f"the file is past the limit of {MAX_VALUES:,} values"
         except ReaderError as error:
             line = _line_at(content, error.position)
             problem = "this is not UTF-8 text; save the file as UTF-8"

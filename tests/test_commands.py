@@ -14,9 +14,8 @@ import pytest
 
 import bnn
 from bnn import reference
-from bnn.cli import main, measuring
+from bnn.cli import measuring
 from bnn.data import open_data
-from bnn.errors import notices
 from bnn.report.output import with_prefix
 from bnn.report.timings import layers_json, timing_table
 from bnn.scheduler import devices
@@ -25,29 +24,6 @@ from bnn.scheduler.timing import LayerTiming, StepTiming, Timings
 BNN = [sys.executable, "-m", "bnn"]
 IMAGES = np.random.default_rng(0).integers(0, 256, (70, 28, 28, 1), np.uint8)
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Run a command line in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(notices, "handlers", [])
-    monkeypatch.setattr(notices, "propagate", True)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["bnn", *line.split()])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=ended.value.code, out=out, err=err)
-
-    return run
-
-
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(devices, "gpu_problem", lambda: "the cable is out")
 
 
 def test_run_reports_accuracy_speed_and_every_layer(command):
