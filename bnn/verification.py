@@ -102,7 +102,7 @@ class _Run:
         found = {
             name: self.workspace.read(tensor, start, stop)
             for name, tensor in self.plan.results.items()
-            if name != INPUT and tensor.buffer is not self.plan.scores
+            if tensor.buffer not in (self.plan.input, self.plan.scores)
         }
         found[last] = self.scores[start:stop].reshape(-1, *self.network.values[last].shape)
         given = self.network.input.to_nhwc(self.images[start:stop])

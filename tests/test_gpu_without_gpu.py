@@ -75,7 +75,8 @@ def test_kernels_assemble_and_stay_in_registers(target):
 @pytest.mark.parametrize("profile", PROFILES)
 def test_a_profile_spreads_its_own_axes_over_the_blocks(profile):
     network, _ = cases.Builder(0, (40, 40, 1)).conv(128).step().done()
-    choice = StepKernels(gpu_steps(network, profile, "popcount")[-1], TARGETS["sm_80"])
+    _repack, conv, _scores = gpu_steps(network, profile, "popcount")
+    choice = StepKernels(conv, TARGETS["sm_80"])
     windows, words, images = choice.grid(choice.build(False)[0], 6, 1).blocks
     assert images == (6 if "X" in profile else 1)
     assert words == (4 if "Z" in profile else 1)

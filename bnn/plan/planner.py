@@ -137,6 +137,11 @@ class _Planner:
         )
         if isinstance(head, layers.Weighted) and bitplanes.needs_planes(head, source):
             step, source = self._all_but_last_plane(step, source), Value(source.shape, "bits")
+        if isinstance(head, layers.Flatten) and (flat := storage.flat_view(step.source.layout)):
+            step = replace(step, source=Tensor(step.source.buffer, flat))
+            if placement.fuse and self.read_by[head.name]:
+                self.results[head.name] = step.source
+                return
         for before, layer in zip([None, *group.members], group.members, strict=False):
             step = self._with_layer(step, layer, before)
         if isinstance(step.operation, steps.Dot):
@@ -175,10 +180,9 @@ class _Planner:
         *members, last = group.members
         if members and isinstance(last, layers.Flatten):
             written = self._result(members[-1].name, group.placement)
-            flat = Layout.dense((1, 1, self.network.values[last.name].size), written.layout.element)
-            self.results[last.name] = Tensor(
-                written.buffer, replace(flat, offset=written.layout.offset)
-            )
+            flat = storage.flat_view(written.layout)
+            assert flat
+            self.results[last.name] = Tensor(written.buffer, flat)
         else:
             written = self._result(last.name, group.placement)
         step = _writing(step, written)

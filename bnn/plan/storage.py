@@ -23,6 +23,15 @@ def stored_layout(value: Value, floats: Element) -> Layout:
     return Layout.dense(value.shape, "int16" if value.magnitude < 1 << 15 else "int32")
 
 
+def flat_view(layout: Layout) -> Layout | None:
+    """The same bytes as one row, if flattening them moves nothing."""
+    height, width, channels = layout.shape
+    gapless = layout.slots == channels or height * width == 1
+    if not gapless or layout != Layout.dense(layout.shape, layout.element, layout.offset):
+        return None
+    return Layout.dense((1, 1, height * width * channels), layout.element, layout.offset)
+
+
 def with_halo_for(layout: Layout, readers: Sequence[layers.Layer]) -> Layout:
     """Give bits the halo that the convolutions which read them need, so that none repacks."""
     if layout.element != "bit":

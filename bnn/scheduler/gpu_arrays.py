@@ -64,7 +64,8 @@ class _View(NamedTuple):
     shape: tuple[int, ...]
     type: str
     stream: int
-    read_only: bool = False
+    read_only: bool
+    ordinal: int | None = None  # of the GPU, if the array is known to be in its primary context
 
     @property
     def size(self) -> int:
@@ -88,6 +89,7 @@ class GpuCall:
         self._gpu, usable = _await_producer(given)
         self.device = f"gpu:{self._gpu.ordinal}"
         self.source = given.address
+        self.image_bytes = math.prod(wanted.shape) * (1 if self.takes_bytes else 4)
         if not usable:
             self._images = self._gpu.allocate(given.size)
             self.source = self._images.address
@@ -128,11 +130,9 @@ def _view(array: Any, role: str) -> _View:
         kind = {torch.uint8: _BYTES, torch.float32: _FLOATS}.get(array.dtype)
         if not kind:
             raise DataError(f"{role} must be uint8 or float32 on the GPU, not {array.dtype}")
-        stream = torch.cuda.current_stream(array.get_device()).cuda_stream
-        view, contiguous = (
-            _View(array.data_ptr(), (*array.shape,), kind, stream),
-            array.is_contiguous(),
-        )
+        ordinal, contiguous = array.get_device(), array.is_contiguous()
+        stream = torch._C._cuda_getCurrentRawStream(ordinal)
+        view = _View(array.data_ptr(), (*array.shape,), kind, stream, False, ordinal)
     else:
         face = array.__cuda_array_interface__
         if face.get("mask") is not None:
@@ -166,12 +166,14 @@ def _await_producer(view: _View) -> tuple[Gpu, bool]:
     if not view.address:
         device_count()
         return open_device(0), True
-    context, ordinal = checked(cu.cuPointerGetAttributes(2, _ATTRIBUTES, view.address))
+    context, ordinal = 0, view.ordinal
+    if ordinal is None:
+        context, ordinal = checked(cu.cuPointerGetAttributes(2, _ATTRIBUTES, view.address))
     if ordinal < 0:
         raise DataError("the array's address is on no GPU")
     gpu = open_device(ordinal)
     # Memory from a pool belongs to no context.
-    is_ours = int(context) in (0, int(gpu.context.handle))
+    is_ours = not int(context) or int(context) == int(gpu.context.handle)
     cu.cuCtxPushCurrent(gpu.context.handle if is_ours else context)
     waited = cu.cuStreamSynchronize(view.stream)
     cu.cuCtxPopCurrent()

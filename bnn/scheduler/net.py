@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Self
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from bnn.profiles import CPU, Placement
 from bnn.scheduler import inputs
 from bnn.scheduler.executable import Executable
 from bnn.scheduler.timing import Timings, layer_timings, time_steps
+
+if TYPE_CHECKING:
+    from bnn.scheduler.gpu_arrays import GpuCall
 
 # One thread fills pinned memory at about a fifth of the rate at which the GPU reads it.
 _UPLOAD_THREADS = 8
@@ -106,18 +109,15 @@ class Net:
             raise error
 
     def _predict_on_gpu(self, given: Any, out: Any) -> Any:
-        from bnn.scheduler.gpu_arrays import GpuCall
-
-        call = GpuCall(given, out, self.network.input, self._score_count, self._spare_scores)
+        call = _gpu_call_type()(given, out, self.network.input, self._score_count, self._spare_scores)
         executable = self._executable(call.takes_bytes, call.device)
-        source_bytes = executable.plan.input.layout.image_bytes
         done = 0
         while done < call.count:
             workspace = executable.borrow(call.count - done)
             try:
                 count = min(call.count - done, workspace.capacity)
                 target = call.target + done * self._score_count * 4
-                workspace.run(call.source + done * source_bytes, target, count)
+                workspace.run(call.source + done * call.image_bytes, target, count)
             finally:
                 executable.give_back(workspace)
             done += count
@@ -143,7 +143,7 @@ class Net:
                 self._timing_setup_seconds += executable.setup_seconds
                 executable.close()
             timed.append(steps)
-        return layer_timings(self.network, batch, timed[0], timed[-1])
+        return layer_timings(self.network, self.placements, batch, timed[0], timed[-1])
 
     def network_for(self, takes_bytes: bool) -> Network:
         """The network as it is planned for uint8 images, or for others."""
@@ -205,6 +205,13 @@ class Net:
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         return type(self), (self.network, self.placements, self.threads, self.batch, self.precision)
+
+
+@cache
+def _gpu_call_type() -> "type[GpuCall]":
+    from bnn.scheduler.gpu_arrays import GpuCall
+
+    return GpuCall
 
 
 def _on_gpu(images: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bnn.kernels.steps import Copy, Step
 from bnn.network import Network
-from bnn.profiles import CPU, device_label
+from bnn.profiles import CPU, Placement, device_label
 from bnn.scheduler.executable import Executable
 from bnn.values import Shape
 
@@ -95,23 +95,27 @@ def _step_timing(step: Step, kernel: str, samples: list[float]) -> StepTiming:
 
 
 def layer_timings(
-    network: Network, batch: int, planned: Sequence[StepTiming], unfused: Sequence[StepTiming]
+    network: Network,
+    placements: Sequence[Placement],
+    batch: int,
+    planned: Sequence[StepTiming],
+    unfused: Sequence[StepTiming],
 ) -> Timings:
     rows = []
-    for layer in network.layers:
+    for layer, placement in zip(network.layers, placements, strict=True):
         steps = [step for step in planned if layer.name in step.layers]
-        last = steps[-1]
-        carries = last.layers[0] == layer.name
+        # A flatten that moves nothing may have no step at all.
+        carrier, kernel = (steps[-1].layers[0], steps[-1].kernel) if steps else (layer.name, "view")
         rows.append(
             LayerTiming(
                 name=layer.name,
                 type=layer.type,
                 shape=network.values[layer.name].shape,
-                device=last.device,
-                profile=last.profile,
-                kernel=last.kernel,
-                ms=sum(step.ms for step in steps) if carries else None,
-                fused_into=None if carries else last.layers[0],
+                device=device_label(placement.device),
+                profile=placement.profile,
+                kernel=kernel,
+                ms=sum((step.ms for step in steps), 0.0) if carrier == layer.name else None,
+                fused_into=None if carrier == layer.name else carrier,
                 ms_alone=sum(step.ms for step in unfused if layer.name in step.layers),
                 operations=batch * network.operations(layer),
             )

@@ -14,11 +14,11 @@ __all__ = ["Context", "checked", "cu"]
 def checked(result: tuple[Any, ...]) -> Any:
     """The value that a driver call returned, or its error raised."""
     status = result[0]
+    if not status:
+        return result[-1]
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemoryError("the GPU is out of memory; free some, or use --device cpu")
-    if status:
-        raise RunError(f"CUDA failed: {cu.cuGetErrorString(status)[1].decode()} ({status.name})")
-    return result[-1]
+    raise RunError(f"CUDA failed: {cu.cuGetErrorString(status)[1].decode()} ({status.name})")
 
 
 class Context:

@@ -11,7 +11,6 @@ from bnn.kernels.cuda import panels, specs
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.cuda.specs import BLOCK_THREADS, OCTET, WARP, Spec
 from bnn.kernels.cuda.tables import Tables, make_ending, make_product
-from bnn.kernels.layout import Layout
 from bnn.kernels.operands import pack_weights, slot_weights
 from bnn.packing import WORD_BITS, ceil_div, pack_bits, pad_axis, round_up
 
@@ -47,7 +46,7 @@ class StepKernels:
         if self._uses_tensor_cores:
             wide = self._wide_tensor_kernel
             enough_images = count >= wide.ROWS or not wide.tiling.by_image
-            return enough_images and 2 * wide.tiles(count) * wide.channel_tiles >= multiprocessors
+            return enough_images and 8 * wide.tiles(count) * wide.channel_tiles >= multiprocessors
         if self.step.placement.profile != "XYZ" or isinstance(self.step.operation, steps.Softmax):
             return False
         threads = windows * ceil_div(channels, OCTET) // _TOGETHER
@@ -140,17 +139,11 @@ def _mapping(step: steps.Step) -> specs.Mapping:
     source, target = step.source.layout, step.writes[0].layout
     if target.span > 1:
         return specs.Mapping(source, shift=target.halo[1])
-    if source.shape == target.shape:
-        return specs.Mapping(source)
-    if source == replace(
-        Layout.dense(source.shape, source.element, source.offset), slots=source.shape[2]
-    ):
-        return specs.Mapping(Layout.dense(target.shape, source.element, source.offset))
-    return specs.Mapping(source, flattens=True)
+    return specs.Mapping(source, flattens=source.shape != target.shape)
 
 
 def _without_other_groups(slots: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
-    """Keep the run of each tap's words that an octet weighs, and say where each channel's starts."""
+    """Keep the run of each tap's words that an octet weighs, and give each channel's first."""
     outputs = len(slots)
     taps = slots.reshape(outputs, -1, depth, slots.shape[2])
     used = pad_axis(taps.any(axis=(1, 3)), 0, OCTET).reshape(-1, OCTET, depth).any(axis=1)
