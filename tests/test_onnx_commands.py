@@ -15,9 +15,6 @@ from bnn.config import load_config
 from bnn.errors import ModelError
 from bnn.onnx import conversion, import_model
 from tests.onnx_graphs import Graph, run
-from tests.test_commands import command  # noqa: F401
-
-# ruff: noqa: F811
 
 MEAN, STD = np.float32([0.5, 0.25, 0.4]), np.float32([0.2, 0.5, 0.3])
 

@@ -81,6 +81,16 @@ def test_quantize_and_dequantize_linear():
     assert (network.values["L1"].low, network.values["L1"].high) == (-2, 1)
 
 
+def test_trunc_drops_low_bits():
+    graph = bits(30).dense(9)
+
+    def spelled():
+        graph.op("Div", 4.0).op("Clip", -2.0, 1.0).op("Floor").op("Mul", 4.0)
+
+    network = graph.qonnx("Trunc", 1.0, 0.0, 6.0, 4.0, 2.0, spelled=spelled).dense(2).imported()
+    assert types(network) == "step gemm quantize gemm scale"
+
+
 def test_a_sum_of_signs_is_ternary():
     graph = bits(8).dense(9)
     sides = [graph.op("Add", of=["MatMul_2", shift]).op("Sign").last for shift in (-1.5, 1.5)]
@@ -229,6 +239,7 @@ def test_pixel_scale_and_classes_survive_an_export():
 REFUSALS = {
     "Resize.*isn't supported": lambda g: g.op("Resize", "", np.array([1, 1, 2, 2.0])),
     "Sigmoid.*ahead of a binariser": lambda g: g.op("Sigmoid"),
+    "Mul.*NaN": lambda g: g.op("Mul", np.nan).compare(),
     "Mul.*one computed input": lambda g: g.op("Mul", "x"),
     "Conv.*must be constants": lambda g: g.op("Conv", "x"),
     "Conv.*don't fit": lambda g: g.op("Conv", g.signs(2, 4, 1, 1)),

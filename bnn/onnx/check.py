@@ -22,7 +22,8 @@ Source = Callable[[np.ndarray, Collection[str]], Mapping[str, np.ndarray]]
 
 _TOLERANCE = TOLERANCES["fp32"]
 _MOST_IMAGES, _FEWEST_IMAGES = 64, 2
-_OPERATIONS = 5e9  # a second or two of NumPy
+# Rough costs in NumPy, in units of one operation of a matrix product. The budget is a few seconds.
+_BUDGET, _LAYER_COST, _VALUE_COST, _THRESHOLD_COST = 2e10, 2e6, 1000, 30
 
 
 class Disagreement(RunError):
@@ -31,8 +32,14 @@ class Disagreement(RunError):
 
 def image_count(network: Network) -> int:
     """How many images make a quick check."""
-    operations = 1 + sum(map(network.operations, network.layers))
-    return int(np.clip(_OPERATIONS // operations, _FEWEST_IMAGES, _MOST_IMAGES))
+    cost = 0.0
+    for layer in network.layers:
+        thresholds = layer.thresholds.shape[1] if isinstance(layer, layers.Quantize) else 0
+        per_value = _VALUE_COST + _THRESHOLD_COST * thresholds
+        cost += (
+            network.operations(layer) + _LAYER_COST + network.values[layer.name].size * per_value
+        )
+    return int(np.clip(_BUDGET // cost, _FEWEST_IMAGES, _MOST_IMAGES))
 
 
 def seeded_images(network: Network) -> np.ndarray:
@@ -61,7 +68,8 @@ def check(conversion: Conversion, images: np.ndarray, source: Source | None = No
         part = images[start : start + chunk].astype(network.input.dtype)
         runs = [run(image[None], names) for image in part]
         tensors = {name: np.stack([each[name].ravel() for each in runs]) for name in names}
-        scores.append(_compare(conversion, part, tensors, start))
+        with np.errstate(all="ignore"):  # NaN and infinity show as disagreements
+            scores.append(_compare(conversion, part, tensors, start))
     return np.concatenate(scores)
 
 

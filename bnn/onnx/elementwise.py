@@ -13,9 +13,11 @@ from bnn.onnx.formulas import Formula, Kind, Operation
 from bnn.onnx.graph import Node
 from bnn.onnx.operators import batch_norm_factors, evaluate, threshold_axis
 
+_COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
 STAIRS = {
-    *("Sign", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Round", "Floor"),
-    *("Ceil", "BipolarQuant", "Quant", "IntQuant", "MultiThreshold", "QuantizeLinear"),
+    *_COMPARISONS,
+    *("Sign", "Round", "Floor", "Ceil"),
+    *("BipolarQuant", "Quant", "IntQuant", "MultiThreshold", "QuantizeLinear", "Trunc"),
 }
 _CURVES = {"Tanh", "Sigmoid", "HardSigmoid", "Softsign", "Erf", "Atan"}
 _OF_LEVELS = {"Where", "Not", "And", "Or", "Xor", "Pow"}
@@ -148,6 +150,8 @@ def _extended(node: Node, arguments: list[Any]) -> Formula:
         return Formula((*formula.operations, operation), tuple(sides))
     kind, parameters, monotone = _meaning(node, _with(arguments, None), formula.discrete)
     wide = tuple(np.asarray(parameter, np.float64) for parameter in parameters)
+    if kind in ("affine", "leak") and not all(np.isfinite(each).all() for each in wide):
+        raise ModelError("its constants hold NaN, infinity or a negative variance")
     branches = [
         _extended(node, _with(arguments, replace(first, formula=branch)))
         for branch in formula.unassigned
@@ -192,7 +196,7 @@ def _meaning(node: Node, inputs: list[Any], discrete: bool) -> tuple[Kind, Seque
             return "clip", (constants[0], np.inf), True
         case "Min", [_, _]:
             return "clip", (-np.inf, constants[0]), True
-    if node.op in STAIRS and (inputs[0] is None or "Quant" not in node.op):
+    if node.op in STAIRS and (inputs[0] is None or node.op in _COMPARISONS):
         return "stairs", (), node.op != "Equal"
     if node.op in _CURVES:
         return "curve", (), True

@@ -30,6 +30,7 @@ class Operation:
     monotone: bool = True
 
 
+@np.errstate(over="ignore")
 def affine(node: Node, scale: np.ndarray | float = 1, shift: np.ndarray | float = 0) -> Operation:
     factor, offset = np.asarray(scale, np.float32), np.asarray(shift, np.float32)
     return Operation(node, "affine", lambda y, _: y * factor + offset, (factor, offset))

@@ -191,6 +191,8 @@ def _in_running_order(graph: Graph) -> Sequence[Node]:
             raise ModelError(f"no node makes the output {name!r}")
     needs = {}
     for node in graph.nodes:
+        if node.op != "Constant" and not any(node.inputs[:1]):
+            raise node.refusal("it has no input")
         for name in node.inputs:
             if name not in graph.producers and name not in given:
                 raise node.refusal(f"nothing makes its input {name!r}")

@@ -78,18 +78,34 @@ def _rounded(node: Node, x: np.ndarray, default: str) -> np.ndarray:
     return _ROUNDINGS[mode](x)
 
 
+def _level_range(node: Node, bits: np.ndarray, narrow: int) -> tuple[int, int]:
+    count, narrow = 2 ** min(int(bits.item()), 32), node.get("narrow", narrow)
+    return (
+        (narrow - count // 2, count // 2 - 1) if node.get("signed", 1) else (0, count - 1 - narrow)
+    )
+
+
 def _quant(
     node: Node, x: np.ndarray, scale: np.ndarray, zero: np.ndarray, bits: np.ndarray
 ) -> np.ndarray:
     level = x / scale + zero
-    count, narrow = 2 ** int(bits.item()), node.get("narrow", 1)
-    if not node.get("signed", 1):
-        level = _rounded(node, level.clip(0, count - 1 - narrow), "ROUND")
-    elif count > 2:
-        level = _rounded(node, level.clip(narrow - count // 2, count // 2 - 1), "ROUND")
-    else:
+    if bits.item() == 1 and node.get("signed", 1):
         level = _bipolar(level)
+    else:
+        level = _rounded(node, level.clip(*_level_range(node, bits, narrow=1)), "ROUND")
     return ((level - zero) * scale).astype(np.float32)
+
+
+def _trunc(
+    node: Node, x: np.ndarray, scale: np.ndarray, zero: np.ndarray, *rest: Any
+) -> np.ndarray:
+    """Drop a sum's low bits, as Brevitas does after an average pool."""
+    if len(rest) != 3:
+        raise ModelError("it has no output scale; export it with a newer Brevitas")
+    _, result_scale, bits = rest
+    divisor = 2 ** np.rint(np.log2(result_scale / scale))
+    level = (np.rint(x / scale + zero) / divisor).clip(*_level_range(node, bits, narrow=0))
+    return ((_rounded(node, level, "FLOOR") - zero / divisor) * result_scale).astype(np.float32)
 
 
 def _quantize_linear(node: Node, x: np.ndarray, scale: np.ndarray, zero: Any = None) -> np.ndarray:
@@ -177,6 +193,7 @@ _ADDED: dict[str, Callable[..., np.ndarray]] = {
     "BipolarQuant": lambda _, x, scale: _bipolar(x) * scale,
     "Quant": _quant,
     "IntQuant": _quant,
+    "Trunc": _trunc,
     "QuantizeLinear": _quantize_linear,
     "MultiThreshold": _multi_threshold,
     "XnorPopcountMatMul": lambda _, a, b: a @ b + (1 - a) @ (1 - b),
