@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bnn.errors import ModelError
 from bnn.values import NO_MARGINS, Margins, Pair, Value, Window, shape_text
@@ -31,7 +32,7 @@ class Layer:
         """Arithmetic operations for one image; a multiply-add counts two."""
         return result.size
 
-    def _keep(self, field: str, dtype: type, dimensions: int) -> None:
+    def _keep(self, field: str, dtype: DTypeLike, dimensions: int) -> None:
         """Replace an array field by a private, read-only copy of exactly the same numbers."""
         given = np.asarray(getattr(self, field))
         if given.ndim != dimensions or not given.size or given.dtype.kind not in "biuf":

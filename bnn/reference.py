@@ -59,7 +59,7 @@ def evaluate(layer: layers.Layer, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return np.where(_passes(x, layer.thresholds, layer.below), 1, -1)
         case layers.Quantize():
             x, columns = x.astype(np.float32), layer.thresholds.astype(np.float32).T
-            return layer.low + sum(_passes(x, column, layer.below) for column in columns)
+            return layer.low + np.sum([_passes(x, each, layer.below) for each in columns], axis=0)
         case layers.Flatten():
             return x.reshape(len(x), 1, 1, -1)
         case layers.Scale():

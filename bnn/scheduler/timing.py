@@ -74,7 +74,7 @@ def time_steps(executable: Executable, images: np.ndarray) -> tuple[int, list[St
     """Time each step on as many of the images as one run takes, and say how many that is."""
     plan = executable.plan
     with executable.borrowed(len(images)) as workspace:
-        images = np.require(images[: workspace.capacity], plan.input.layout.element, "CA")
+        images = np.require(images[: workspace.capacity], plan.input.layout.element, ["C", "A"])
         count = len(images)
         scores = np.empty((count, plan.scores.layout.strides[0]), np.float32)
         kernels = workspace.kernels(count)

@@ -64,7 +64,7 @@ class Workspace:
         """Fill contiguous `scores`. The images may have any strides and type."""
         count, source, target = len(images), 0, 0
         if self._staged_input is None:
-            images = np.require(images, self._plan.input.layout.element, "CA")
+            images = np.require(images, self._plan.input.layout.element, ["C", "A"])
             source = images.ctypes.data
         else:
             self._staged_input[:count].reshape(images.shape)[...] = images

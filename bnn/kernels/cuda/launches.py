@@ -146,7 +146,8 @@ def _without_other_groups(slots: np.ndarray, depth: int) -> tuple[np.ndarray, np
     """Keep the run of each tap's words that an octet weighs, and give each channel's first."""
     outputs = len(slots)
     taps = slots.reshape(outputs, -1, depth, slots.shape[2])
-    used = pad_axis(taps.any(axis=(1, 3)), 0, OCTET).reshape(-1, OCTET, depth).any(axis=1)
+    weighed = np.count_nonzero(taps, axis=(1, 3))
+    used = pad_axis(weighed, 0, OCTET).reshape(-1, OCTET, depth).max(axis=1) > 0
     first, stop = used.argmax(axis=1), depth - used[:, ::-1].argmax(axis=1)
     length = int((stop - first).max())
     starts = np.minimum(first, depth - length).repeat(OCTET)[:outputs]

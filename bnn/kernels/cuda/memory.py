@@ -35,8 +35,8 @@ def pinned_zeros(context: Context, size: int) -> np.ndarray:
     with context:
         flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
         address = int(checked(cu.cuMemHostAlloc(size, flags)))
-    block = (ctypes.c_uint8 * 1).from_address(address)
+    block = (ctypes.c_uint8 * size).from_address(address)
     context.release_with(block, cu.cuMemFreeHost, address)
-    array = np.lib.stride_tricks.as_strided(np.frombuffer(block, np.uint8), (size,), (1,))
+    array = np.ctypeslib.as_array(block)
     array[:] = 0
     return array

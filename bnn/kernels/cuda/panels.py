@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def wide_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorK
     if ending.stages or ending.value:
         # These wait on memory, so they want more warps, and registers for what they load.
         widths = [width for width in widths if width <= 64]
-    engine = "wgmma" if hardware.has_wgmma else "mma"
+    engine: Literal["mma", "wgmma"] = "wgmma" if hardware.has_wgmma else "mma"
     depth = _depth(product.walk, 1)
     by_image = product.pool == (1, 1)
     tilings = [Tiling(engine, width, 8, 1, *depth, True, by_image) for width in widths]

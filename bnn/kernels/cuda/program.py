@@ -123,7 +123,9 @@ class GpuRunner:
         self._steps = [step for step in self._segment.steps if step not in skipped]
         self._items = self._work(self._steps, self._places(addresses, self._aliases), count)
         key = tuple(item.kernel if isinstance(item, Launch) else None for item in self._items)
-        self._schedule = self._schedules.pop(key, None) or self._new_schedule()
+        self._schedule = (
+            self._schedules.pop(key) if key in self._schedules else self._new_schedule()
+        )
         self._schedules[key] = self._schedule
         if len(self._schedules) > _KEPT_SCHEDULES:
             del self._schedules[next(iter(self._schedules))]

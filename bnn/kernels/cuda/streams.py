@@ -54,7 +54,7 @@ class _Node:
 
     def describe(self, launch: Launch) -> None:
         self.launch, described = launch, self.parameters
-        self.values[:] = launch.arguments
+        self.values[:] = [*launch.arguments]
         described.gridDimX, described.gridDimY, described.gridDimZ = launch.grid.blocks
         described.blockDimX, described.blockDimY, described.blockDimZ = launch.grid.threads
 

@@ -1,0 +1,256 @@
+"""Time `predict` on the GPU beside torch.compile fp16 under a CUDA graph.
+
+    python scripts/benchmark_gpu.py [shipped] [untuned] [residual]
+
+Several processes compile at once. They then take turns on the GPU, and each row's two sides are
+timed in alternation, by the wall clock, from the same array. Needs the cuda and train extras.
+"""
+
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import networks
+import numpy as np
+from tabulate import tabulate
+
+import bnn
+from bnn import reference
+from bnn.kernels.cores import available_cores
+from bnn.scheduler import devices
+
+ROUNDS, ROUND_SECONDS = 5, 0.015
+LONG_INPUT = 200_000
+INT8_TOPS = 1979  # the H100 SXM's data sheet, dense; one-bit instructions do eight times as much
+
+
+@dataclass(frozen=True)
+class Row:
+    """`variant` is empty, or mma.sync, popcount, hybrid, fp16 or fp32."""
+
+    place: str
+    variant: str = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    network: str
+    batch: int
+    rows: tuple[Row, ...]
+
+
+def jobs(section: str) -> list[Job]:
+    gpu, host = Row("gpu"), Row("host")
+    if section == "residual":
+        return [Job("bireal18", n, (Row("gpu", "fp16"), Row("gpu", "fp32"))) for n in (256, 1)]
+    if section == "untuned":
+        batches = (1, 7, 64, 1000, 4096)
+        return [
+            Job(name, batch, (gpu, host) if batch <= 64 else (gpu,))
+            for name in networks.UNTUNED
+            for batch in batches
+        ]
+    found = [Job("cifar10", 1024, (Row("gpu", "popcount"),))]
+    for name in ("cifar10", "fashion"):
+        found.append(Job(name, 4096, (gpu, Row("gpu", "mma.sync"), Row("long"))))
+        found += [Job(name, 64, (host, Row("host", "hybrid"))), Job(name, 1, (host,))]
+    return found
+
+
+@cache
+def subject(name: str) -> tuple[bnn.Network, Any]:
+    """The network, and the peer's function for it."""
+    import gpu_peer
+    import torch
+
+    if name == "bireal18":
+        import modern_networks
+
+        from bnn.onnx import import_model
+
+        with tempfile.TemporaryDirectory() as folder:
+            network = import_model(modern_networks.write_onnx(name, Path(folder, "model.onnx")))
+        return network, gpu_peer.module_forward(modern_networks.build(name))
+    if name in networks.SHIPPED:
+        network = bnn.load_model(Path(__file__).parents[1] / "models" / name)
+    else:
+        network = networks.NETWORKS[name]()
+    # fp16 rounds long sums, so it is in float64 that the peer must prove to be the same network.
+    few = networks.images(network, 2)
+    exact = gpu_peer.chain_forward(network, torch.float64, "cpu")(torch.from_numpy(few))
+    np.testing.assert_array_equal(exact, reference.scores(network, few))
+    return network, gpu_peer.chain_forward(network, torch.half)
+
+
+def images_for(network: bnn.Network, count: int) -> np.ndarray:
+    few = (min(count, 509), *network.input.shape)
+    if network.input.dtype == "float32":
+        some = np.random.default_rng(0).standard_normal(few, np.float32)
+    else:
+        some = networks.images(network, few[0])
+    return some[np.arange(count) % len(some)]
+
+
+@contextmanager
+def without_wgmma(wanted: bool) -> Iterator[None]:
+    gpu = devices.open_gpu("gpu:0")
+    usual = gpu.hardware
+    gpu.hardware = replace(usual, allows_wgmma=not wanted)
+    try:
+        yield
+    finally:
+        gpu.hardware = usual
+
+
+def prepare(job: Job, row: Row) -> tuple[bnn.Net, Any]:
+    """A warm net, checked against the reference, and the array that it is timed on."""
+    import torch
+
+    network = subject(job.network)[0]
+    images = images_for(network, LONG_INPUT if row.place == "long" else job.batch)
+    given = torch.from_numpy(images).cuda() if row.place == "gpu" else images
+    with without_wgmma(row.variant == "mma.sync"):
+        if row.variant == "hybrid":
+            net = bnn.load(f"{job.network}_hybrid", fall_back=False)
+        else:
+            kernel = "popcount" if row.variant == "popcount" else None
+            precision = "fp16" if row.variant == "fp16" else None
+            net = bnn.load(network, "gpu", kernel=kernel, precision=precision)
+        scores = net.predict(given)
+    if network.input.dtype == "uint8":
+        last = (scores.copy_to_host() if row.place == "gpu" else scores)[-2:]
+        np.testing.assert_array_equal(last, reference.scores(network, images[-2:]))
+    return net, given
+
+
+def medians(*calls: Callable[[], object]) -> list[float]:
+    """Each call's median in microseconds, over rounds that alternate between them."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, found in zip(calls, samples, strict=True):
+            deadline = time.perf_counter() + ROUND_SECONDS
+            call()
+            while True:
+                started = time.perf_counter()
+                call()
+                found.append(time.perf_counter() - started)
+                if started + found[-1] > deadline:
+                    break
+    return [1e6 * statistics.median(found) for found in samples]
+
+
+def measure(job: Job, row: Row, peer: Any, net: bnn.Net, given: Any) -> list[object]:
+    if row.place == "gpu":
+        ours, theirs = medians(lambda: net.predict(given), peer.on_gpu(given))
+    else:
+        predict = peer.on_host()
+        ours, theirs = medians(lambda: net.predict(given), lambda: predict(given))
+    net.close()
+    count, place = len(given), "GPU" if row.place == "gpu" else "NumPy"
+    return [
+        job.network,
+        row.variant,
+        count,
+        place,
+        ours,
+        theirs,
+        round(count / ours * 1e6),
+        theirs / ours,
+    ]
+
+
+def _remember(barrier: Any, lock: Any) -> None:
+    global all_compiled, turn
+    all_compiled, turn = barrier, lock
+
+
+all_compiled: Any = None
+turn: Any = None
+
+
+def work(share: Sequence[Job]) -> list[tuple[Job, list[object]]]:
+    import gpu_peer
+    import torch
+
+    try:
+        ready = []
+        for job in share:
+            network, forward = subject(job.network)
+            # cuDNN remembers its choices by thread, so this one's, made on a busy GPU, are dropped.
+            with ThreadPoolExecutor(1) as apart:
+                peer = apart.submit(gpu_peer.Peer, forward, images_for(network, job.batch)).result()
+            ready += [(job, row, peer, *prepare(job, row)) for row in job.rows]
+    finally:
+        all_compiled.wait()
+    with turn:
+        results = []
+        for entry in ready:
+            results.append((entry[0], measure(*entry)))
+            torch.cuda.empty_cache()
+        return results
+
+
+def layer_table(name: str, batch: int = 4096) -> str:
+    """Each step's time, and its share of the tensor cores' limit for its input's type."""
+    with bnn.load(f"{name}_xyz", batch=batch, fall_back=False) as net:
+        timings = net.time_layers(images_for(net.network, batch))
+        by_name = {layer.name: layer for layer in net.network.layers}
+        rows: list[list[object]] = []
+        for step in timings.steps:
+            if step.kind == "repack":
+                rows.append(["repack", 1e3 * step.ms, None, None])
+            elif step.kind == "compute":
+                head = by_name[step.layers[0]]
+                tops = batch * net.network.operations(head) / step.ms / 1e9
+                on_bits = net.network.values[head.inputs[0]].kind == "bits"
+                label = f"{head.name} " + "+".join(by_name[each].type for each in step.layers)
+                rows.append(
+                    [label, 1e3 * step.ms, tops, tops / (INT8_TOPS * (8 if on_bits else 1))]
+                )
+    headers = [f"{name}, batch {batch}", "us", "TOPS", "of the limit"]
+    return tabulate(rows, headers, "github", floatfmt=("", ".1f", ",.0f", ".0%"))
+
+
+def empty_graph_microseconds(kernels: int = 5) -> float:
+    from bnn.kernels.cuda.launches import Grid
+    from bnn.kernels.cuda.specs import Arguments, CopyKernel
+    from bnn.kernels.cuda.streams import Launch
+
+    gpu = devices.open_gpu("gpu:0")
+    nothing = Launch(gpu.kernels([CopyKernel()])[0], Grid((1, 1, 1), (32, 1, 1)), Arguments())
+    stream = gpu.stream()
+    graph = stream.graph([nothing] * kernels)
+    return medians(lambda: stream.run([graph]))[0]
+
+
+def main(sections: Sequence[str]) -> None:
+    if set(sections) - {"shipped", "untuned", "residual"}:
+        sys.exit(__doc__)
+    if problem := devices.gpu_problem():
+        sys.exit(f"No usable GPU: {problem}")
+    wanted = [job for section in sections for job in jobs(section)]
+    processes, context = min(len(wanted), available_cores()), multiprocessing.get_context("spawn")
+    gates = (context.Barrier(processes), context.Lock())
+    with ProcessPoolExecutor(processes, context, _remember, gates) as pool:
+        shares = list(pool.map(work, (wanted[at::processes] for at in range(processes))))
+    results = sorted((row for share in shares for row in share), key=lambda r: wanted.index(r[0]))
+    print(devices.describe_gpus()[0], end="\n\n")
+    headers = ["Network", "Variant", "Images", "Data", "bnn us", "Peer us", "img/s", "Ratio"]
+    print(tabulate([row for _, row in results], headers, "github", floatfmt=",.1f", intfmt=","))
+    if "shipped" in sections:
+        print(f"\nA graph of five empty kernels takes {empty_graph_microseconds():.1f} us.")
+        for name in ("cifar10", "fashion"):
+            print("\n" + layer_table(name))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["shipped", "untuned", "residual"])

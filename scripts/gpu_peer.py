@@ -1,0 +1,125 @@
+"""The GPU peer: torch.compile in fp16, channels-last, replayed as a CUDA graph."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bnn import layers
+from bnn.network import Network
+
+Forward = Callable[[Tensor], Tensor]
+_ALIGNMENT = 8  # cuDNN and cuBLAS take the tensor cores only for such multiples of channels
+
+
+def chain_forward(network: Network, dtype: torch.dtype, device: str = "cuda") -> Forward:
+    """A chain of conv, maxpool, step, flatten and gemm, over uint8 NHWC images."""
+    stages: list[Forward] = []
+    for layer in network.layers:
+        source = network.values[layer.inputs[0]]
+        stages.append(_stage(layer, source.channels, dtype, device))
+
+    def forward(images: Tensor) -> Tensor:
+        x = images.to(dtype).permute(0, 3, 1, 2)
+        for stage in stages:
+            x = stage(x)
+        return x.flatten(1)
+
+    return forward
+
+
+def _stage(layer: layers.Layer, channels: int, dtype: torch.dtype, device: str) -> Forward:
+    def tensor(array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=device).to(dtype)
+
+    if isinstance(layer, layers.Conv):
+        spare, stride, padding = -channels % _ALIGNMENT, layer.stride, layer.padding[:2]
+        kernel = functional.pad(tensor(layer.weights), (0, spare)).permute(0, 3, 1, 2)
+        return lambda x: functional.conv2d(
+            functional.pad(x.permute(0, 2, 3, 1), (0, spare)).permute(0, 3, 1, 2),
+            kernel,
+            None,
+            stride,
+            padding,
+        )
+    if isinstance(layer, layers.Gemm):
+        outputs = len(layer.weights)
+        matrix = functional.pad(tensor(layer.weights), (0, 0, 0, -outputs % _ALIGNMENT))
+        return lambda x: functional.linear(x.flatten(1), matrix)[:, :outputs, None, None]
+    if isinstance(layer, layers.MaxPool):
+        size = layer.size
+        return lambda x: functional.max_pool2d(x, size)
+    if isinstance(layer, layers.Step):
+        sign = np.where(layer.below, -1, 1)[:, None, None]
+        signs, bounds = tensor(sign), tensor(layer.thresholds[:, None, None] * sign)
+        return lambda x: (x * signs >= bounds).to(dtype) * 2 - 1
+    assert isinstance(layer, layers.Flatten), layer.type
+    return lambda x: x.permute(0, 2, 3, 1).flatten(1)[:, :, None, None]
+
+
+def module_forward(module: nn.Module) -> Forward:
+    """A module over float32 NCHW images."""
+    module = module.to("cuda", torch.half, memory_format=torch.channels_last)
+    return lambda images: module(images.to(torch.half, memory_format=torch.channels_last))
+
+
+class Peer:
+    """Compiled for one batch of images. Capture it when the GPU is quiet, as cuDNN tunes then."""
+
+    def __init__(self, forward: Forward, images: np.ndarray) -> None:
+        torch.backends.cudnn.benchmark = True
+        torch._dynamo.config.cache_size_limit = 64
+        self._compiled = torch.compile(forward, dynamic=False)
+        self._images = images
+        with torch.no_grad():
+            self._compiled(torch.from_numpy(images).cuda())
+        torch.cuda.empty_cache()
+
+    def _captured(self, work: Callable[[], object]) -> Callable[[], None]:
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.no_grad():
+            with torch.cuda.stream(stream):
+                work()
+            with torch.cuda.graph(graph):
+                work()
+        current = torch.cuda.current_stream()
+
+        def replay() -> None:
+            graph.replay()
+            current.synchronize()
+
+        return replay
+
+    def on_gpu(self, images: Tensor) -> Callable[[], None]:
+        """The graph reads this very tensor, and leaves its result in place."""
+        return self._captured(lambda: self._compiled(images))
+
+    def on_host(self) -> Callable[[np.ndarray], np.ndarray]:
+        """NumPy in and out, through pinned memory, with both copies inside the graph."""
+        staged = torch.from_numpy(self._images).pin_memory()
+        uploaded = staged.cuda()
+        with torch.no_grad():
+            scores = torch.empty(self._compiled(uploaded).shape, pin_memory=True)
+        replay = self._captured(
+            lambda: scores.copy_(
+                self._compiled(uploaded.copy_(staged, non_blocking=True)), non_blocking=True
+            )
+        )
+        given, returned, batch = staged.numpy(), scores.numpy(), len(staged)
+
+        def predict(images: np.ndarray) -> np.ndarray:
+            given[: len(images)] = images
+            replay()
+            return returned[: len(images)].copy()
+
+        def predict_many(images: np.ndarray) -> np.ndarray:
+            if len(images) <= batch:
+                return predict(images)
+            return np.vstack(
+                [predict(images[at : at + batch]) for at in range(0, len(images), batch)]
+            )
+
+        return predict_many

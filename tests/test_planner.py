@@ -1,0 +1,92 @@
+"""Plans are pure data, so all of this holds without a GPU."""
+
+from dataclasses import replace
+
+import cases
+import numpy as np
+import pytest
+
+from bnn import layers
+from bnn.kernels.backend import share_buffers
+from bnn.kernels.steps import Copy
+from bnn.packing import pack_bits, unpack_bits
+from bnn.plan.planner import make_plan
+from bnn.plan.segments import segments
+from bnn.profiles import Placement
+
+
+@pytest.fixture(scope="module")
+def network():
+    build = cases.Builder(0, (8, 8, 1)).conv(64).maxpool().step().conv(64).step().maxpool()
+    return build.flatten().gemm(32).step().gemm(10).done()[0]
+
+
+def outline(plan):
+    return [
+        f"{step.source.buffer.device}>{step.writes[0].buffer.device}"
+        if isinstance(step.operation, Copy)
+        else " ".join(step.layers) or "repack"
+        for step in plan.steps
+    ]
+
+
+def placed(*runs):
+    return [Placement(*how.split()) for how, count in runs for _ in range(count)]
+
+
+def test_neighbours_fuse_and_flatten_is_free(network):
+    assert outline(make_plan(network, placed(("gpu:0", 10)))) == [
+        *("cpu>gpu:0", "repack", "L1 L2 L3", "L4 L5 L6 L7", "L8 L9", "L10", "gpu:0>cpu")
+    ]
+
+
+def test_gpu_images_are_never_copied(network):
+    plan = make_plan(network, placed(("gpu:0", 10)), home="gpu:0")
+    assert not any(isinstance(step.operation, Copy) for step in plan.steps)
+
+
+def test_another_profile_or_fuse_false_keeps_a_layer_apart(network):
+    placements = placed(("cpu XYZ", 2), ("cpu X", 8))
+    placements[8] = replace(placements[8], fuse=False)
+    assert outline(make_plan(network, placements)) == [
+        *("repack", "L1 L2", "L3", "L4 L5 L6 L7", "L8", "L9", "L10")
+    ]
+
+
+def test_layers_on_different_gpus_get_copies_between_them(network):
+    plan = make_plan(network, placed(("gpu:0", 3), ("gpu:1", 7)))
+    assert outline(plan)[2:6] == ["L1 L2 L3", "gpu:0>cpu", "cpu>gpu:1", "L4 L5 L6 L7"]
+    assert [segment.device for segment in segments(plan)] == ["gpu:0", "gpu:1"]
+
+
+def test_a_flat_view_of_the_input_takes_no_step():
+    network, _ = cases.Builder(0, (6, 6, 1)).flatten().gemm(10).done()
+    assert outline(make_plan(network, placed(("cpu", 2)))) == ["L2"]
+
+
+@pytest.mark.parametrize(("channels", "element"), [(1, "int16"), (14, "int16"), (15, "int32")])
+def test_sums_take_the_narrowest_type_that_holds_them(channels, element):
+    network, _ = cases.Builder(0, (4, 4, channels)).conv(8).step().done()
+    plan = make_plan(network, [Placement(fuse=False)] * 2)
+    assert plan.results["L1"].layout.element == element
+
+
+def test_a_residual_block_is_one_step_and_buffers_are_reused():
+    build = cases.Builder(0, (4, 4, 3)).conv(32, kind="float")
+    for _ in range(6):
+        trunk = build.last
+        build.step().conv(32).scale().add(layers.Add, inputs=(build.last, trunk)).prelu()
+    network, _ = build.done()
+    plan = make_plan(network, placed(("cpu", len(network.layers))))
+    assert outline(plan)[1:3] == ["L1 L2", "L3 L4 L5 L6 L7"]
+    (segment,) = segments(plan)
+    assert len(set(share_buffers(segment.steps, segment.boundary).values())) == 5
+
+
+@pytest.mark.parametrize("width", [1, 31, 32, 33, 63, 64, 65])
+def test_packing(width):
+    signs = np.random.default_rng(width).choice([-1, 1], (3, width))
+    words = pack_bits(signs)
+    numbers = [sum(int(word) << 32 * at for at, word in enumerate(row)) for row in words]
+    assert numbers == [sum(1 << at for at in range(width) if row[at] > 0) for row in signs]
+    np.testing.assert_array_equal(unpack_bits(words, width), signs)
