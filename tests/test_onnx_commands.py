@@ -44,6 +44,14 @@ def test_import_writes_a_model_and_says_what_stayed_float(command, graph):
         np.testing.assert_array_equal(net.predict(graph.images), graph.values())
 
 
+def test_many_float_layers_are_counted(command):
+    graph = Graph(4).dense(3)
+    for _ in range(5):
+        graph.op("Relu").op("Sub", 1.0)
+    onnx.save(graph.model(), "m.onnx")
+    assert "L1 gemm; 5 relu, 5 scale" in command("import m.onnx --output out").out
+
+
 def test_run_feeds_pictures_through_the_recorded_scale(command, graph):
     labelled_pictures(graph)
     scale = "--input-range 0,1 --mean 0.5,0.25,0.4 --std 0.2,0.5,0.3"

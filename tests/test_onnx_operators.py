@@ -185,6 +185,8 @@ REARRANGEMENTS = {
     "a sum of pixels": lambda g: g.op("ReduceSum", np.array([2, 3])),
     "a product at each pixel": lambda g: g.op("Transpose", perm=[0, 2, 3, 1]).dense(3),
     "a softmax at each pixel": lambda g: g.op("Softmax", axis=1),
+    "an idle Expand": lambda g: g.op("Expand", np.array([1, 4, 6, 6])).conv(2),
+    "space to depth": lambda g: g.op("SpaceToDepth", blocksize=2).flatten().dense(2),
     "hard tanh": lambda g: g.op("Mul", 0.1).op("Clip", -1.0, 1.0),
     "tanh before a binariser": lambda g: g.op("Tanh").compare(),
     "a bend before a binariser": lambda g: g.op("Abs").compare(threshold=4.0),

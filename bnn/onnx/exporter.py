@@ -10,16 +10,21 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from bnn import layers
+from bnn.errors import ModelError
 from bnn.network import INPUT, Network
 from bnn.onnx.metadata import write_metadata
 
 _OPSET = 13
 _IR_VERSION = 7
 _SCORES = "scores"
+_MOST_BYTES = 2_000_000_000  # a protocol buffer ends at 2 GiB
 
 
 def export_model(network: Network) -> onnx.ModelProto:
     """The network as an ONNX model with a dynamic batch size."""
+    size = sum(each.weights.nbytes for each in network.layers if isinstance(each, layers.Weighted))
+    if size > _MOST_BYTES:
+        raise ModelError(f"the weights take {size:,} bytes; an ONNX file holds {_MOST_BYTES:,}")
     writer = _Writer(network)
     for layer in network.layers:
         writer.add(layer)

@@ -17,6 +17,7 @@ from bnn.onnx.rewrites import xnor_as_product
 from bnn.values import MAX_SUM
 
 _EXACT_IN_FLOAT32 = 1 << 24
+_ONE = np.ones((1, 1, 1, 1), np.int8)  # stands in for the weights of a conv that is only a geometry
 
 
 def conv(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
@@ -37,9 +38,6 @@ def conv(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     layer, formula = _product(builder, node, source.x, like, weights, source.fill[back])
     result = pictures.channels_first(builder, layer, x.index.ndim)
     return replace(result, formula=_then_affine(formula, node, shift=bias))
-
-
-_ONE = np.ones((1, 1, 1, 1), np.int8)
 
 
 def matrix_product(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
@@ -101,25 +99,13 @@ def _product(
     fill: np.ndarray | int = 0,
 ) -> tuple[str, Formula]:
     """A conv of the geometry of `like`, or else a gemm, and the formula that completes it."""
-    groups = like.groups if like else 1
     source, pad_value = _operand(builder, x, fill if like and any(like.padding) else None)
-    scale, shift = (
-        np.repeat(numbers.reshape(groups, -1), len(weights) // groups, axis=0)
-        for numbers in (source.scale, source.shift)
-    )
-    offset = (weights.sum(axis=(1, 2), dtype=np.float64) * shift).sum(axis=1) if shift.any() else 0
-    common = source.scale[0]
-    if (source.scale != common).any():
-        weights, common = weights * scale[:, None, None].astype(np.float32), 1
-    rows, factors = weights.reshape(len(weights), -1), np.ones(len(weights))
-    unrounded = not (2 * source.shift % np.where(source.scale, source.scale, 1)).any()
-    if found := whole_multiples(rows, layers.MAX_WEIGHT):
-        unrounded &= np.array_equal(found[0] * found[1][:, None], rows)
-        rows, factors = found
-    factors = factors * common
-
+    rows, factors, offset, unrounded = _absorbed(source, weights, like.groups if like else 1)
     operand, value = source.layer, builder.values[source.layer]
-    if found and rows.shape[1] * int(np.abs(rows).max()) * value.magnitude > MAX_SUM:
+    if (
+        rows.dtype.kind == "i"
+        and rows.shape[1] * int(np.abs(rows).max()) * value.magnitude > MAX_SUM
+    ):
         as_floats = layers.Scale(np.ones(value.channels), np.zeros(value.channels))
         operand = builder.add(as_floats, [operand], node)
     if like:
@@ -132,12 +118,38 @@ def _product(
     name = builder.add(layer, [operand], node)
     sums = builder.values[name]
     if sums.kind != "float":
-        unrounded &= bool(np.isin(np.abs(np.frexp(factors)[0]), (0, 0.5)).all())  # powers of two
         if unrounded and sums.magnitude < _EXACT_IN_FLOAT32 and operand in builder.exact:
             builder.exact.add(name)
         if value.kind == "bits":
             builder.parities[name] = _parity(layer)
     return name, _then_affine(Formula(), node, factors, offset)
+
+
+def _absorbed(
+    source: Scaled, weights: np.ndarray, groups: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | int, bool]:
+    """Split weights . (scale * q + shift) into factors * (rows . q) + offset, for each output.
+
+    The flag says that the source's own products are multiples of a power of two, and so exact.
+    """
+    scale, shift = (
+        np.repeat(numbers.reshape(groups, -1), len(weights) // groups, axis=0)
+        for numbers in (source.scale, source.shift)
+    )
+    offset = (weights.sum(axis=(1, 2), dtype=np.float64) * shift).sum(axis=1) if shift.any() else 0
+    common = source.scale[0]
+    if (source.scale != common).any():
+        weights, common = weights * scale[:, None, None].astype(np.float32), 1
+    rows = weights.reshape(len(weights), -1)
+    if not (found := whole_multiples(rows, layers.MAX_WEIGHT)):
+        return rows, np.full(len(rows), common), offset, False
+    whole, factors = found[0], found[1].astype(np.float64) * common
+    unrounded = (
+        np.isin(np.abs(np.frexp(factors)[0]), (0, 0.5)).all()
+        and not (2 * source.shift % np.where(source.scale, source.scale, 1)).any()
+        and np.array_equal(whole * found[1][:, None], rows)
+    )
+    return whole, factors, offset, bool(unrounded)
 
 
 def _operand(builder: Builder, x: Activation, fill: np.ndarray | int | None) -> tuple[Scaled, int]:

@@ -21,7 +21,7 @@ Layout = Literal["NHWC", "NCHW"]
 _MOST_COLOURS = 4
 _MOVES = {
     *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
-    *("Slice", "Split", "Gather", "Pad", "SpaceToDepth"),
+    *("Slice", "Split", "Gather", "Pad", "Expand", "SpaceToDepth"),
 }
 _BINARISERS = {"Where", *elementwise.STAIRS}
 _WINDOWED = {"Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}

@@ -1,5 +1,6 @@
 """What an import made of each part of its source, and what an export wrote."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import groupby
@@ -14,7 +15,7 @@ from bnn.network import INPUT, Network
 from bnn.report.output import facts, table, with_prefix
 from bnn.values import Value, shape_text
 
-_SHOWN_OPERATORS = 8
+_SHOWN_OPERATORS = _NAMED_FLOATS = 8
 _TELLING_IMAGES = 32
 
 
@@ -93,10 +94,6 @@ def import_text(about: dict[str, Any]) -> str:
         ]
         for layer in about["layers"]
     ]
-    floats = [layer for layer in about["layers"] if layer["float"]]
-    stayed = ", ".join(f"{layer['name']} {layer['type']}" for layer in floats) or "no layer"
-    if quicker := [layer["name"] for layer in floats if layer["integer_for_uint8"]]:
-        stayed += f" ({', '.join(quicker)}: integer when the input is uint8)"
     check = about["check"]
     agreed = f"agrees with the source on {check['images']} images of {check['data']}"
     if check["data"] is None:
@@ -105,12 +102,24 @@ def import_text(about: dict[str, Any]) -> str:
         agreed += f", of which {check['accuracy']:.1%} are classed right"
     summary = [
         ("input", _input_text(about["input"])),
-        ("float", stayed),
+        ("float", _floats_text([layer for layer in about["layers"] if layer["float"]])),
         ("check", agreed),
         ("config", about["config"]),
     ]
     headers = ("layer", "type", "shape", "arithmetic", "from")
     return f"{table(headers, rows, len(headers))}\n\n{facts(summary)}"
+
+
+def _floats_text(floats: list[dict[str, Any]]) -> str:
+    """Of many float layers, the costly ones are named and the rest are counted."""
+    few = len(floats) <= _NAMED_FLOATS
+    named = [layer for layer in floats if few or layer["type"] in ("conv", "gemm")]
+    text = ", ".join(f"{layer['name']} {layer['type']}" for layer in named)
+    if counts := Counter(layer["type"] for layer in floats if layer not in named):
+        text += "; " * bool(named) + ", ".join(f"{count} {kind}" for kind, count in counts.items())
+    if quicker := [layer["name"] for layer in floats if layer["integer_for_uint8"]]:
+        text += f" ({', '.join(quicker)}: integer when the input is uint8)"
+    return text or "no layer"
 
 
 def _from(layer: dict[str, Any]) -> str:
