@@ -66,6 +66,17 @@ def test_each_binariser_has_its_own_answer_at_zero(name):
     assert network.layers[2].thresholds.dtype == np.int32
 
 
+@pytest.mark.parametrize("name", BINARISERS)
+def test_a_scale_for_each_channel_may_follow_a_binariser(name):
+    graph = BINARISERS[name][0](Graph(3)).op("Mul", np.array([0.5, -2, 3]))
+    assert types(graph.imported()) == "step scale"
+
+
+def test_the_sign_of_a_relu_is_a_bit():
+    graph = Graph(3).op("Relu").op("Sign").op("Mul", np.array([0.5, -2, 3]))
+    assert types(graph.imported()) == "step scale"
+
+
 def test_a_bare_sign_is_accepted_where_zero_cannot_occur():
     odd_sums = Graph(7).compare().dense(9).op("Sign").dense(4)
     off_zero = Graph(8).compare().dense(9).op("Add", 0.5).op("Sign").dense(4)

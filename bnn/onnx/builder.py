@@ -197,12 +197,15 @@ def sided_sign(x: np.ndarray, side: int) -> np.ndarray:
 
 def _bare_sign(formula: Formula, stairs: Staircase) -> Operation | None:
     """The Sign whose 0 survives as a third level. A sum of signs is ternary on purpose."""
-    if formula.parts or len(np.unique(stairs.heights)) < 3:
-        return None
-    inputs = stairs.domain.numbers(stairs.starts)
-    for count, operation in enumerate(formula.operations, 1):
-        if operation.node.op == "Sign" and not Formula(formula.operations[:count])(inputs).all():
-            return operation
+    operations, inputs = formula.operations, stairs.domain.numbers(stairs.starts)
+    for count, operation in enumerate(() if formula.parts else operations, 1):
+        if operation.node.op == "Sign":
+            signs = Formula(operations[:count])(inputs)
+            answers = np.array([[-1], [0], [1]], signs.dtype).repeat(signs.shape[1], axis=1)
+            below, zero, above = Formula(operations[count:])(answers)
+            survives = (signs == 0) & (zero != below) & (zero != above)
+            if survives.any() and signs.min() < 0 < signs.max():
+                return operation
     return None
 
 
