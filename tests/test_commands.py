@@ -62,8 +62,16 @@ def test_speed_leaves_out_the_first_call_of_each_size(monkeypatch):
 
     monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     network = bnn.config.load_config("fashion_cpu").network
-    net = SimpleNamespace(network=network, batch_limit=4, compile_seconds=0, predict=predict)
+    net = SimpleNamespace(
+        network=network, batch=4, batch_limit=4, compile_seconds=0, predict=predict
+    )
     assert measuring.classify(net, open_data("random", network, 9)).seconds == pytest.approx(0.9)
+
+
+def test_a_batch_that_is_split_is_reported(command, monkeypatch):
+    monkeypatch.setattr("bnn.scheduler.executable._MAX_BATCH", 4)
+    done = command("run fashion_cpu --data random --limit 9 --batch 8 --json")
+    assert json.loads(done.out)["batch"] == 4 and "4 at a time" in done.err
 
 
 def test_without_a_gpu_run_falls_back_once_and_says_so(command, no_gpu):

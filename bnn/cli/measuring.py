@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnn.data import DataSet
+from bnn.errors import notices
 from bnn.report.output import progress_bar
 from bnn.scheduler.net import Net
 
@@ -27,6 +28,8 @@ class Classified:
 def classify(net: Net, images: DataSet) -> Classified:
     scores = np.empty((len(images), net.network.score_count), np.float32)
     batch = net.batch_limit
+    if batch < min(net.batch or 0, len(images)):
+        notices.warning("That batch is too large, so images go %d at a time.", batch)
     first_batch = np.empty(0)
     seconds = reading_seconds = 0.0
     done = warm_size = 0

@@ -47,6 +47,8 @@ def run(
     # Bad devices, data and paths are all refused before any kernel compiles.
     config = on_this_machine(config, fall_back=device is None)
     images = open_images(config, data, limit, labels)
+    if random_weights:
+        images.labels = None  # so that no accuracy is printed or drawn
     if output:
         check_scores_path(output, images)
     if plot:
@@ -62,7 +64,7 @@ def run(
             net=net,
             data=images.title,
             images=len(images),
-            accuracy=None if random_weights else images.accuracy(classified.scores),
+            accuracy=images.accuracy(classified.scores),
             random_weights=random_weights,
             seconds=classified.seconds,
             reading_seconds=classified.reading_seconds,
