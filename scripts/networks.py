@@ -43,7 +43,7 @@ class _Stack:
         return self
 
     def _signs(self, *shape: int) -> np.ndarray:
-        return self.rng.choice(np.int8([-1, 1]), (*shape, self.seen.shape[3]))
+        return self.rng.choice(np.array([-1, 1], np.int8), (*shape, self.seen.shape[3]))
 
     def _step(self) -> Self:
         middle = np.median(self.seen, axis=(0, 1, 2))

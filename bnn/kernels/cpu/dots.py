@@ -1,176 +1,116 @@
-"""Choosing a Dot's arithmetic, and laying out its weights for it."""
+"""A Dot's pass: its weights, laid out for the chosen arithmetic, and its tables."""
 
-from dataclasses import dataclass
+import math
 from typing import Any
 
 import numpy as np
 
-from bnn.kernels.cpu.passes import PassPlan, grid, wrapped
+from bnn.kernels.cpu.arithmetic import Arithmetic, fastest
+from bnn.kernels.cpu.passes import DotPlan, PassPlan, grid, wrapped
 from bnn.kernels.cpu.records import LANES, DotArguments
+from bnn.kernels.cpu.selection import plan_selection
 from bnn.kernels.cpu.targets import Target
+from bnn.kernels.cpu.weights import TiledWeights, nibble_tables, tiled_weights
 from bnn.kernels.layout import Layout
-from bnn.kernels.operands import Walk, borders, pack_weights, slot_weights, window_walk
+from bnn.kernels.operands import borders, window_walk
 from bnn.kernels.steps import Dot, Tensor
-from bnn.packing import pad_axis, round_up
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """An inner step of `jit.dot`, and the tiles (rows, lanes) that suit it, widest first."""
-
-    name: str
-    tiles: tuple[tuple[int, int], ...]
-    speed: float  # roughly, pairs of a word and an output channel in a nanosecond
-
-
-_ARITHMETIC = {
-    "avx512": {
-        "bit": Arithmetic("parity", ((4, 32),), 64),
-        "masked": Arithmetic("masked", ((4, 32),), 48),
-        "uint8": Arithmetic("vnni", ((4, 64), (8, 32)), 80),
-        "int32": Arithmetic("int32", ((4, 32),), 40),
-        "float32": Arithmetic("float", ((6, 64), (8, 32)), 80),
-        "depthwise": Arithmetic("float depthwise", ((4, 32),), 40),
-    },
-    "avx2": {
-        "bit": Arithmetic("nibbles", ((4, 64), (4, 32)), 16),
-        "masked": Arithmetic("masked", ((2, 16),), 8),
-        "uint8": Arithmetic("byte pairs", ((4, 16),), 32),
-        "int32": Arithmetic("int32", ((4, 16),), 16),
-        "float32": Arithmetic("float", ((6, 16),), 40),
-        "depthwise": Arithmetic("float depthwise", ((4, 16),), 20),
-    },
-    "portable": {
-        "bit": Arithmetic("popcount", ((2, 16),), 6),
-        "masked": Arithmetic("masked", ((2, 16),), 5),
-        "uint8": Arithmetic("bytes", ((2, 16),), 8),
-        "int32": Arithmetic("int32", ((2, 16),), 6),
-        "float32": Arithmetic("float", ((3, 16),), 16),
-        "depthwise": Arithmetic("float depthwise", ((2, 16),), 10),
-    },
-}
-
-
-@dataclass(frozen=True, eq=False)
-class DotPlan:
-    """The pass that computes a Dot, and what it asks of the blocks."""
-
-    name: str
-    reader: PassPlan
-    rows: int
-    lanes: int
-    cost: float  # nanoseconds for each output pixel
-    scratch_bytes: int = 0
+from bnn.packing import pad_axis
 
 
 def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotPlan:
+    """`few_pixels` says that the pass will seldom have more than one pixel to work on."""
     layout, outputs = source.layout, len(dot.weights)
-    walk = window_walk(dot, layout)
-    kind = _operand_kind(dot, layout)
-    arithmetic = _ARITHMETIC[target.name][kind]
-    fitting = (tile for tile in arithmetic.tiles if round_up(outputs, LANES) % tile[1] == 0)
-    rows, lanes = next(fitting)
-    rows = 1 if few_pixels else rows
-    if kind == "depthwise":
-        offsets, weights = _depthwise_weights(dot, walk, lanes)
-    else:
-        offsets, weights = _used_weights(dot, layout, walk, lanes)
-    packed = _packed(weights, layout, arithmetic.name)
+    words, kind = window_walk(dot, layout).words // dot.groups, _operand_kind(dot, layout)
+    arithmetic = fastest(target, kind, outputs, words, dot.groups > 1, few_pixels)
+    cost = math.prod(dot.pool) * arithmetic.cost(outputs, words)
+    return plan_selection(dot, source, target, cost) or _plan_tiles(dot, source, arithmetic, cost)
 
-    border = borders(dot, layout)
-    bias = pad_axis(border.bias, -1, lanes)
-    if layout.element == "bit":
-        # The bits that differ from the weights number (weights of +1) - dot(stored, weights).
-        bias = bias + 2 * (weights > 0).sum(axis=(2, 3)).ravel()
-    bias = bias.astype(np.float32 if layout.is_float else np.int32)
 
-    pool_rows, pool_columns = (
+def _plan_tiles(dot: Dot, source: Tensor, arithmetic: Arithmetic, cost: float) -> DotPlan:
+    layout, walk = source.layout, window_walk(dot, source.layout)
+    weights = tiled_weights(dot, layout, arithmetic)
+
+    # For each axis, the windows of each pool: [pools, members].
+    rows, columns = (
         np.arange(count // size * size).reshape(-1, size)
         for count, size in zip(dot.window.positions(layout.shape), dot.pool, strict=True)
     )
-    row_bytes, column_bytes = 4 * walk.down * pool_rows, 4 * walk.across * pool_columns
-    classes = np.add.outer(border.rows[pool_rows] * bias.shape[1], border.columns[pool_columns])
-    members = dot.pool[0] * dot.pool[1]
+    biases, classes, spans = _border_tables(dot, layout, arithmetic, weights, rows, columns)
+    words, members = weights.offsets.shape[1], len(classes)
+    has_borders = len(biases) > 1 or bool((spans != (0, words)).any())
+    row_bytes, column_bytes = 4 * walk.down * rows, 4 * walk.across * columns
     arguments: Any = DotArguments
     reader = PassPlan(
-        ("dot.dot", arithmetic.name, rows, lanes),
+        ("dot.dot", arithmetic.name, arithmetic.rows, arithmetic.lanes, has_borders),
         arguments(
-            weights=packed,
-            weight_bytes=packed[0].nbytes,
-            words=offsets.shape[1],
-            offsets=4 * offsets,
+            weights=weights.packed,
+            weight_bytes=weights.packed[0].nbytes,
+            words=words,
+            offsets=weights.offsets,
             members=members,
             member_offsets=grid(row_bytes[0], column_bytes[0]),
-            biases=bias,
-            bias_offsets=wrapped(classes.swapaxes(1, 2).reshape(-1, members)) * bias[0, 0].nbytes,
-            words_at_once=_words_at_once(dot, arithmetic.name),
-            tables=_nibble_tables() if arithmetic.name == "nibbles" else 0,
+            member_stride=classes.shape[1],
+            biases=biases,
+            bias_offsets=classes * biases[0].nbytes if has_borders else 0,
+            spans=spans if has_borders else 0,
+            words_at_once=_words_in_16_bits(dot) if layout.element == "uint8" else 0,
+            tables=nibble_tables() if arithmetic.name == "nibble tables" else 0,
         ),
         source.buffer,
         4 * walk.start + grid(row_bytes[:, 0], column_bytes[:, 0]),
     )
-    cost = members * (offsets.size + 4 * len(offsets)) * lanes / arithmetic.speed
-    return DotPlan(arithmetic.name, reader, rows, lanes, cost)
+    return DotPlan(arithmetic.name, reader, arithmetic.rows, arithmetic.lanes, cost)
 
 
 def _operand_kind(dot: Dot, source: Layout) -> str:
     outputs, _, _, depth = dot.weights.shape
     if dot.groups > 1 and source.element == "bit":
-        aligned = depth % source.per_word == 0 and outputs // dot.groups % 64 == 0
+        aligned = depth % source.per_word == 0 and outputs // dot.groups % LANES == 0
         return "bit" if aligned else "masked"
     if dot.groups == outputs and depth == 1 and source.is_float and outputs % LANES == 0:
         return "depthwise"
     return source.element
 
 
-def _word_offsets(walk: Walk, depth: int) -> np.ndarray:
-    taps = grid(walk.row_step * np.arange(walk.rows), walk.column_step * np.arange(walk.columns))
-    return grid(taps, np.arange(depth))
+def _border_tables(
+    dot: Dot,
+    source: Layout,
+    arithmetic: Arithmetic,
+    weights: TiledWeights,
+    rows: np.ndarray,
+    columns: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows of biases; and for each [member, pixel], which row it takes, and its span."""
+    border, words = borders(dot, source), weights.offsets.shape[1]
+    spans = np.tile([0, words], (len(border.rows), 1))
+    row_words = words // dot.window.size[0]
+    # A tile's windows share one span, so they must lie in one row of the image.
+    if source.element == "bit" and len(columns) % arithmetic.rows == 0 and dot.groups == 1:
+        spans = row_words * _taps_inside(dot, source)
+    kinds, row_classes = np.unique(np.c_[border.rows, spans], axis=0, return_inverse=True)
+    biases = pad_axis(border.bias, -1, arithmetic.lanes)[kinds[:, 0]]
+    if source.element == "bit":
+        # The bits that differ from the weights number (weights of +1) - dot(stored, weights).
+        ones = weights.ones
+        biases += 2 * np.stack([ones[:, a:b].sum(axis=1, dtype=int) for _, a, b in kinds])[:, None]
+
+    def by_member(row_values: np.ndarray, column_values: np.ndarray) -> np.ndarray:
+        table = np.add.outer(row_values[rows], column_values[columns]).swapaxes(1, 2)
+        return wrapped(table.reshape(len(rows) * len(columns), -1)).T
+
+    classes = by_member(row_classes.ravel() * biases.shape[1], border.columns)
+    spans = np.stack([by_member(edge, 0 * border.columns) for edge in spans.T], axis=-1)
+    dtype = np.float32 if source.is_float else np.int32
+    return biases.reshape(-1, biases.shape[2]).astype(dtype), classes, spans
 
 
-def _used_weights(dot: Dot, source: Layout, walk: Walk, lanes: int) -> tuple[Any, Any]:
-    """For each `lanes` output channels, the words that they read, and those words' weights.
-
-    They are [sets of channels, words] and [sets of channels, lanes, words, elements].
-    """
-    weights = pad_axis(slot_weights(dot, source), 0, lanes)
-    weights = weights.reshape(-1, lanes, *weights.shape[1:])
-    offsets = _word_offsets(walk, walk.depth)
-    if dot.groups == 1:
-        return np.tile(offsets, (len(weights), 1)), weights
-    used = weights.any(axis=(1, 3))
-    words = np.argsort(~used, axis=1, kind="stable")[:, : used.sum(axis=1).max()]
-    return offsets[words], np.take_along_axis(weights, words[:, None, :, None], axis=2)
+def _taps_inside(dot: Dot, source: Layout) -> np.ndarray:
+    """For each row of windows, the first row of taps that is inside the image, and the stop."""
+    window = dot.window
+    tops = np.arange(window.positions(source.shape)[0]) * window.stride[0] - window.padding[0]
+    taps = np.add.outer(tops, np.arange(window.size[0]) * window.dilation[0])
+    return np.stack([(taps < 0).sum(axis=1), (taps < source.shape[0]).sum(axis=1)], axis=1)
 
 
-def _depthwise_weights(dot: Dot, walk: Walk, lanes: int) -> tuple[Any, Any]:
-    offsets = np.add.outer(np.arange(0, dot.groups, lanes), _word_offsets(walk, 1))
-    return offsets, dot.weights.reshape(len(offsets), lanes, -1, 1)
-
-
-def _packed(weights: np.ndarray, source: Layout, arithmetic: str) -> np.ndarray:
-    """Weights in the order that the kernel reads them: [sets of channels, words, ..., lanes]."""
-
-    def words(slots: np.ndarray) -> np.ndarray:
-        packed = pack_weights(slots.reshape(-1, *slots.shape[2:]), source)
-        return packed.reshape(slots.shape[:3])
-
-    if arithmetic == "masked":
-        return np.stack([words(weights), words(weights != 0)], axis=-1).transpose(0, 2, 3, 1)
-    if arithmetic == "nibbles":
-        octets = words(weights).view(np.uint8)
-        return np.stack([octets & 15, octets >> 4], axis=-1).transpose(0, 2, 3, 1)
-    return words(weights).transpose(0, 2, 1)
-
-
-def _words_at_once(dot: Dot, arithmetic: str) -> int:
-    if arithmetic in ("byte pairs", "bytes"):
-        return np.iinfo(np.int16).max // (2 * 255 * max(1, int(np.abs(dot.weights).max())))
-    return 255 // (32 if arithmetic == "nibbles" else 8)
-
-
-def _nibble_tables() -> np.ndarray:
-    """For each byte, in how many bits its low and its high nibble differ from each of 16 others."""
-    octets = np.arange(256, dtype=np.uint8)
-    nibbles = np.stack([octets & 15, octets >> 4], axis=1)
-    return np.unpackbits((nibbles[..., None] ^ octets[:16])[..., None], axis=-1).sum(-1, np.uint8)
+def _words_in_16_bits(dot: Dot) -> int:
+    return np.iinfo(np.int16).max // (2 * 255 * max(1, int(np.abs(dot.weights).max())))

@@ -8,10 +8,12 @@ import numpy as np
 from bnn.kernels.cpu.records import LANES, Operands
 from bnn.kernels.layout import ELEMENT_BITS, Layout
 from bnn.kernels.steps import Buffer
-from bnn.packing import pad_axis
+from bnn.packing import ceil_div, pad_axis, round_up
 
 # No block has more pixels. Tables with an entry for each pixel run this far into the next images.
 MAX_BLOCK_PIXELS = 96
+BLOCK_VALUES = 3072  # 12 KiB, which leaves most of the L1 cache to weights
+PASS_COST = 1.0  # nanoseconds for a row of lanes
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,30 @@ class RoutinePlan:
     channel_unit: int = LANES  # threads split the channels at multiples of this
     pixel_unit: int = 1
     scratch_bytes: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class DotPlan:
+    """The pass that computes a Dot, and what it asks of the blocks."""
+
+    name: str
+    reader: PassPlan
+    rows: int
+    lanes: int
+    cost: float  # nanoseconds for each output pixel
+    scratch_bytes: int = 0
+    block: tuple[int, int] | None = None  # pixels and channels, if it has no use for others
+
+
+def plain_routine(
+    name: str, passes: list[PassPlan], channels: int, pixel_cost: float = 0
+) -> RoutinePlan:
+    assert passes[0].places is not None
+    positions = len(passes[0].places)
+    width = min(round_up(channels, LANES), BLOCK_VALUES // 4)
+    cost = positions * (pixel_cost + PASS_COST * len(passes) * ceil_div(channels, LANES))
+    pixels = min(MAX_BLOCK_PIXELS, BLOCK_VALUES // width)
+    return RoutinePlan(name, passes, positions, channels, pixels, width, cost)
 
 
 def in_bytes(layout: Layout, elements: Any) -> Any:

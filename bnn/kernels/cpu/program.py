@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from bnn.kernels.backend import Segment, share_buffers
+from bnn.kernels.cores import available_cores
 from bnn.kernels.cpu import records
 from bnn.kernels.cpu.loader import kernel_address
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
 from bnn.kernels.cpu.records import CACHE_LINE, MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
 from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_step
-from bnn.kernels.cpu.targets import PORTABLE, Target, available_cores, chosen_target, processor_name
+from bnn.kernels.cpu.targets import PORTABLE, Target, chosen_target, processor_name
 from bnn.kernels.cpu.threads import KernelFunction, thread_pool
 from bnn.kernels.steps import Buffer, Dot
 from bnn.packing import round_up
@@ -49,7 +50,7 @@ class CpuProgram:
         self.threads = min(threads or available_cores(), MAX_THREADS)
         self.target = target or chosen_target()
         self.run_task = kernel_address("driver.run_task", PORTABLE)
-        self._store = Store()
+        self._store = Store(records.HUGE_PAGE)
         self._lock = threading.Lock()
         self._linked: dict[tuple[int, bool], tuple[records.Routine, RoutinePlan]] = {}
 

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnn.packing import WORD_BITS
+from bnn.packing import WORD_BITS, round_up
 
 # Passes work through a block's channels this many at a time: one word of bits.
 LANES = WORD_BITS
 CACHE_LINE = 64
+HUGE_PAGE = 2 << 20
 
 
 class Block(NamedTuple):
@@ -114,6 +115,13 @@ class Operands(NamedTuple):
     offset: int = 0
 
 
+class SpreadArguments(NamedTuple):
+    pixel_bytes: int
+    row_bytes: int
+    margin: int  # the words before the row's first pixel
+    mask: int
+
+
 class PoolArguments(NamedTuple):
     windows: int  # a PoolWindow for each pixel
     row_step: int
@@ -138,36 +146,106 @@ class DotArguments(NamedTuple):
     offsets: int  # [channel groups, words]: each word's int64 distance from the window's start
     members: int  # how many windows a pool has
     member_offsets: int
+    member_stride: int  # the pixels of the two tables below
     biases: int  # [border classes, channels]
-    bias_offsets: int  # [pixels, members]: int64 bytes to each window's row of biases
+    bias_offsets: int  # [members, pixels]: int64 bytes to each window's row of biases
+    spans: int  # [members, pixels]: each window's Span
     words_at_once: int  # how many words narrow accumulators can take without overflow
     tables: int
+
+
+class Span(NamedTuple):
+    """The words of a window that need reading; the others lie in the padding."""
+
+    start: int
+    stop: int
+
+
+class TileWork(NamedTuple):
+    """What a Dot's inner step needs for one tile, besides where its windows start."""
+
+    start: int
+    stop: int
+    offsets: int
+    weights: int
+    words_at_once: int
+    tables: int
+
+
+class SelectionArguments(NamedTuple):
+    """A sweep moves a stack of windows along a row of the image, or a gemm's from image to image.
+
+    Its inputs are columns, each `rows` pixels high.
+    """
+
+    weights: int  # [channel groups, a window's columns, a column's bits] rows, then a row of zeros
+    weight_bytes: int  # for each channel group
+    channels: int  # in each group
+    stack: int
+    sweeps: int  # in a block
+    sweep_step: int
+    windows: int  # in a sweep; 0 for a gemm, which has one for each of the block's pixels
+    window_columns: int
+    window_rows: int
+    stride_down: int
+    stride_across: int
+    column_step: int
+    rows: int
+    depth: int  # the words of a pixel
+    offsets: int  # [rows, depth]: each word's int64 distance from the column's start
+    outputs: int  # [sweeps of an image, windows, stack]: each window's Output
+    block_pixels: int
+    biases: int
+    bit_numbers: int  # [256, 8] uint16: the numbers of each byte's set bits, then [32]: 0 to 31
+    # Where the scratch memory's parts start.
+    lists: int
+    list_bytes: int
+    starts: int
+    counts: int
+
+
+class Output(NamedTuple):
+    """Where a window's sums go: to a pixel of the block, if `pooled` as a maximum with it."""
+
+    pixel: int
+    pooled: int
+    bias_offset: int
 
 
 def record_bytes(kind: type[tuple[int, ...]]) -> int:
     return 8 * len(kind._fields)  # type: ignore[attr-defined]
 
 
-def aligned_zeros(size: int) -> np.ndarray:
-    """Bytes that start on a cache line."""
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
+def aligned_zeros(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
+    memory = np.zeros(size + alignment, np.uint8)
+    return memory[-memory.ctypes.data % alignment :][:size]
 
 
 class Store:
     """Keeps arrays alive while records point at them."""
 
-    def __init__(self) -> None:
+    def __init__(self, slab_bytes: int = 0) -> None:
+        """Arrays share slabs of huge pages if `slab_bytes` is given."""
         self._kept: list[np.ndarray] = []
+        self._slab_bytes, self._free = slab_bytes, np.empty(0, np.uint8)
+
+    def _take(self, size: int) -> np.ndarray:
+        if size > len(self._free):
+            if self._slab_bytes:
+                self._free = aligned_zeros(round_up(size, self._slab_bytes), HUGE_PAGE)
+            else:
+                self._free = aligned_zeros(size)
+            self._kept.append(self._free)
+        taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
+        return taken
 
     def zeros(self, size: int) -> int:
-        self._kept.append(aligned_zeros(size))
-        return self._kept[-1].ctypes.data
+        return self._take(size).ctypes.data
 
     def array(self, array: np.ndarray) -> int:
-        address = self.zeros(array.nbytes)
-        self._kept[-1].view(array.dtype).reshape(array.shape)[...] = array
-        return address
+        copy = self._take(array.nbytes)
+        copy.view(array.dtype).reshape(array.shape)[...] = array
+        return copy.ctypes.data
 
     def records(self, *records: tuple[int, ...]) -> int:
         return self.array(np.array(records, np.int64))

@@ -1,6 +1,5 @@
 """The instruction sets that kernels are compiled for, and the processor that we run on."""
 
-import math
 import os
 import platform
 from contextlib import suppress
@@ -25,7 +24,7 @@ class Target:
 PORTABLE = Target("portable", 16)
 AVX2 = Target("avx2", 32, ("avx2", "fma", "bmi", "bmi2", "popcnt"))
 _AVX512_PARTS = ("f", "vl", "bw", "dq", "vnni", "vpopcntdq", "bitalg", "vbmi2")
-AVX512 = Target("avx512", 64, (*AVX2.features, *(f"avx512{part}" for part in _AVX512_PARTS)))
+AVX512 = Target("avx512", 64, (*AVX2.features, *(f"avx512{x}" for x in _AVX512_PARTS)))
 TARGETS = (AVX512, AVX2, PORTABLE)
 
 
@@ -50,15 +49,6 @@ def chosen_target() -> Target:
             "choose one of those, or unset it"
         )
     return supported[name]
-
-
-def available_cores() -> int:
-    """The cores that this process may use: a container's quota counts, as threads past it stall."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
 
 
 def processor_name() -> str:

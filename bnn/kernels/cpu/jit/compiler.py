@@ -14,6 +14,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher, cpu_target
 
 from bnn.kernels.cpu.jit.primitives import INT64, load_record, record_type
+from bnn.kernels.cpu.records import CACHE_LINE
 from bnn.kernels.cpu.targets import Target
 
 Kernel = Callable[..., None]
@@ -61,6 +62,8 @@ def _lower(kernel: Kernel, entry: str) -> llvm.ModuleRef:
 
     wrapper = library.create_ir_module(entry)
     function = ir.Function(wrapper, ir.FunctionType(ir.VoidType(), [INT64] * len(records)), entry)
+    function.attributes.add("nounwind")
+    function.attributes.alignstack = CACHE_LINE  # or spilled registers straddle two lines
     builder = ir.IRBuilder(function.append_basic_block())
     values = [load_record(builder, *pair) for pair in zip(records, function.args, strict=True)]
     callee = context.declare_function(wrapper, result.fndesc)

@@ -10,14 +10,17 @@ from bnn.kernels.cpu.jit.primitives import (
     full,
     load,
     load_some,
+    row_numbers,
+    scalar,
     store,
     store_some,
     view,
 )
-from bnn.kernels.cpu.records import LANES, Block, Operands
+from bnn.kernels.cpu.records import LANES, Block, Operands, SpreadArguments
 from bnn.kernels.cpu.targets import Target
 
 BYTE, WORD = Tile("uint8"), Tile("uint32")
+FOUR = Tile("int64", 1, 4)
 INTEGERS, FLOATS = Tile("int32", LANES), Tile("float32", LANES)
 
 
@@ -90,6 +93,60 @@ def gather(target: Target, element: str) -> Kernel:
                 else:
                     value = convert(held, load(stored, start + size * distance)) + source.offset
                 store(cell(block, pixel, lane), value)
+
+    return kernel
+
+
+def spread(target: Target) -> Kernel:
+    """Fetch a row of narrow pixels as a word for each: its bytes and the next, under a mask."""
+
+    def kernel(line: SpreadArguments, block: Block) -> None:
+        # Words that lie wholly inside the row are simply read; the others are read and shifted.
+        start = line.pixel_bytes * (block.channel - line.margin)
+        last = line.row_bytes - 4
+        first_inside = min(block.channels, max(0, line.margin - block.channel))
+        stop_inside = min(
+            block.channels, last // line.pixel_bytes + 1 + line.margin - block.channel
+        )
+        for pixel in range(block.pixels):
+            row, lane = place(block, pixel), 0
+            while lane < block.channels:
+                at = start + lane * line.pixel_bytes
+                if first_inside <= lane < stop_inside - 3:
+                    four = row_numbers(FOUR)
+                    words = load(WORD, row + at + four * line.pixel_bytes) & line.mask
+                    store(cell(block, pixel, lane) + 4 * four, words)
+                    lane += 4
+                else:
+                    nearest = min(max(at, 0), last)
+                    word = convert("int64", load(WORD, row + nearest)) << 24
+                    word = word >> 24 + 8 * (at - nearest) if abs(at - nearest) < 4 else word & 0
+                    store(cell(block, pixel, lane), convert("uint32", word) & line.mask)
+                    lane += 1
+
+    return kernel
+
+
+def join_bits(target: Target) -> Kernel:
+    """Fetch the bits of an image's pixels, `number` from each, with no gaps between them.
+
+    The image is one pixel of words; `first` has the distances to its real pixels.
+    """
+
+    def kernel(source: Operands, block: Block) -> None:
+        for image in range(block.pixels):
+            pixel, channel = divmod(32 * block.channel, source.number)
+            held, count = 0, 0
+            for lane in range(block.channels):
+                while count < 32 and pixel < source.stride:
+                    address = place(block, image) + entry(source.first, pixel) + 4 * (channel >> 5)
+                    taken = min(32 - (channel & 31), source.number - channel)
+                    held |= scalar(convert("int64", load(WORD, address))) >> (channel & 31) << count
+                    count, channel = count + taken, channel + taken
+                    if channel == source.number:
+                        pixel, channel = pixel + 1, 0
+                store(cell(block, image, lane), full(WORD, held))
+                held, count = held >> 32, count - 32
 
     return kernel
 

@@ -83,7 +83,7 @@ def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Valu
 
 def _suffix(tile: Tile) -> str:
     """How the name of an overloaded LLVM intrinsic spells a row."""
-    return f"v{tile.lanes}{tile.element.intrinsic_name}"
+    return f"v{tile.lanes}" * (tile.lanes > 1) + tile.element.intrinsic_name
 
 
 def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
@@ -97,7 +97,7 @@ def _rows(builder: ir.IRBuilder, kind: types.Type, value: ir.Value, like: Tile) 
     else:
         dtype = from_dtype(np.dtype(like.dtype))
         rows = [cpu_target.target_context.cast(builder, value, types.unliteral(kind), dtype)]
-    if like.lanes > 1 and not isinstance(rows[0].type, ir.VectorType):
+    if getattr(kind, "lanes", 1) == 1 < like.lanes:
         empty = ir.Constant(ir.VectorType(rows[0].type, 1), None)
         alone = [builder.insert_element(empty, row, INT32(0)) for row in rows]
         rows = [_shuffle(builder, row, row, [0] * like.lanes) for row in alone]
@@ -193,6 +193,40 @@ def row_numbers(tile: Tile) -> Rule:
 
 
 @primitive
+def half(tile: Tile, which: types.IntegerLiteral) -> Rule:
+    """The first (0) or the second (1) half of a tile's rows."""
+    result = Tile(tile.dtype, tile.lanes, tile.rows // 2)
+
+    def emit(builder: ir.IRBuilder, value: ir.Value, _: ir.Value) -> ir.Value:
+        rows = _rows(builder, tile, value, tile)[which.literal_value * result.rows :]
+        return cgutils.pack_array(builder, rows[: result.rows])
+
+    return result, emit
+
+
+@primitive
+def interleave(even: Tile, odd: Tile) -> Rule:
+    """A row of one tile, then a row of the other, and so on."""
+
+    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+        pairs = zip(*(_rows(builder, even, value, even) for value in values), strict=True)
+        return cgutils.pack_array(builder, [row for pair in pairs for row in pair])
+
+    return Tile(even.dtype, even.lanes, 2 * even.rows), emit
+
+
+@primitive
+def stack(upper: Tile, lower: Tile) -> Rule:
+    """One tile's rows, then another's."""
+
+    def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+        rows = _rows(builder, upper, a, upper) + _rows(builder, lower, b, lower)
+        return cgutils.pack_array(builder, rows)
+
+    return Tile(upper.dtype, upper.lanes, upper.rows + lower.rows), emit
+
+
+@primitive
 def where(condition: Tile, a: types.Type, b: types.Type) -> Rule:
     return _by_row(ir.IRBuilder.select, condition, a, b)
 
@@ -251,23 +285,70 @@ def view(dtype: types.StringLiteral, tile: Tile) -> Rule:
     return _by_row(lambda builder, row: builder.bitcast(row, result.vector), tile, result=result)
 
 
+@primitive
+def count_bits(planes: Tile, rows: Tile) -> Rule:
+    """Add up rows of bits in counters whose binary digits are the rows of `planes`, lowest first.
+
+    It returns the new planes, and the carry out of the last. A full adder turns three bits of one
+    weight into one, and a carry of twice that weight, so each row costs about one adder.
+    """
+    has_ternary_logic = planes.lanes * planes.itemsize == 64
+    result = types.Tuple([planes, Tile(planes.dtype, planes.lanes)])
+
+    def full_adder(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> list[ir.Value]:
+        if has_ternary_logic:
+            total = _ternary_logic(0b10010110, planes)(builder, a, b, c)
+            return [total, _ternary_logic(0b10110010, planes)(builder, b, total, c)]
+        odd = builder.xor(b, c)
+        return [builder.xor(a, odd), builder.or_(builder.and_(b, c), builder.and_(a, odd))]
+
+    def emit(builder: ir.IRBuilder, counters: ir.Value, bits: ir.Value) -> ir.Value:
+        digits, carries = _rows(builder, planes, counters, planes), _rows(builder, rows, bits, rows)
+        for level, digit in enumerate(digits):
+            # With registers to spare, the adders form a tree; otherwise a chain through the digit.
+            waiting, carries = [*carries, digit] if has_ternary_logic else [digit, *carries], []
+            while len(waiting) > 2:
+                total, carry = full_adder(builder, *waiting[:3])
+                waiting = [*waiting[3:], total] if has_ternary_logic else [total, *waiting[3:]]
+                carries.append(carry)
+            if len(waiting) == 2:
+                waiting, carries = [builder.xor(*waiting)], [*carries, builder.and_(*waiting)]
+            digits[level] = waiting[0]
+        parts = [cgutils.pack_array(builder, part) for part in (digits, carries)]
+        return cpu_target.target_context.make_tuple(builder, result, parts)
+
+    return result, emit
+
+
 # Instructions of x86 alone
 
 
 @primitive
 def ternary_logic(table: types.IntegerLiteral, a: Tile, b: Tile, c: Tile) -> Rule:
     """Bit 4a + 2b + c of `table`, for each bit of three tiles. Needs AVX-512."""
-    joint, constant = _joint(a, b, c), INT32(table.literal_value)
+    return _by_row(_ternary_logic(table.literal_value, _joint(a, b, c)), a, b, c)
+
+
+def _ternary_logic(table: int, tile: Tile) -> Emitter:
+    words = Tile("int32", tile.lanes * tile.itemsize // 4)
+    emit_row = _by_register("avx512.pternlog.d.512", Tile("int32", 16), words, INT32(table))
+    return lambda builder, *rows: builder.bitcast(emit_row(builder, *rows), tile.vector)
+
+
+@primitive
+def compress(row: Tile, keep: Tile) -> Rule:
+    """The lanes to keep, moved to the front. Needs AVX-512."""
+    name, zeros = f"llvm.x86.avx512.mask.compress.{_suffix(row)}", ir.Constant(row.vector, None)
     return _by_row(
-        _by_register("avx512.pternlog.d.512", Tile("int32", 16), joint, constant), a, b, c
+        lambda b, x, mask: _call(b, name, row.vector, x, zeros, mask), row, keep, result=row
     )
 
 
 @primitive
-def add_byte_products(total: Tile, unsigned: Tile, signed: Tile) -> Rule:
+def add_byte_products(unsigned: Tile, signed: Tile, total: Tile) -> Rule:
     """Add to each lane the dot product of two words' four bytes. Needs AVX-512."""
     emit_row = _by_register("avx512.vpdpbusd.512", Tile("int32", 16), total)
-    return _by_row(emit_row, total, unsigned, signed)
+    return _by_row(lambda builder, a, b, c: emit_row(builder, c, a, b), unsigned, signed, total)
 
 
 @primitive
@@ -284,10 +365,10 @@ def look_up(tables: Tile, indices: Tile) -> Rule:
     """For each row of 16 bytes in `tables`, the bytes that `indices` name. Needs AVX2."""
     result = Tile("uint8", indices.lanes, tables.rows)
     shuffle = _by_register("avx2.pshuf.b", Tile("uint8", 32), result)
+    repeats = [lane % tables.lanes for lane in range(result.lanes)]
 
     def emit_row(builder: ir.IRBuilder, table: ir.Value, row: ir.Value) -> ir.Value:
-        repeated = _shuffle(builder, table, table, [lane % 16 for lane in range(result.lanes)])
-        return shuffle(builder, repeated, row)
+        return shuffle(builder, _shuffle(builder, table, table, repeats), row)
 
     return _by_row(emit_row, tables, indices, result=result)
 

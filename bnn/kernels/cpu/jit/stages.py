@@ -80,6 +80,29 @@ def levels(target: Target) -> Kernel:
     return kernel
 
 
+def even_levels(target: Target) -> Kernel:
+    """The same for many bounds at nearly even steps: guess the level, and correct it by one.
+
+    A channel's row of `first` has its sign, the guess's origin and slope, and `number` bounds.
+    """
+
+    def kernel(stage: Operands, block: Block) -> None:
+        for lane in range(block.channels):
+            row = stage.first + (block.channel + lane) * stage.stride
+            sign, origin, slope = load(FLOAT, row), load(FLOAT, row + 4), load(FLOAT, row + 8)
+            for pixel in range(block.pixels):
+                x = load(FLOAT, cell(block, pixel, lane)) * sign
+                guess = (x - origin) * slope
+                guess = where(guess > 0, guess, 0)
+                guess = convert("int32", where(guess < stage.number - 2, guess, stage.number - 2))
+                bound = row + 12 + 4 * convert("int64", guess)
+                passed = convert("int32", x >= load(FLOAT, bound))
+                passed += convert("int32", x >= load(FLOAT, bound + 4))
+                store(cell(block, pixel, lane), guess + passed + stage.offset)
+
+    return kernel
+
+
 def plane(target: Target) -> Kernel:
     def kernel(stage: Operands, block: Block) -> None:
         for lane in range(0, block.channels, LANES):

@@ -1,0 +1,72 @@
+"""The inner steps that each target has, and which is the fastest for a shape."""
+
+from dataclasses import dataclass, replace
+
+from bnn.kernels.cpu.targets import Target
+from bnn.packing import WORD_BITS, round_up
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """An inner step of `jit.dot`, on a tile of `rows` windows by `lanes` output channels.
+
+    `speed` is how many pairs of a word and a channel it takes in a nanosecond, as measured on one
+    processor. It serves only to rank the choices and to size tasks.
+    """
+
+    name: str
+    rows: int
+    lanes: int
+    speed: float
+
+    def cost(self, channels: int, words: int) -> float:
+        """Nanoseconds for one window. Starting and finishing it costs as much as a few words."""
+        return round_up(channels, self.lanes) * (words + 3) / self.speed
+
+
+_CHOICES = {
+    "avx512": {
+        "bit": [
+            Arithmetic("popcount", 4, 32, 84),
+        ],
+        "masked": [Arithmetic("masked popcount", 4, 32, 70)],
+        "uint8": [Arithmetic("vnni", 4, 64, 120), Arithmetic("vnni", 8, 32, 100)],
+        "int32": [Arithmetic("int32", 4, 32, 60)],
+        "float32": [Arithmetic("float", 6, 64, 120), Arithmetic("float", 8, 32, 100)],
+        "depthwise": [Arithmetic("float depthwise", 4, 32, 40)],
+    },
+    "avx2": {
+        "bit": [
+            Arithmetic("byte counts", 2, 16, 15),
+            Arithmetic("nibble tables", 4, 32, 20),
+            Arithmetic("nibble tables", 4, 64, 23),
+        ],
+        "masked": [Arithmetic("masked byte counts", 2, 16, 12)],
+        "uint8": [Arithmetic("byte pairs", 4, 16, 50)],
+        "int32": [Arithmetic("int32", 4, 16, 30)],
+        "float32": [Arithmetic("float", 6, 16, 60)],
+        "depthwise": [Arithmetic("float depthwise", 4, 16, 20)],
+    },
+    "portable": {
+        "bit": [Arithmetic("byte counts", 2, 16, 6)],
+        "masked": [Arithmetic("masked byte counts", 2, 16, 5)],
+        "uint8": [Arithmetic("bytes", 2, 16, 12)],
+        "int32": [Arithmetic("int32", 2, 16, 8)],
+        "float32": [Arithmetic("float", 3, 16, 24)],
+        "depthwise": [Arithmetic("float depthwise", 2, 16, 10)],
+    },
+}
+_CACHE_SPEED = 33  # words from the L2 cache in a nanosecond
+
+
+def fastest(
+    target: Target, kind: str, channels: int, words: int, grouped: bool, few_pixels: bool
+) -> Arithmetic:
+    """With `few_pixels` the tile has one row: reading the weights is then what takes the time."""
+    choices = _CHOICES[target.name][kind]
+    if grouped or few_pixels:
+        choices = [each for each in choices if each.name != "nibble tables"]
+    if grouped:
+        choices = [each for each in choices if each.lanes <= WORD_BITS]
+    best = min(choices, key=lambda each: each.cost(channels, words))
+    return replace(best, rows=1, speed=min(best.speed, _CACHE_SPEED)) if few_pixels else best

@@ -1,0 +1,91 @@
+"""What follows a step's first pass: its stages, and the passes that store its results."""
+
+from typing import Any
+
+import numpy as np
+
+from bnn.kernels import steps
+from bnn.kernels.cpu.passes import PassPlan, channel_row, pixel_places
+from bnn.kernels.cpu.records import Operands
+from bnn.kernels.steps import Step, Tensor
+from bnn.packing import pack_bits
+
+_FEW_LEVELS = 64  # comparing with this many bounds costs no more than a guess
+
+
+def access(kernel: str, tensor: Tensor) -> PassPlan:
+    layout = tensor.layout
+    operands = Operands(offset=layout.offset)
+    return PassPlan((kernel, layout.element), operands, tensor.buffer, pixel_places(layout))
+
+
+def _dtype(is_float: bool) -> str:
+    return "float32" if is_float else "int32"
+
+
+def cast(is_float: bool, to_float: bool) -> list[PassPlan]:
+    kernel = ("stages.cast", _dtype(is_float), _dtype(to_float))
+    return [] if is_float == to_float else [PassPlan(kernel)]
+
+
+def finish(step: Step, is_float: bool) -> list[PassPlan]:
+    """The passes after the first, which has left floats or integers in the block."""
+    passes = []
+    for stage in step.stages:
+        if not isinstance(stage, steps.Affine):
+            passes += cast(is_float, not isinstance(stage, steps.Plane))
+        passes.append(_stage_pass(step, stage, is_float))
+        is_float = not isinstance(stage, steps.Levels | steps.Plane)
+    if step.bits:
+        channels = step.shape[2]
+        positive = np.nextafter(np.float32(0), np.float32(1)) if is_float else 1
+        threshold = step.threshold or steps.Threshold(
+            np.full(channels, positive), np.zeros(channels)
+        )
+        to_float = is_float or threshold.bound.dtype.kind == "f"
+        passes += cast(is_float, to_float)
+        is_float = to_float
+        flips: Any = pack_bits(threshold.flip)
+        operands = Operands(channel_row(threshold.bound, _dtype(is_float)), flips)
+        kernel = ("elements.put_bits", _dtype(is_float))
+        passes.append(PassPlan(kernel, operands, step.bits.buffer, pixel_places(step.bits.layout)))
+    if step.value:
+        passes += [
+            *cast(is_float, step.value.layout.is_float),
+            access("elements.put", step.value),
+        ]
+    return passes
+
+
+def _stage_pass(step: Step, stage: steps.Stage, is_float: bool) -> PassPlan:
+    match stage:
+        case steps.Affine(scale, shift):
+            operands = Operands(channel_row(scale), channel_row(shift))
+            return PassPlan(("stages.affine", _dtype(is_float)), operands)
+        case steps.Leak(slope):
+            return PassPlan(("stages.leak",), Operands(channel_row(slope)))
+        case steps.Levels():
+            return _levels_pass(stage)
+        case steps.Plane(index, low):
+            return PassPlan(("stages.plane",), Operands(number=index, offset=low))
+    assert step.addend
+    return access("stages.residual", step.addend)
+
+
+def _levels_pass(stage: steps.Levels) -> PassPlan:
+    bounds, count = stage.bounds.astype(np.float32), stage.bounds.shape[1]
+    if count > _FEW_LEVELS:
+        # The kernel looks at the bounds `guess` and `guess + 1`. Guesses rise with x, so they are
+        # all good if those on either side of each bound are.
+        with np.errstate(all="ignore"):
+            slope = (count - 1) / (bounds[:, -1:] - bounds[:, :1])
+            origin = bounds[:, :1] + 0.5 / slope
+            at, below = ((x - origin) * slope for x in (bounds, np.nextafter(bounds, -np.inf)))
+        numbers = np.arange(count)
+        if ((at >= numbers - 1) & (below < numbers + 1) & np.isfinite(slope)).all():
+            rows: Any = np.c_[stage.sign, origin, slope, bounds].astype(np.float32)
+            operands = Operands(rows, stride=rows[0].nbytes, number=count, offset=stage.low)
+            return PassPlan(("stages.even_levels",), operands)
+    rows = channel_row(bounds.T)
+    operands = Operands(channel_row(stage.sign), rows, rows[0].nbytes, count, stage.low)
+    return PassPlan(("stages.levels",), operands)

@@ -1,0 +1,71 @@
+"""The inner steps of a Dot on bytes, integers and floats. Each returns a tile of dot products."""
+
+from typing import Any
+
+from bnn.kernels.cpu.jit.compiler import inline
+from bnn.kernels.cpu.jit.elements import WORD
+from bnn.kernels.cpu.jit.primitives import (
+    Tile,
+    add_byte_products,
+    byte_pair_products,
+    entry,
+    full,
+    load,
+    multiply_add,
+    view,
+)
+from bnn.kernels.cpu.records import TileWork
+
+
+@inline
+def add_halves(halves: Any) -> Any:
+    """Each word's two int16 halves, added up."""
+    words = view("int32", halves)
+    return (words << 16 >> 16) + (words >> 16)
+
+
+@inline
+def _portable_pair_products(unsigned: Any, signed: Any) -> Any:
+    a, b = view("int16", unsigned), view("int16", signed)
+    return (a & 255) * (b << 8 >> 8) + (a >> 8 & 255) * (b >> 8)
+
+
+def _byte_pairs(sums: Tile, pair_products: Any) -> Any:
+    """Multiply bytes two at a time, and add up in 16 bits for as long as that is safe."""
+    halves, size = Tile("int16", 2 * sums.lanes, sums.rows), 4 * sums.lanes
+
+    def products(windows: Any, work: TileWork) -> Any:
+        total, start = full(sums, 0), work.start
+        while start < work.stop:
+            pairs, stop = full(halves, 0), min(start + work.words_at_once, work.stop)
+            for word in range(start, stop):
+                pixels = full(sums, load(WORD, windows + entry(work.offsets, word)))
+                pairs += pair_products(pixels, load(sums, work.weights + word * size))
+            total, start = total + add_halves(pairs), stop
+        return total
+
+    return products
+
+
+def _one_instruction(sums: Tile, accumulate: Any, depthwise: bool = False) -> Any:
+    """In a depthwise layer, each lane reads a channel of its own."""
+    inputs, size = sums if depthwise else Tile(sums.dtype), 4 * sums.lanes
+
+    def products(windows: Any, work: TileWork) -> Any:
+        total = full(sums, 0)
+        for word in range(work.start, work.stop):
+            row = load(sums, work.weights + word * size)
+            total = accumulate(load(inputs, windows + entry(work.offsets, word)), row, total)
+        return total
+
+    return products
+
+
+INNER_STEPS = {
+    "vnni": lambda sums: _one_instruction(sums, add_byte_products),
+    "byte pairs": lambda sums: _byte_pairs(sums, byte_pair_products),
+    "bytes": lambda sums: _byte_pairs(sums, _portable_pair_products),
+    "int32": lambda sums: _one_instruction(sums, multiply_add),
+    "float": lambda sums: _one_instruction(sums, multiply_add),
+    "float depthwise": lambda sums: _one_instruction(sums, multiply_add, depthwise=True),
+}

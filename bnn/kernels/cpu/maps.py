@@ -1,0 +1,128 @@
+"""A Map as passes. Blocks suit wide pixels, so narrow ones are regrouped first."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bnn.kernels import steps
+from bnn.kernels.cpu.finishing import access, finish
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, pixel_places, plain_routine
+from bnn.kernels.cpu.records import LANES, Operands, SpreadArguments
+from bnn.kernels.layout import Layout
+from bnn.kernels.steps import Step, Tensor
+from bnn.packing import ceil_div
+from bnn.values import NO_MARGINS
+
+_ELEMENT_COST = 0.4  # nanoseconds for what is fetched one at a time
+
+
+def map_routine(step: Step) -> RoutinePlan:
+    source, result = step.source.layout, step.writes[0].layout
+    if source.shape != result.shape:
+        return _flatten_routine(step)
+    if step.bits and source.element == "bit" and not (step.stages or step.threshold or step.value):
+        return _fetching(in_words(step))
+    owns_pixels = step.writes[0].buffer.layout == result
+    if owns_pixels and result.slots < LANES // 2 and not (step.bits or step.addend):
+        return _row_routine(step)
+    return _fetching(step)
+
+
+def in_words(step: Step) -> Step:
+    """A step from bits to bits, which takes each word as one number."""
+    assert step.bits
+    return replace(step, source=_words(step.source), value=_words(step.bits), bits=None)
+
+
+def _words(tensor: Tensor) -> Tensor:
+    bits = tensor.layout
+    shape = (*bits.shape[:2], ceil_div(bits.shape[2], LANES))
+    first = bits.first_slot // LANES
+    return _seen(tensor, shape=shape, element="int32", slots=bits.pixel_words, first_slot=first)
+
+
+def _seen(tensor: Tensor, **changes: Any) -> Tensor:
+    return Tensor(tensor.buffer, replace(tensor.layout, **changes))
+
+
+def _fetching(step: Step) -> RoutinePlan:
+    source = step.source.layout
+    if source.planar:
+        distances = np.arange(source.shape[2]) * source.strides[3]
+        return _gathering(step, pixel_places(source), distances)
+    passes = [access("elements.fetch", step.source), *finish(step, source.is_float)]
+    return plain_routine("map", passes, step.shape[2])
+
+
+def _gathering(step: Step, places: np.ndarray, distances: Any) -> RoutinePlan:
+    source = step.source.layout
+    operands = Operands(distances, number=step.writes[0].layout.offset, offset=source.offset)
+    return _one_by_one(step, ("elements.gather", source.element), operands, places)
+
+
+def _one_by_one(step: Step, kernel: Any, arguments: Any, places: np.ndarray) -> RoutinePlan:
+    reader = PassPlan(kernel, arguments, step.source.buffer, places)
+    passes, channels = [reader, *finish(step, step.source.layout.is_float)], step.shape[2]
+    return plain_routine("map", passes, channels, _ELEMENT_COST * channels)
+
+
+def _is_dense(layout: Layout) -> bool:
+    """Whether elements follow one another in NHWC order."""
+    return layout.stored_shape == layout.shape and not layout.planar
+
+
+def _flatten_routine(step: Step) -> RoutinePlan:
+    source, (flat,) = step.source.layout, step.writes
+    places, channels = pixel_places(source), source.shape[2]
+    if _is_dense(source):
+        size = math.prod(source.shape)
+        return map_routine(replace(step, source=_seen(step.source, shape=(1, 1, size), slots=size)))
+    if step.bits:
+        distances: Any = places
+        operands = Operands(distances, stride=len(places), number=channels)
+        return _one_by_one(in_words(step), ("elements.join_bits",), operands, np.zeros(1, int))
+    if source.planar:
+        distances = np.add.outer(np.arange(len(places)), source.strides[3] * np.arange(channels))
+        return _gathering(step, places[:1], distances.ravel())
+    pixels = {"shape": source.shape, "slots": channels, "first_slot": flat.layout.origin}
+    return _fetching(replace(step, value=_seen(flat, halo=NO_MARGINS, **pixels)))
+
+
+def _row_routine(step: Step) -> RoutinePlan:
+    """A Map whose pixels are whole rows of the result, with the halo's columns."""
+    assert step.value
+    source, result = step.source.layout, step.value.layout
+    height, width, channels = result.shape
+    _, stored_width, slots = result.stored_shape
+    places = pixel_places(source)[::width]
+
+    def as_rows(tensor: Tensor, length: int, **changes: Any) -> Tensor:
+        top, _, bottom, _ = tensor.layout.halo
+        halo = (top, 0, bottom, 0)
+        return _seen(tensor, shape=(height, 1, length), slots=length, halo=halo, **changes)
+
+    same_bytes = source.element == result.element == "uint8" and source.offset == result.offset
+    if same_bytes and _is_dense(source) and slots == 4 <= width * channels and not step.stages:
+        mask = (1 << 8 * channels * result.span) - 1
+        line = SpreadArguments(channels, width * channels, result.halo[1], mask)
+        words = replace(step, value=as_rows(step.value, stored_width, element="int32"))
+        return _one_by_one(words, ("elements.spread",), line, places)
+
+    stages = tuple(_repeated(stage, width) for stage in step.stages)
+    step = replace(step, value=as_rows(step.value, stored_width * slots), stages=stages)
+    if _is_dense(source) and _is_dense(result) and source.element != "bit":
+        return _fetching(replace(step, source=as_rows(step.source, width * channels)))
+    neighbour, channel = np.divmod(np.arange(slots), channels)
+    column = np.add.outer(np.arange(stored_width) - result.halo[1], neighbour)
+    used = (column >= 0) & (column < width) & (neighbour < result.span)
+    distances = np.where(used, column * source.strides[2] + channel * source.strides[3], -1)
+    return _gathering(step, places, distances.ravel())
+
+
+def _repeated(stage: steps.Stage, times: int) -> steps.Stage:
+    """The stage for `times` pixels side by side."""
+    arrays = {name: v for name, v in vars(stage).items() if isinstance(v, np.ndarray)}
+    changes: Any = {name: np.concatenate([array] * times) for name, array in arrays.items()}
+    return replace(stage, **changes)

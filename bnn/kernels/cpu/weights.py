@@ -1,0 +1,74 @@
+"""A Dot's weights in the order that its inner step reads them, with where their inputs lie."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bnn.kernels.cpu.arithmetic import Arithmetic
+from bnn.kernels.cpu.passes import grid
+from bnn.kernels.layout import Layout
+from bnn.kernels.operands import Walk, pack_weights, slot_weights, window_walk
+from bnn.kernels.steps import Dot
+from bnn.packing import ceil_div, pad_axis
+
+
+@dataclass(frozen=True, eq=False)
+class TiledWeights:
+    """Each tile has `lanes` output channels, and walks over the words that they read."""
+
+    offsets: np.ndarray  # [tiles, words]: bytes from the window's start
+    packed: np.ndarray  # [tiles, words, ..., lanes]
+    ones: np.ndarray  # [tiles * lanes, words]: for bits, how many weights are +1
+
+
+def word_offsets(walk: Walk, depth: int) -> np.ndarray:
+    """Bytes from a window's start to the first `depth` words of each tap."""
+    taps = grid(walk.row_step * np.arange(walk.rows), walk.column_step * np.arange(walk.columns))
+    return 4 * grid(taps, np.arange(depth))
+
+
+def tiled_weights(dot: Dot, source: Layout, arithmetic: Arithmetic) -> TiledWeights:
+    walk, lanes = window_walk(dot, source), arithmetic.lanes
+    if arithmetic.name == "float depthwise":
+        offsets = np.add.outer(4 * np.arange(0, dot.groups, lanes), word_offsets(walk, 1))
+        weights = dot.weights.reshape(len(offsets), lanes, -1).astype(np.float32)
+        return TiledWeights(offsets, weights.swapaxes(1, 2), np.empty(0))
+
+    slots = slot_weights(dot, source)
+
+    def tiled(weights: np.ndarray) -> np.ndarray:
+        return pad_axis(pack_weights(weights, source), 0, lanes).reshape(-1, lanes, walk.words)
+
+    words = tiled(slots)
+    offsets = np.tile(word_offsets(walk, walk.depth), (len(words), 1))
+    planes = [words]
+    if dot.groups > 1:
+        masks = tiled(slots != 0)
+        planes += [masks] if arithmetic.name.startswith("masked") else []
+        # A tile reads only the words of its own groups, and as many others as make walks equal.
+        used = masks.any(axis=1)
+        kept = np.argsort(~used, axis=1, kind="stable")[:, : max(1, used.sum(axis=1).max())]
+        offsets = np.take_along_axis(offsets, kept, axis=1)
+        planes = [np.take_along_axis(plane, kept[:, None], axis=2) for plane in planes]
+    if arithmetic.name == "nibble tables":
+        return _in_nibbles(offsets[0], words, source)
+    ones = np.bitwise_count(planes[0]).reshape(-1, offsets.shape[1])
+    return TiledWeights(offsets, np.stack(planes).transpose(1, 3, 0, 2), ones)
+
+
+def _in_nibbles(offsets: np.ndarray, words: np.ndarray, source: Layout) -> TiledWeights:
+    """A word becomes those of its bytes that hold channels, and a byte of weights two indices."""
+    pixels = np.arange(0, 4 * len(offsets), 4 * source.pixel_words)
+    used = grid(pixels, np.arange(ceil_div(source.shape[2], 8)))
+    octets = words.view(np.uint8)[:, :, used]
+    places = np.tile(grid(offsets, np.arange(4))[used], (len(words), 1))
+    indices = np.stack([octets & 15, octets >> 4]).transpose(1, 3, 0, 2)
+    return TiledWeights(places, indices, np.bitwise_count(octets).reshape(-1, len(used)))
+
+
+def nibble_tables() -> np.ndarray:
+    """For each byte, in how many bits its low and its high nibble differ from each of 16 others."""
+    numbers = np.arange(16, dtype=np.uint8)
+    counts = np.bitwise_count(numbers[:, None] ^ numbers)
+    high, low = np.divmod(np.arange(256), 16)
+    return np.stack([counts[low], counts[high]], axis=1)
