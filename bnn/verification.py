@@ -63,7 +63,7 @@ def verify(net: Net, images: Any, progress: Callable[[int], object] | None = Non
     images = inputs.host_images(images, net.network.input)
     takes_bytes = images.dtype == np.uint8
     network = net.network_for(takes_bytes)
-    exact = not any(_is_rounded(network, layer, net.precision) for layer in network.layers)
+    exact = is_exact(network, net.precision)
     verdict = Verdict(len(images), exact, 0 if exact else TOLERANCES[net.precision], None)
     with ExitStack() as stack:
         unfused, fused = (
@@ -137,13 +137,15 @@ def first_mismatch(
     found: Mapping[str, np.ndarray],
     precision: str = "fp32",
     inner: Collection[str] = (),
+    only: Sequence[layers.Layer] = (),
 ) -> Mismatch | None:
     """Judge NHWC results by layer name. They include the input, and may leave layers out.
 
-    The next layer reads an `inner` result before it is rounded to be stored.
+    The next layer reads an `inner` result before it is rounded to be stored. To judge `only` some
+    layers, include what they read.
     """
-    ranges: dict[str, Range] = {INPUT: (found[INPUT], found[INPUT])}
-    for layer in network.layers:
+    ranges: dict[str, Range] = {name: (result, result) for name, result in found.items()}
+    for layer in only or network.layers:
         allowed = ranges[layer.name] = _allowed(layer, [ranges[name] for name in layer.inputs])
         if _is_rounded(network, layer, precision):
             source = ranges[layer.inputs[0]][0]
@@ -158,6 +160,11 @@ def first_mismatch(
             result = result.astype(allowed[0].dtype, copy=False)
             ranges[layer.name] = (result, result)
     return None
+
+
+def is_exact(network: Network, precision: str) -> bool:
+    """Whether every placement must give the reference's very scores."""
+    return not any(_is_rounded(network, layer, precision) for layer in network.layers)
 
 
 def _is_rounded(network: Network, layer: layers.Layer, precision: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from bnn.cli import convert, info, run, verify
+from bnn.cli import convert, info, run, tuning, verify
 from bnn.errors import BnnError, RunError
 from bnn.report.output import print_text, show_notices
 
@@ -24,6 +24,8 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("verify")(verify.verify)
+app.command("sweep")(tuning.sweep)
+app.command("tune")(tuning.tune)
 app.command("import")(convert.import_command)
 app.command("export")(convert.export_command)
 app.command("info")(info.info)

@@ -27,6 +27,9 @@ def run(
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw a confusion matrix and sample predictions.")
     ] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Write one batch's timings as a Chrome trace.")
+    ] = None,
     as_json: options.JsonFlag = False,
 ) -> None:
     """Classify images; print accuracy, speed and each layer's time."""
@@ -35,10 +38,11 @@ def run(
     from bnn.cli.measuring import classify, latencies
     from bnn.config import load_config, override
     from bnn.data.plots import check_plot_path, write_plot
-    from bnn.data.scores import check_scores_path, write_scores
+    from bnn.data.scores import check_output_path, check_scores_path, write_scores
     from bnn.errors import DataError
     from bnn.report.output import print_json, print_text
     from bnn.report.runs import RunReport
+    from bnn.report.trace import write_trace
 
     config = load_config(net, random_weights)
     config = override(config, device, profile, kernel, threads, batch, not no_fuse, precision)
@@ -53,6 +57,8 @@ def run(
         check_scores_path(output, images)
     if plot:
         check_plot_path(plot, images)
+    if trace:
+        check_output_path(trace, (".json", ".trace"), images)
     with load(config, kernel=kernel) as loaded:
         classified = classify(loaded, images)
         if output:
@@ -74,6 +80,8 @@ def run(
             threads=loaded.threads,
             precision=loaded.precision,
         )
+    if trace:
+        write_trace(trace, report.timings)
     if as_json:
         print_json(report.as_json())
     else:

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 SHEET_COLUMNS, SHEET_ROWS = 6, 5
 MAX_CLASSES = 50  # past this, the matrix keeps the classes with the most mistakes
 _MAX_COUNTED_CLASSES = 20  # past this, cells are too small for their counts
-_INK, _FAINT, _BLUE, _WRONG = "#1f2933", "#6b7785", "#2f6fb0", "#c2410c"
-_STYLE: dict[Any, Any] = {
+INK, FAINT, _BLUE, _WRONG = "#1f2933", "#6b7785", "#2f6fb0", "#c2410c"
+STYLE: dict[Any, Any] = {
     "font.size": 9,
-    "text.color": _INK,
-    "axes.labelcolor": _FAINT,
+    "text.color": INK,
+    "axes.labelcolor": FAINT,
     "text.parse_math": False,  # a dollar in a name is a dollar
     "text.usetex": False,
 }
@@ -42,14 +42,14 @@ def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
     from matplotlib.figure import Figure
 
     guesses = scores.argmax(axis=1)
-    names = [_short(name, 16) for name in class_names(data.network)]
+    names = [short(name, 16) for name in class_names(data.network)]
     summary = f"{len(data):,} image{'s' * (len(data) > 1)}"
     if (accuracy := data.accuracy(scores)) is not None:
         summary = f"accuracy {accuracy:.2%} on {summary}"
-    with rc_context(_STYLE), whole_file(path) as draft, warnings.catch_warnings():
+    with rc_context(STYLE), whole_file(path) as draft, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(13, 6.8), layout="constrained")
-        figure.suptitle(f"{_short(Path(data.title).name, 70)}: {summary}", size=13, weight="bold")
+        figure.suptitle(f"{short(Path(data.title).name, 70)}: {summary}", size=13, weight="bold")
         left, right = figure.subfigures(1, 2, wspace=0.04, squeeze=False)[0]
         if data.labels is None:
             _draw_counts(left, guesses, names)
@@ -59,7 +59,7 @@ def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
         figure.savefig(draft, dpi=130, bbox_inches="tight", pad_inches=0.2)
 
 
-def _short(text: str, most: int) -> str:
+def short(text: str, most: int) -> str:
     text = "".join(letter if letter.isprintable() else "?" for letter in text)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
 
@@ -110,7 +110,7 @@ def _draw_confusion(
     if len(shown) <= _MAX_COUNTED_CLASSES:
         size = min(9, 480 / len(shown) / len(f"{counts.max():,}"))
         for row, column in np.argwhere(counts):
-            colour = "white" if shares[row, column] > 0.35 else _INK
+            colour = "white" if shares[row, column] > 0.35 else INK
             text = f"{counts[row, column]:,}"
             axes.text(column, row, text, ha="center", va="center", color=colour, size=size)
 
@@ -140,12 +140,12 @@ def _draw_sheet(panel: "SubFigure", guesses: np.ndarray, data: DataSet, names: l
         axes.set_aspect("auto" if len(picture) == 1 else "equal")
         axes.set(xticks=[], yticks=[])
         axes.spines[:].set_visible(False)
-        caption, colour = f"{names[guesses[index]]}\n", _INK
+        caption, colour = f"{names[guesses[index]]}\n", INK
         if data.labels is not None and data.labels[index] != guesses[index]:
             caption, colour = f"{caption}({names[data.labels[index]]})", _WRONG
             axes.spines[:].set(visible=True, color=_WRONG, linewidth=2.5)
         elif data.labels is None and data.names:
-            caption += _short(data.names[index], 16)
+            caption += short(data.names[index], 16)
         axes.set_xlabel(caption, color=colour, size=8, labelpad=3)
 
 

@@ -1,0 +1,98 @@
+"""Parts of plans that run on their own: a group of layers, or a value's move between devices."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from bnn import layers
+from bnn.kernels.backend import Segment
+from bnn.kernels.layout import Layout
+from bnn.kernels.steps import Step, Tensor
+from bnn.network import INPUT, Network
+from bnn.plan.fusion import Group, _fits, fuse_layers
+from bnn.plan.planner import _new_tensor, _Planner
+from bnn.profiles import CPU, Placement
+
+# Longer groups are offered only whole, so that their number grows no faster than the network.
+_LONGEST_PART = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Steps, and the values that they read and write, by layer name.
+
+    A move has no `layers`, and a flatten that moves nothing has no `steps`.
+    """
+
+    layers: tuple[layers.Layer, ...]
+    placement: Placement
+    steps: tuple[Step, ...]
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+    @property
+    def segment(self) -> Segment:
+        buffers = (tensor.buffer for tensor in (*self.inputs.values(), *self.outputs.values()))
+        return Segment(self.placement.device, self.steps, tuple(dict.fromkeys(buffers)))
+
+    def under(self, placement: Placement) -> "Piece":
+        """The same piece with another profile or kernel, on which no layout depends."""
+        steps = tuple(replace(step, placement=placement) for step in self.steps)
+        return replace(self, placement=placement, steps=steps)
+
+
+class PiecePlanner(_Planner):
+    """Plans each piece as `make_plan` would, had its inputs been computed on the same device."""
+
+    def __init__(self, network: Network, precision: str) -> None:
+        super().__init__(network, CPU, precision)
+        self._given = self.results[INPUT].layout
+        self._last = network.layers[-1].name
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """The start and stop of each run of layers that can be one group."""
+        network, start = self.network, 0
+        for whole in fuse_layers(network, [Placement()] * len(network.layers)):
+            if len(whole.members) > _LONGEST_PART:
+                yield start, start + len(whole.members)
+            start += len(whole.members)
+        for start, head in enumerate(network.layers):
+            group = Group(Placement(), [head])
+            yield start, start + 1
+            for layer in network.layers[start + 1 : start + _LONGEST_PART]:
+                if not _fits(network, group, layer, len(self.read_by[group.members[-1].name])):
+                    break
+                group.members.append(layer)
+                yield start, start + len(group.members)
+
+    def group(self, start: int, stop: int, placement: Placement) -> Piece:
+        members = tuple(self.network.layers[start:stop])
+        names = [layer.name for layer in members]
+        sources = [name for layer in members for name in layer.inputs if name not in names]
+        inputs = self._begin(sources, placement)
+        add = self._add_concat if isinstance(members[0], layers.Concat) else self._add_group
+        add(Group(placement, list(members)))
+        outputs = {name: self.results[name] for name in names if name in self.results}
+        if self._last in outputs:
+            scores = self._scores_layout()
+            outputs[self._last] = self._repacked(outputs[self._last], scores, placement)
+        return Piece(members, placement, tuple(self.steps), inputs, outputs)
+
+    def move(self, name: str, source: str, target: str) -> Piece:
+        inputs = self._begin([name], Placement(source))
+        moved = self._fetched(name, Placement(target), any_layout=True)
+        gpu = Placement(source if target == CPU else target)
+        return Piece((), gpu, tuple(self.steps), inputs, {name: moved})
+
+    def _begin(self, names: list[str], placement: Placement) -> dict[str, Tensor]:
+        """Start afresh, with just these values at hand."""
+        self.steps, self.results, self.copies, self.repacks = [], {}, {}, {}
+        for name in names:
+            if name in (INPUT, self._last):
+                layout = self._given if name == INPUT else self._scores_layout()
+                self.results[name] = _new_tensor(placement.device, layout)
+            else:
+                self._result(name, placement)
+        return dict(self.results)
+
+    def _scores_layout(self) -> Layout:
+        return Layout.dense(self.network.values[self._last].shape, "float32")

@@ -1,0 +1,141 @@
+"""A sweep as tables, JSON and CSV."""
+
+import csv
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bnn.data.scores import as_text
+from bnn.files import whole_file
+from bnn.profiles import device_label
+from bnn.report.output import table
+from bnn.tuning.candidates import Candidate
+from bnn.tuning.measurements import Failure, Measurement, Outcome
+from bnn.tuning.sweep import DOWNLOAD, HYBRID, UNIFORM, UPLOAD, Sweep
+
+Row = dict[str, Any]
+_OUTCOME_COLUMNS = ("ms", "ms_low", "ms_high", "runs", "images", "ran", "status", "error")
+_PLACE_COLUMNS = ("device", "profile", "kernel")
+LAYER_COLUMNS = ("batch", "layer", "type", *_PLACE_COLUMNS, *_OUTCOME_COLUMNS)
+NETWORK_COLUMNS = ("batch", "arrangement", *_PLACE_COLUMNS, "images_per_second", *_OUTCOME_COLUMNS)
+_MOST_FAILURES = 10
+
+
+def outcome_json(outcome: Outcome) -> Row:
+    row: Row = dict.fromkeys(_OUTCOME_COLUMNS)
+    if isinstance(outcome, Failure):
+        return row | {"status": "wrong" if outcome.wrong else "failed", "error": outcome.reason}
+    row |= {name: getattr(outcome, name, None) for name in _OUTCOME_COLUMNS}
+    return row | {"status": "estimated" if outcome.estimated else "measured"}
+
+
+def _place(candidate: Candidate) -> Row:
+    placement = candidate.placement
+    values = device_label(placement.device), placement.profile, candidate.kernel
+    return dict(zip(_PLACE_COLUMNS, values, strict=True))
+
+
+def sweep_json(sweep: Sweep) -> Row:
+    types = {layer.name: layer.type for layer in sweep.network.layers}
+    gpu = sweep.gpu and device_label(sweep.gpu)
+    layers, copies, networks = [], [], []
+    for batch in sweep.batches:
+        for (name, candidate), found in sweep.layers.items():
+            layer = {"batch": batch, "layer": name, "type": types[name]}
+            layers.append(layer | _place(candidate) | outcome_json(found[batch]))
+        for (name, direction), found in sweep.copies.items():
+            copy = {"batch": batch, "layer": f"{direction} {name}", "type": "copy", "device": gpu}
+            copies.append(copy | {"kernel": direction} | outcome_json(found[batch]))
+        for (arrangement, candidate), found in sweep.networks.items():
+            row = outcome_json(found[batch])
+            row["images_per_second"] = row["ms"] and 1e3 * batch / row["ms"]
+            networks.append({"batch": batch, "arrangement": arrangement} | _place(candidate) | row)
+    return {
+        "batches": sweep.batches,
+        "switch_ms": sweep.switch_ms,
+        "layers": layers,
+        "copies": copies,
+        "networks": networks,
+    }
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    with whole_file(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, columns)
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({k: as_text(v) if isinstance(v, str) else v for k, v in row.items()})
+
+
+def arrangement_label(sweep: Sweep, arrangement: str) -> str:
+    if arrangement == HYBRID:
+        return "step and flatten on the CPU"
+    return "all on one device" if sweep.gpu else "all on the CPU"
+
+
+def sweep_text(sweep: Sweep) -> str:
+    notes = ["* fastest in its row"]
+    found = [*sweep.layers.values(), *sweep.copies.values(), *sweep.networks.values()]
+    if any(isinstance(o, Measurement) and o.estimated for each in found for o in each.values()):
+        notes.append("~ over the time budget: timed on fewer images, and scaled")
+    if any(layer.type == "gemm" for layer in sweep.network.layers):
+        notes.append("A gemm has one window, so Y divides nothing: XY is X there, and YZ is Z.")
+    if sweep.switch_ms is not None:
+        notes.append(
+            "A copy moves that row's result. Each visit to the GPU also costs "
+            f"{three_digits(sweep.switch_ms)} ms to launch and await."
+        )
+    else:
+        notes.append("These are the CPU's profiles: the axes that its threads may split.")
+    tables = [_batch_table(sweep, batch) for batch in sweep.batches]
+    return "\n\n".join([*tables, "\n".join(notes + failure_lines(sweep.failures))])
+
+
+def _batch_table(sweep: Sweep, batch: int) -> str:
+    directions = (UPLOAD, DOWNLOAD) if sweep.gpu else ()
+
+    def row(title: list[str], outcomes: Sequence[Outcome | None], value: str = "") -> list[str]:
+        copies = (sweep.copies.get((value, each), {}).get(batch) for each in directions)
+        best = fastest(outcomes)
+        cells = [cell(each) + ("*" if each and each is best else " ") for each in outcomes]
+        # Trailing spaces would be stripped, and the digits should line up.
+        return [*title, *(text.replace(" ", "\0") for text in cells), *map(cell, copies)]
+
+    rows = [row(["input", ""], [None] * len(sweep.candidates), "input")] if sweep.gpu else []
+    for layer in sweep.network.layers:
+        outcomes = [sweep.layers[layer.name, each][batch] for each in sweep.candidates]
+        rows.append(row([layer.name, layer.type], outcomes, layer.name))
+    for arrangement in (UNIFORM, HYBRID) if sweep.gpu else (UNIFORM,):
+        whole = [sweep.networks.get((arrangement, c), {}).get(batch) for c in sweep.candidates]
+        rows.append(row(["network", arrangement], whole))
+    headers = ["layer", "type", *(each.label for each in sweep.candidates), *directions]
+    text = table(headers, rows, 2).replace("\0", " ")
+    return f"Batch of {batch:,}: median ms for each layer alone, then end to end\n{text}"
+
+
+def fastest(outcomes: Iterable[Outcome | None]) -> Measurement | None:
+    measured = (each for each in outcomes if isinstance(each, Measurement))
+    return min(measured, key=lambda each: each.ms, default=None)
+
+
+def cell(outcome: Outcome | None) -> str:
+    if isinstance(outcome, Measurement):
+        return "~" * outcome.estimated + three_digits(outcome.ms)
+    return "" if outcome is None else outcome_json(outcome)["status"]
+
+
+def three_digits(number: float) -> str:
+    """At least three, to at most four places, and never an exponent."""
+    places = 2 - math.floor(math.log10(number)) if number > 0 else 0
+    return f"{number:,.{min(max(places, 0), 4)}f}"
+
+
+def failure_lines(failures: Mapping[str, Failure]) -> list[str]:
+    """Wrong results come first."""
+    ordered = sorted(failures.items(), key=lambda entry: not entry[1].wrong)
+    lines = [
+        f"{'WRONG' if failure.wrong else 'Failed'}: {what}: {failure.reason.splitlines()[0]}"
+        for what, failure in ordered[:_MOST_FAILURES]
+    ]
+    return lines + [f"And {len(ordered) - len(lines)} more."] * (len(ordered) > len(lines))

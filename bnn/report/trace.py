@@ -1,0 +1,60 @@
+"""One batch as a Chrome trace, which Perfetto opens."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from bnn.files import PathLike, whole_file
+from bnn.profiles import CPU
+from bnn.scheduler.timing import StepTiming, Timings
+from bnn.values import shape_text
+
+_LANES = ("CPU", "Copy", "GPU")
+_PROCESS = 1
+
+
+def write_trace(path: PathLike, timings: Timings) -> None:
+    trace = {"displayTimeUnit": "ns", "traceEvents": list(_events(timings))}
+    with whole_file(path) as draft:
+        draft.write_text(json.dumps(trace, indent=1) + "\n")
+
+
+def _events(timings: Timings) -> Iterator[dict[str, Any]]:
+    """Each step's median time, laid end to end."""
+    lanes = list(dict.fromkeys([*_LANES, *map(_lane, timings.steps)]))
+    title = f"bnn, batch of {timings.batch:,}"
+    yield {"ph": "M", "pid": _PROCESS, "name": "process_name", "args": {"name": title}}
+    for thread, lane in enumerate(lanes, 1):
+        described = {"ph": "M", "pid": _PROCESS, "tid": thread}
+        yield described | {"name": "thread_name", "args": {"name": lane}}
+        yield described | {"name": "thread_sort_index", "args": {"sort_index": thread}}
+    types = {layer.name: layer.type for layer in timings}
+    # Whole nanoseconds, with one between slices: viewers drop a slice that overlaps by rounding.
+    now = 0
+    for step in timings.steps:
+        length = round(1e6 * step.ms)
+        computed = " + ".join(f"{name} {types[name]}" for name in step.layers)
+        yield {
+            "ph": "X",
+            "pid": _PROCESS,
+            "tid": 1 + lanes.index(_lane(step)),
+            "name": computed or (step.kernel if step.kind == "copy" else step.kind),
+            "cat": step.kind,
+            "ts": now / 1e3,
+            "dur": length / 1e3,
+            "args": {
+                "shape": shape_text(step.shape),
+                "device": step.device,
+                "profile": step.profile,
+                "kernel": step.kernel,
+                "ms_min": min(step.samples),
+                "ms_max": max(step.samples),
+            },
+        }
+        now += length + 1
+
+
+def _lane(step: StepTiming) -> str:
+    if step.kind == "copy":
+        return "Copy"
+    return "CPU" if step.device == CPU else step.device.upper()

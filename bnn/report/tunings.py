@@ -1,0 +1,117 @@
+"""What `bnn tune` found."""
+
+from itertools import pairwise
+from typing import Any
+
+from bnn.network import Network
+from bnn.profiles import CPU, device_label
+from bnn.report.output import table
+from bnn.report.sweeps import cell, failure_lines, outcome_json, three_digits
+from bnn.tuning.measurements import Measurement
+from bnn.tuning.search import spans_of
+from bnn.tuning.tuner import Finalist, Race, Tuning
+
+
+def gains(race: Race) -> dict[str, float | None]:
+    """How many times as fast as each baseline the winner is."""
+    return {
+        each.name: each.ms / race.winner.ms if isinstance(each.outcome, Measurement) else None
+        for each in race.baselines
+    }
+
+
+def verdict(tuning: Tuning) -> list[str]:
+    """The findings in sentences, which also head the config."""
+    race, winner = tuning.chosen, tuning.chosen.winner
+    placements, devices = winner.setup.placements, winner.setup.devices
+    if len(race.baselines) == 1:
+        where = "Every layer runs on the CPU; no GPU was tried."
+    elif len(devices) == 1:
+        where = f"One device for everything is best: the {'CPU' if CPU in devices else 'GPU'}."
+    else:
+        on_gpu = sum(each.on_gpu for each in placements)
+        changes = sum(a.device != b.device for a, b in pairwise(placements))
+        where = (
+            f"A mix is best: {on_gpu} of {len(placements)} layers on the GPU, with "
+            f"{changes} change{'s' * (changes > 1)} of device."
+        )
+    speed = (
+        f"A batch of {race.batch:,} takes {cell(winner.outcome)} ms end to end: "
+        f"{race.images_per_second:,.0f} images/s."
+    )
+    ratios = [f"{gain:.2f}x {name}" for name, gain in gains(race).items() if gain]
+    return [where, speed, *([f"Its speed is {', '.join(ratios)}."] if ratios else [])]
+
+
+def tuning_text(network: Network, tuning: Tuning) -> str:
+    race, parts = tuning.chosen, []
+    if len(tuning.races) > 1:
+        rows = [
+            [
+                f"{each.batch:,}" + " (chosen)" * (each is race),
+                each.winner.name,
+                cell(each.winner.outcome),
+                f"{each.images_per_second:,.0f}",
+            ]
+            for each in tuning.races
+        ]
+        parts.append(table(["batch", "fastest", "ms", "images/s"], rows, 2))
+    rows = [_finalist_row(each, race) for each in sorted(race.finalists, key=lambda f: f.ms)]
+    headers = ["finalist", "devices", "predicted ms", "measured ms", "10th to 90th percentile"]
+    parts += [table(headers, rows, 2), _placement_table(network, race.winner)]
+    return "\n\n".join([*parts, "\n".join(verdict(tuning) + failure_lines(tuning.failures))])
+
+
+def _finalist_row(finalist: Finalist, race: Race) -> list[str]:
+    found, spread = finalist.outcome, ""
+    if isinstance(found, Measurement):
+        spread = f"{three_digits(found.ms_low)} to {three_digits(found.ms_high)}"
+    devices = "".join("G" if each.on_gpu else "c" for each in finalist.setup.placements)
+    return [
+        finalist.name + " (chosen)" * (finalist is race.winner),
+        devices if len(devices) <= 32 else f"{devices.count('G')} of {len(devices)} on the GPU",
+        three_digits(finalist.predicted_ms) if finalist.predicted_ms else "",
+        cell(found),
+        spread,
+    ]
+
+
+def _placement_table(network: Network, winner: Finalist) -> str:
+    rows = []
+    for start, stop in spans_of(network, winner.setup.placements):
+        members, placement = network.layers[start:stop], winner.setup.placements[start]
+        names = " to ".join(dict.fromkeys([members[0].name, members[-1].name]))
+        place = [device_label(placement.device), placement.profile, placement.kernel]
+        rows.append([names, " + ".join(layer.type for layer in members), *place])
+    return table(["layers", "fused as", "device", "profile", "kernel"], rows, 5)
+
+
+def tuning_json(network: Network, tuning: Tuning) -> dict[str, Any]:
+    race, winner = tuning.chosen, tuning.chosen.winner
+    return {
+        "batch": race.batch,
+        "ms": winner.ms,
+        "images_per_second": race.images_per_second,
+        "one_device": len(winner.setup.devices) == 1,
+        "gain_over": gains(race),
+        "layers": [
+            {
+                "name": layer.name,
+                "type": layer.type,
+                "device": device_label(placement.device),
+                "profile": placement.profile,
+                "kernel": placement.kernel,
+                "fuse": placement.fuse,
+            }
+            for layer, placement in zip(network.layers, winner.setup.placements, strict=True)
+        ],
+        "finalists": [
+            {"name": each.name, "predicted_ms": each.predicted_ms} | outcome_json(each.outcome)
+            for each in race.finalists
+        ],
+        "batches": [
+            {"batch": each.batch, "images_per_second": each.images_per_second}
+            | outcome_json(each.winner.outcome)
+            for each in tuning.races
+        ],
+    }

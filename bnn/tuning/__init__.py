@@ -1,0 +1,1 @@
+"""Measuring every way to run a network, and finding the fastest."""

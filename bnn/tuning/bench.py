@@ -1,0 +1,220 @@
+"""Timing pieces on their own: from the cache where it can, and within a budget."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import cached_property, partial
+
+import numpy as np
+
+from bnn.errors import notices
+from bnn.kernels.backend import Program, Runner
+from bnn.plan.pieces import Piece, PiecePlanner
+from bnn.profiles import CPU, Placement
+from bnn.scheduler import devices
+from bnn.scheduler.precompile import precompile
+from bnn.tuning.cache import digest, outline
+from bnn.tuning.candidates import plainest
+from bnn.tuning.measurements import Failure, Measurement, Outcome, within_budget
+from bnn.tuning.rig import Rig
+from bnn.tuning.study import Study, ascending, most_images, repeated
+from bnn.values import shape_text
+
+_SAMPLING_SECONDS = 0.01
+_FEWEST_RUNS, _MOST_RUNS = 3, 9
+_HOST_RUNS = 25
+
+# One piece's outcome, by placement and batch.
+Times = dict[Placement, dict[int, Outcome]]
+
+
+class _Family:
+    """One piece under several placements. They share its inputs, once one has to run."""
+
+    def __init__(
+        self, study: Study, piece: Piece, placements: Sequence[Placement], largest: int
+    ) -> None:
+        self.study, self.piece = study, piece
+        self.plain = {placement: plainest(piece, placement) for placement in placements}
+        # The default comes first, as the likely winner sets the time to beat.
+        order = sorted(
+            dict.fromkeys(self.plain.values()), key=lambda p: (p.profile != "XYZ", p.kernel)
+        )
+        self.variants = {placement: piece.under(placement) for placement in order}
+        self._hardware = study.hardware(piece.placement.device)
+        self._outline = digest(outline(piece.steps), self._hardware)
+        tensors = [tensor for step in piece.steps for tensor in step.reads + step.writes]
+        widest = max((tensor.buffer.layout.image_bytes for tensor in tensors), default=1)
+        self.capacity = min(largest, most_images(widest))
+        self._runners: dict[Placement, Runner] = {}
+        self._open = ExitStack()
+
+    def key(self, placement: Placement, count: int) -> str:
+        return digest(self._outline, placement.profile, placement.kernel, count)
+
+    def recall(self, placement: Placement, count: int) -> Measurement | None:
+        if not self.piece.steps:
+            return Measurement.of([0], count, "view")
+        return self.study.cache.get(self.key(placement, count))
+
+    def measure(self, placement: Placement, count: int) -> Outcome:
+        if known := self.recall(placement, count):
+            return known
+        try:
+            found = self._run(placement, count)
+        except Exception as error:  # whatever stops one candidate, the others may still run
+            found = Failure.of(error)
+        how = f"{placement.profile} {placement.kernel}"
+        if isinstance(found, Failure):
+            names = "+".join(layer.name for layer in self.piece.layers) or self._summary()
+            self.study.failures.setdefault(f"{names} on {placement.device} {how}", found)
+        else:
+            where = f"{how} on {self._hardware}"
+            self.study.cache.put(self.key(placement, count), found, self._summary(), where)
+        return found
+
+    def _summary(self) -> str:
+        piece = self.piece
+        source, target = (next(iter(each.values())) for each in (piece.inputs, piece.outputs))
+        move = "download" if target.buffer.device == CPU else "upload"
+        action = "+".join(layer.type for layer in piece.layers) or move
+        read, written = (
+            f"{shape_text(t.layout.shape)} {t.layout.element}" for t in (source, target)
+        )
+        return f"{action}, {read} to {written}"
+
+    @cached_property
+    def rig(self) -> Rig:
+        return Rig(self.study, self.piece, self.capacity)
+
+    def runner(self, placement: Placement) -> Runner:
+        if placement not in self._runners:
+            self._open.close()  # one candidate's working memory at a time
+            self._runners.clear()
+            segment = self.variants[placement].segment
+            program: Program = devices.make_program(segment, self.study.threads)
+            self._open.enter_context(closing(program))
+            runner = self._open.enter_context(closing(program.runner(self.capacity)))
+            self._runners[placement] = runner
+        return self._runners[placement]
+
+    def _run(self, placement: Placement, count: int) -> Outcome:
+        runner, memory = self.runner(placement), self.rig.memory(count)
+        addresses = tuple(each.address for each in memory.values())
+        names = runner.kernels(count)
+        ran = [name for name, step in zip(names, self.piece.steps, strict=True) if step.layers]
+        (first_ms,) = wall_times(partial(runner.run, addresses, count), 1)
+        if fault := self.rig.mismatch(memory, count):
+            return Failure(fault, wrong=True)
+        runs = min(max(int(1e3 * _SAMPLING_SECONDS / first_ms), _FEWEST_RUNS), _MOST_RUNS)
+        samples = np.sum(runner.time(addresses, count, runs), axis=0)
+        return Measurement.of(samples, count, (ran or names)[-1])
+
+    def close(self) -> None:
+        self._open.close()
+        self._runners.clear()
+        self.__dict__.pop("rig", None)
+
+
+def time_pieces(
+    study: Study,
+    pieces: Sequence[tuple[Piece, Sequence[Placement]]],
+    batches: Sequence[int],
+    budget_ms: float,
+    winners_only: bool = False,
+) -> list[Times]:
+    """Time each piece under each of its placements, which share a device.
+
+    With `winners_only`, a placement is given up, and estimated, once it is sure to lose.
+    """
+    batches = ascending(batches)
+    families = [_Family(study, *each, batches[-1]) for each in pieces]
+    outcomes = partial(_outcomes, batches=batches, budget_ms=budget_ms, winners_only=winners_only)
+    unknown = [
+        family
+        for family in families
+        if any(found is None for _, _, found in outcomes(family, family.recall))
+    ]
+    if any(family.piece.placement.on_gpu for family in unknown):
+        notices.warning("Compiling any GPU kernels that are not cached yet.")
+    variants = {f.key(p, 0): piece for f in unknown for p, piece in f.variants.items()}
+    counts = {min(batch, family.capacity) for family in unknown for batch in batches}
+    kernels = precompile((step for piece in variants.values() for step in piece.steps), counts)
+    advance = study.progress("layer timings", sum(len(f.variants) for f in families) * len(batches))
+    results = []
+    for family in families:
+        times: Times = {placement: {} for placement in family.variants}
+        with closing(family):
+            for placement, batch, found in outcomes(family, family.measure):
+                assert found
+                times[placement][batch] = found
+                advance()
+        results.append({placement: times[plain] for placement, plain in family.plain.items()})
+    del kernels
+    return results
+
+
+def _outcomes(
+    family: _Family,
+    measure: Callable[[Placement, int], Outcome | None],
+    batches: list[int],
+    budget_ms: float,
+    winners_only: bool,
+) -> Iterator[tuple[Placement, int, Outcome | None]]:
+    allowed = dict.fromkeys(batches, budget_ms)
+    for placement in family.variants:
+        count = 1
+        for batch in batches:
+            most = min(batch, family.capacity)
+            # XYZ fills a GPU, so it is never hopeless; and a probe would need a kernel of its own.
+            if (placement.on_gpu and placement.profile == "XYZ") or not family.piece.steps:
+                count = most
+            found = within_budget(partial(measure, placement), count, most, allowed[batch])
+            if isinstance(found, Measurement):
+                count, found = found.images, found.scaled(batch)
+                if winners_only:
+                    # A probe ends at half its budget or more, and more images take no less time.
+                    allowed[batch] = min(allowed[batch], 2 * found.ms)
+            yield placement, batch, found
+
+
+def wall_times(call: Callable[[], object], runs: int) -> list[float]:
+    """Milliseconds for each of several calls."""
+    samples = []
+    for _ in range(runs):
+        started = time.perf_counter()
+        call()
+        samples.append(1e3 * (time.perf_counter() - started))
+    return samples
+
+
+def switch_ms(study: Study, planner: PiecePlanner) -> float:
+    """What each visit to the GPU costs beyond its work: a launch, and the wait for its end."""
+    assert study.gpu
+    where = f"{study.hardware(study.gpu)}; {study.hardware(CPU)}"
+    key = digest("switch", where)
+    if not study.cache.get(key):
+        piece = planner.move(study.network.layers[-1].name, study.gpu, CPU)
+        with closing(_Family(study, piece, [piece.placement], 1)) as family:
+            runner, memory = family.runner(piece.placement), family.rig.memory(1)
+            addresses = tuple(each.address for each in memory.values())
+            calls = wall_times(partial(runner.run, addresses, 1), _HOST_RUNS)
+            work = np.median(np.sum(runner.time(addresses, 1, _MOST_RUNS), axis=0))
+        waits = [max(0.0, ms - work) for ms in calls]
+        study.cache.put(key, Measurement.of(waits, 1), "launch and wait", where)
+    found = study.cache.get(key)
+    assert found
+    return found.ms
+
+
+def staging_ms(study: Study, batch: int) -> float:
+    """The host's copy of a batch to the pinned memory from which a GPU reads it."""
+    image_bytes, where = study.samples[0].nbytes, study.hardware(CPU)
+    count = min(batch, most_images(image_bytes))
+    key = digest("staging", image_bytes, count, where)
+    if not (found := study.cache.get(key)):
+        images = repeated(study.samples, count)
+        samples = wall_times(partial(np.copyto, images.copy(), images), _MOST_RUNS)
+        found = Measurement.of(samples, count)
+        study.cache.put(key, found, f"staging, {image_bytes} bytes an image", where)
+    return found.scaled(batch).ms

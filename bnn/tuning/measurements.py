@@ -1,0 +1,77 @@
+"""What timing a candidate yields, and how many images a time budget allows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """The median of warm `runs`, with their 10th and 90th percentiles.
+
+    They took `images` each. Where that is less than `batch`, the times are scaled up to it.
+    """
+
+    batch: int
+    images: int
+    ms: float
+    ms_low: float
+    ms_high: float
+    runs: int
+    ran: str = ""
+
+    @classmethod
+    def of(cls, samples_ms: Sequence[float], images: int, ran: str = "") -> Self:
+        times = (float(f"{ms:.5g}") for ms in np.percentile(samples_ms, (50, 10, 90)))
+        median, low, high = times
+        return cls(images, images, median, low, high, len(samples_ms), ran)
+
+    @property
+    def estimated(self) -> bool:
+        return self.images < self.batch
+
+    def scaled(self, batch: int) -> Self:
+        factor = batch / self.batch
+        ms, low, high = self.ms * factor, self.ms_low * factor, self.ms_high * factor
+        return replace(self, batch=batch, ms=ms, ms_low=low, ms_high=high)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A candidate that didn't run, or one that gave a `wrong` result."""
+
+    reason: str
+    wrong: bool = False
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        return cls(str(error) or type(error).__name__)
+
+
+Outcome = Measurement | Failure
+_Other = TypeVar("_Other")
+
+
+def affordable(batch: int, ms: float, budget_ms: float) -> int:
+    """The batch if its `ms` fit the budget, or else a power of two, which other batches share."""
+    if ms <= budget_ms:
+        return batch
+    return 1 << (max(1, int(batch * budget_ms / ms)).bit_length() - 1)
+
+
+def within_budget(
+    measure: Callable[[int], Measurement | _Other], first: int, most: int, budget_ms: float
+) -> Measurement | _Other:
+    """Measure `first` images, then more, for as long as a run is sure to fit the budget.
+
+    An image never costs more in a larger batch, so each time bounds the next one.
+    """
+    count = first
+    while isinstance(found := measure(count), Measurement):
+        larger = affordable(most, found.ms * most / count, budget_ms)
+        if larger <= count:
+            break
+        count = larger
+    return found

@@ -1,0 +1,162 @@
+"""Timing whole networks as users call them: `predict`, from host memory to host memory."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from bnn.plan.planner import Plan, make_plan
+from bnn.profiles import CPU, Placement
+from bnn.scheduler.net import Net
+from bnn.scheduler.precompile import precompile
+from bnn.tuning.bench import wall_times
+from bnn.tuning.cache import digest, outline
+from bnn.tuning.measurements import Failure, Measurement, Outcome, affordable
+from bnn.tuning.study import Study, most_images, repeated
+from bnn.verification import is_exact
+
+_TURN_MS = 3.0
+_FEWEST_TURNS, _SOLO_TURNS, _RACE_TURNS = 3, 3, 9
+# Past this much timing, a slow net sits out the turns beyond the fewest.
+_ENOUGH_MS = 100.0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`threads` is None for the study's own number."""
+
+    placements: tuple[Placement, ...]
+    threads: int | None = None
+
+    @property
+    def devices(self) -> list[str]:
+        return sorted({placement.device for placement in self.placements})
+
+
+class Track:
+    """Runs races at any of `batches`. A net stays loaded for as long as it is in each race."""
+
+    def __init__(self, study: Study, batches: Sequence[int]) -> None:
+        self._study, self._batches = study, batches
+        self._plans: dict[Setup, tuple[Plan, str]] = {}
+        self._nets: dict[Setup, Net] = {}
+        self._uncompiled: list[Plan] = []
+        self._kernels: list[object] = []
+
+    def expect(self, setups: Iterable[Setup]) -> None:
+        """Name setups ahead of their races, so that all their kernels compile together."""
+        study = self._study
+        for setup in setups:
+            if setup not in self._plans:
+                plan = make_plan(study.network, setup.placements, CPU, study.precision)
+                self._plans[setup] = plan, digest(outline(plan.steps), self._where(setup))
+                self._uncompiled.append(plan)
+
+    def identity(self, setup: Setup) -> str:
+        """The same for setups that run alike."""
+        self.expect([setup])
+        return self._plans[setup][1]
+
+    def _where(self, setup: Setup) -> str:
+        devices = sorted({CPU, *setup.devices})
+        return "; ".join(self._study.hardware(device, setup.threads) for device in devices)
+
+    def race(
+        self, predicted_ms: Mapping[Setup, float], batch: int, budget_ms: float
+    ) -> dict[Setup, Outcome]:
+        """Time the setups in turns, so that whatever else loads the machine slows all alike.
+
+        For the same reason, cached times count only if they come from this very race.
+        """
+        study = self._study
+        most = min(batch, most_images(study.samples[0].nbytes))
+        counts = {
+            setup: affordable(most, ms * most / batch, budget_ms)
+            for setup, ms in predicted_ms.items()
+        }
+        entries = {setup: (self.identity(setup), count) for setup, count in counts.items()}
+        field = digest(sorted(entries.values()))
+        keys = {setup: digest(entry, field) for setup, entry in entries.items()}
+        found: dict[Setup, Outcome] = {
+            setup: known for setup, key in keys.items() if (known := study.cache.get(key))
+        }
+        if len(found) < len(keys):
+            found = self._run(counts)
+            for setup, outcome in found.items():
+                if isinstance(outcome, Measurement):
+                    study.cache.put(keys[setup], outcome, _summary(setup), self._where(setup))
+                else:
+                    study.failures.setdefault(_summary(setup), outcome)
+        return {
+            setup: outcome.scaled(batch) if isinstance(outcome, Measurement) else outcome
+            for setup, outcome in found.items()
+        }
+
+    def _run(self, counts: dict[Setup, int]) -> dict[Setup, Outcome]:
+        for setup in self._nets.keys() - counts.keys():
+            self._nets.pop(setup).close()
+        steps = [step for plan in self._uncompiled for step in plan.steps]
+        self._kernels += precompile(steps, self._batches)
+        self._uncompiled.clear()
+        images = repeated(self._study.samples, max(counts.values()))
+        scores = np.empty((len(images), self._study.network.score_count), np.float32)
+        samples: dict[Setup, list[float]] = {setup: [] for setup in counts}
+        failures: dict[Setup, Failure] = {}
+        for turn in range(_RACE_TURNS if len(counts) > 1 else _SOLO_TURNS):
+            for setup, count in counts.items():
+                times = samples[setup]
+                if setup in failures or (turn >= _FEWEST_TURNS and sum(times) > _ENOUGH_MS):
+                    continue
+                try:
+                    call = partial(self._net(setup).predict, images[:count], scores[:count])
+                    if not turn:
+                        scores[:count] = np.nan
+                        call()
+                        if fault := self._mismatch(scores[:count]):
+                            failures[setup] = Failure(fault, wrong=True)
+                    times += _turn(call)
+                except Exception as error:  # whatever stops one net, the others may still run
+                    failures[setup] = Failure.of(error)
+        return {
+            setup: failures.get(setup) or Measurement.of(samples[setup], count)
+            for setup, count in counts.items()
+        }
+
+    def _net(self, setup: Setup) -> Net:
+        if setup not in self._nets:
+            study, batch = self._study, max(self._batches)
+            threads = setup.threads or study.threads
+            self._nets[setup] = Net(
+                study.network, setup.placements, threads, batch, study.precision
+            )
+        return self._nets[setup]
+
+    def _mismatch(self, scores: np.ndarray) -> str | None:
+        """Float sums may flip bits, so such networks can be judged only layer by layer."""
+        study = self._study
+        if not is_exact(study.network, study.precision):
+            return None
+        right = study.expected[study.network.layers[-1].name].astype(np.float32)
+        wrong = (scores != repeated(right.reshape(len(right), -1), len(scores))).any(axis=1)
+        return f"the scores of image {wrong.argmax()} differ" if wrong.any() else None
+
+    def close(self) -> None:
+        while self._nets:
+            self._nets.popitem()[1].close()
+        self._kernels.clear()
+
+
+def _turn(call: "partial[object]") -> list[float]:
+    """Calls for a moment. The first finds its caches cold, so it counts only if it is alone."""
+    end = time.perf_counter() + _TURN_MS / 1e3
+    samples = wall_times(call, 1)
+    while time.perf_counter() < end:
+        samples += wall_times(call, 1)
+    return samples[1:] or samples
+
+
+def _summary(setup: Setup) -> str:
+    kinds = dict.fromkeys(f"{p.device} {p.profile} {p.kernel}" for p in setup.placements)
+    return f"all {len(setup.placements)} layers on {' and '.join(kinds)}"

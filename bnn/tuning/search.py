@@ -1,0 +1,117 @@
+"""The cheapest ways through a network, as shortest paths. Nothing here measures anything.
+
+A path is a sequence of groups of layers. Between two groups, all that matters for what follows is
+which device ran last, and which devices hold each value that is still to be read. Paths that agree
+on both merge. In a chain that is one value; in a residual or dense block it is a few, and the paths
+merge again at the block's end. So branches are taken block by block, and exactly.
+"""
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from bnn import layers
+from bnn.network import INPUT, Network
+from bnn.plan.fusion import fuse_layers
+from bnn.profiles import CPU, Placement
+
+# Each value in flight triples the states. Past four values at once, only the cheapest go on.
+_MOST_STATES = 2 * 3**4
+
+
+@dataclass(frozen=True)
+class Option:
+    """Layers `start` to `stop` as one group. `ms` includes the repacks that it needs."""
+
+    start: int
+    stop: int
+    placement: Placement
+    ms: float
+
+
+@dataclass(frozen=True)
+class Costs:
+    """`moves` are by a value's name and the device that it goes to; a missing one is impossible."""
+
+    options: Sequence[Option]
+    moves: Mapping[tuple[str, str], float]
+    switch_ms: float = 0.0
+
+
+@dataclass(frozen=True)
+class Path:
+    """`changes` are the layers at which it changes device, starting from the CPU."""
+
+    ms: float = 0.0
+    options: tuple[Option, ...] = ()
+    changes: tuple[int, ...] = ()
+
+
+_State = tuple[str, frozenset[tuple[str, str]]]
+
+
+def shortest_paths(network: Network, costs: Costs, count: int = 1) -> list[Path]:
+    """The best `count` paths that differ in some layer's device, cheapest first."""
+    length, last = len(network.layers), network.layers[-1].name
+    last_read = {name: at for at, layer in enumerate(network.layers) for name in layer.inputs}
+    last_read[last] = length
+    starting: list[list[Option]] = [[] for _ in range(length)]
+    for option in costs.options:
+        starting[option.start].append(option)
+    reached: list[dict[_State, dict[tuple[int, ...], Path]]] = [{} for _ in range(length + 1)]
+    reached[0][CPU, frozenset({(INPUT, CPU)})] = {(): Path()}
+    for start, options in enumerate(starting):
+        states = [(state, _best(paths, count)) for state, paths in reached[start].items()]
+        reached[start].clear()
+        for (before, held), paths in heapq.nsmallest(_MOST_STATES, states, lambda s: s[1][0].ms):
+            for option in options:
+                device, members = option.placement.device, network.layers[start : option.stop]
+                made = {(layer.name, device) for layer in members}
+                fetched = {(name, device) for layer in members for name in layer.inputs}
+                fetched -= made | held
+                ms = option.ms + sum(costs.moves.get(move, math.inf) for move in sorted(fetched))
+                # The GPU runs the copies too, so even a lone download is a visit.
+                ms += costs.switch_ms * (before == CPU and (device != CPU or bool(fetched)))
+                if option.stop == length and device != CPU:
+                    ms += costs.moves.get((last, CPU), math.inf)
+                if ms == math.inf:
+                    continue
+                live = (each for each in held | made | fetched if last_read[each[0]] >= option.stop)
+                rivals = reached[option.stop].setdefault((device, frozenset(live)), {})
+                for path in paths:
+                    changes = path.changes + (start,) * (device != before)
+                    if changes not in rivals or path.ms + ms < rivals[changes].ms:
+                        rivals[changes] = Path(path.ms + ms, (*path.options, option), changes)
+    return _best(
+        {k: path for paths in reached[length].values() for k, path in paths.items()}, count
+    )
+
+
+def _best(paths: dict[tuple[int, ...], Path], count: int) -> list[Path]:
+    return heapq.nsmallest(count, paths.values(), lambda path: path.ms)
+
+
+def placements_of(network: Network, path: Path) -> tuple[Placement, ...]:
+    """Placements that the planner groups as the path does, with `fuse` off only where needed."""
+    placements = [each.placement for each in path.options for _ in range(each.start, each.stop)]
+    for before, option in zip(path.options, path.options[1:], strict=False):
+        # A flatten that can join the group before it costs nothing there.
+        if not isinstance(network.layers[option.start], layers.Flatten):
+            spans = spans_of(network, placements) if _alike(before, option) else None
+            if spans and all(start != option.start for start, _ in spans):
+                placements[option.start] = replace(option.placement, fuse=False)
+    return tuple(placements)
+
+
+def _alike(first: Option, second: Option) -> bool:
+    return replace(first.placement, kernel="auto") == replace(second.placement, kernel="auto")
+
+
+def spans_of(network: Network, placements: Sequence[Placement]) -> list[tuple[int, int]]:
+    """The start and stop of each group that the planner forms."""
+    spans, start = [], 0
+    for group in fuse_layers(network, placements):
+        spans.append((start, start + len(group.members)))
+        start += len(group.members)
+    return spans

@@ -1,0 +1,106 @@
+"""The sweep: every layer alone, every copy and the whole network, under every candidate."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import groupby
+
+from bnn.network import INPUT, Network
+from bnn.plan.pieces import Piece, PiecePlanner
+from bnn.profiles import CPU, Placement
+from bnn.tuning.bench import switch_ms, time_pieces
+from bnn.tuning.candidates import Candidate, candidates, hybrid, uniform
+from bnn.tuning.measurements import Failure, Measurement, Outcome
+from bnn.tuning.races import Setup, Track
+from bnn.tuning.study import Study, ascending, each_notice_once
+
+_NETWORK_BUDGETS = 4  # a whole network gets this many times a layer's
+UNIFORM, HYBRID = "uniform", "hybrid"
+UPLOAD, DOWNLOAD = "upload", "download"
+
+ByBatch = dict[int, Outcome]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Outcomes by layer and candidate, by value and direction, and by arrangement and candidate."""
+
+    network: Network
+    gpu: str | None
+    batches: list[int]
+    candidates: list[Candidate]
+    layers: dict[tuple[str, Candidate], ByBatch]
+    copies: dict[tuple[str, str], ByBatch]
+    networks: dict[tuple[str, Candidate], ByBatch]
+    switch_ms: float | None
+    failures: dict[str, Failure]
+
+
+def moves(planner: PiecePlanner, gpu: str | None) -> dict[tuple[str, str], Piece]:
+    """Each copy that some placement needs, by its value's name and the device that it goes to."""
+    if gpu is None:
+        return {}
+    last = planner.network.layers[-1].name
+    trips = [(name, CPU, gpu) for name in planner.network.values if name != last]
+    trips += [(name, gpu, CPU) for name in planner.network.values if name != INPUT]
+    return {(name, target): planner.move(name, source, target) for name, source, target in trips}
+
+
+def sweep(study: Study, batches: Sequence[int], budget_ms: float) -> Sweep:
+    """A run that would take a layer longer than `budget_ms` is timed on fewer images."""
+    network, batches, tried = study.network, ascending(batches), candidates(study.gpu)
+    planner = PiecePlanner(network, study.precision)
+    by_device = {d: list(run) for d, run in groupby(tried, lambda each: each.placement.device)}
+    alone = {
+        (layer.name, device): (
+            planner.group(index, index + 1, Placement(device, fuse=False)),
+            [each.placement for each in its_candidates],
+        )
+        for index, layer in enumerate(network.layers)
+        for device, its_candidates in by_device.items()
+    }
+    trips = moves(planner, study.gpu)
+    pieces = [*alone.values(), *((piece, [piece.placement]) for piece in trips.values())]
+    with each_notice_once():
+        times = time_pieces(study, pieces, batches, budget_ms)
+        layers = {
+            (name, each): found[each.placement]
+            for (name, device), found in zip(alone, times, strict=False)
+            for each in by_device[device]
+        }
+        networks = _whole_networks(study, tried, layers, batches, _NETWORK_BUDGETS * budget_ms)
+    copies = {
+        (name, DOWNLOAD if target == CPU else UPLOAD): found[piece.placement]
+        for ((name, target), piece), found in zip(trips.items(), times[len(alone) :], strict=True)
+    }
+    switch = switch_ms(study, planner) if study.gpu else None
+    return Sweep(
+        network, study.gpu, batches, tried, layers, copies, networks, switch, study.failures
+    )
+
+
+def _whole_networks(
+    study: Study,
+    tried: list[Candidate],
+    layers: dict[tuple[str, Candidate], ByBatch],
+    batches: list[int],
+    budget_ms: float,
+) -> dict[tuple[str, Candidate], ByBatch]:
+    network = study.network
+    setups = {(UNIFORM, each): Setup(uniform(network, each.placement)) for each in tried}
+    on_gpu = [each for each in tried if each.placement.on_gpu]
+    setups |= {(HYBRID, each): Setup(hybrid(network, each.placement)) for each in on_gpu}
+    by_placement = {each.placement: each for each in tried}
+    found: dict[tuple[str, Candidate], ByBatch] = {name: {} for name in setups}
+    with closing(Track(study, batches)) as track:
+        track.expect(setups.values())
+        advance = study.progress("network timings", len(setups) * len(batches))
+        for name, setup in setups.items():
+            placed = zip(network.layers, setup.placements, strict=True)
+            parts = [layers[layer.name, by_placement[placement]] for layer, placement in placed]
+            for batch in batches:
+                outcomes = [part[batch] for part in parts]
+                predicted = sum(each.ms for each in outcomes if isinstance(each, Measurement))
+                found[name][batch] = track.race({setup: predicted}, batch, budget_ms)[setup]
+                advance()
+    return found
