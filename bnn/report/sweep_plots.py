@@ -89,7 +89,7 @@ def _heat_map(sweep: Sweep, title: str) -> Figure:
     bar.set_ticks([1, 10, 100, _SLOWEST_SHADE], labels=["1×", "10×", "100×", "1000×"])  # noqa: RUF001
     bar.set_label("time over the row's fastest")
     bar.minorticks_off()
-    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.outline.set_visible(False)
     note = "A frame marks each row's fastest.   ~ was timed on fewer images, and scaled."
     figure.supxlabel(note, size=8, color=FAINT)
     return figure

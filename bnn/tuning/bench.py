@@ -20,7 +20,8 @@ from bnn.tuning.rig import Rig
 from bnn.tuning.study import Study, ascending, most_images, repeated
 from bnn.values import shape_text
 
-_SAMPLING_SECONDS = 0.01
+_SAMPLING_MS = 10.0
+_WAKING_MS = 2.0  # the CPU's threads sleep while a piece is set up
 _FEWEST_RUNS, _MOST_RUNS = 3, 9
 _HOST_RUNS = 25
 
@@ -106,7 +107,9 @@ class _Family:
         (first_ms,) = wall_times(partial(runner.run, addresses, count), 1)
         if fault := self.rig.mismatch(memory, count):
             return Failure(fault, wrong=True)
-        runs = min(max(int(1e3 * _SAMPLING_SECONDS / first_ms), _FEWEST_RUNS), _MOST_RUNS)
+        if not placement.on_gpu and first_ms < _SAMPLING_MS:
+            timed_for(_WAKING_MS, partial(runner.run, addresses, count))
+        runs = min(max(int(_SAMPLING_MS / first_ms), _FEWEST_RUNS), _MOST_RUNS)
         samples = np.sum(runner.time(addresses, count, runs), axis=0)
         return Measurement.of(samples, count, (ran or names)[-1])
 
@@ -185,6 +188,15 @@ def wall_times(call: Callable[[], object], runs: int) -> list[float]:
         started = time.perf_counter()
         call()
         samples.append(1e3 * (time.perf_counter() - started))
+    return samples
+
+
+def timed_for(ms: float, call: Callable[[], object]) -> list[float]:
+    """Milliseconds for each of as many calls as start within `ms`."""
+    end = time.perf_counter() + ms / 1e3
+    samples = wall_times(call, 1)
+    while time.perf_counter() < end:
+        samples += wall_times(call, 1)
     return samples
 
 

@@ -1,6 +1,5 @@
 """Timing whole networks as users call them: `predict`, from host memory to host memory."""
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ from bnn.plan.planner import Plan, make_plan
 from bnn.profiles import CPU, Placement
 from bnn.scheduler.net import Net
 from bnn.scheduler.precompile import precompile
-from bnn.tuning.bench import wall_times
+from bnn.tuning.bench import timed_for
 from bnn.tuning.cache import digest, outline
 from bnn.tuning.measurements import Failure, Measurement, Outcome, affordable
 from bnn.tuning.study import Study, most_images, repeated
@@ -116,7 +115,9 @@ class Track:
                         call()
                         if fault := self._mismatch(scores[:count]):
                             failures[setup] = Failure(fault, wrong=True)
-                    times += _turn(call)
+                    # A turn's first call finds its caches cold, so it counts only if it is alone.
+                    calls = timed_for(_TURN_MS, call)
+                    times += calls[1:] or calls
                 except Exception as error:  # whatever stops one net, the others may still run
                     failures[setup] = Failure.of(error)
         return {
@@ -146,15 +147,6 @@ class Track:
         while self._nets:
             self._nets.popitem()[1].close()
         self._kernels.clear()
-
-
-def _turn(call: "partial[object]") -> list[float]:
-    """Calls for a moment. The first finds its caches cold, so it counts only if it is alone."""
-    end = time.perf_counter() + _TURN_MS / 1e3
-    samples = wall_times(call, 1)
-    while time.perf_counter() < end:
-        samples += wall_times(call, 1)
-    return samples[1:] or samples
 
 
 def _summary(setup: Setup) -> str:

@@ -103,4 +103,4 @@ class Rig:
             return None
         inner = [layer.name for layer in piece.layers[:-1]]
         fault = first_mismatch(study.network, given | found, study.precision, inner, piece.layers)
-        return fault and str(replace(fault, image=image))
+        return str(replace(fault, image=image)) if fault else None

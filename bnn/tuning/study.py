@@ -1,7 +1,7 @@
 """What a sweep or a tuning run works on, and shares among its measurements."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -48,7 +48,7 @@ class Study:
     def _hardware(self) -> dict[str, str]:
         from bnn.kernels.cpu.program import describe_cpu
 
-        described = {CPU: describe_cpu()}
+        described: dict[str, Mapping[str, object]] = {CPU: describe_cpu()}
         described |= {self.gpu: devices.open_gpu(self.gpu).describe()} if self.gpu else {}
         return {
             device: ", ".join(str(v) if k == "name" else f"{k} {v}" for k, v in facts.items())

@@ -25,7 +25,7 @@ _GROUP_BUDGET_MS, _RACE_BUDGET_MS = 10.0, 100.0
 _PATHS = 6
 _WORTH_A_RACE = 1.5  # times the best prediction
 # What a less plain choice must gain to count as more than noise.
-_GROUP_MARGIN, _RACE_MARGIN, _BATCH_MARGIN = 1.03, 1.01, 1.02
+_GROUP_MARGIN, _RACE_MARGIN, _BATCH_MARGIN = 1.03, 1.015, 1.02
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,15 @@ class Finalist:
         return self.outcome.ms if isinstance(self.outcome, Measurement) else math.inf
 
 
+def _ties(finalist: Finalist, fastest: Finalist) -> bool:
+    """Other work on the machine can move a median, so equal quick runs make a tie too."""
+    found, best = finalist.outcome, fastest.outcome
+    if isinstance(found, Failure) or isinstance(best, Failure):
+        return False
+    is_noise = found.ms <= best.ms_high and found.ms_low <= best.ms_low
+    return is_noise or found.ms <= _RACE_MARGIN * best.ms
+
+
 @dataclass(frozen=True)
 class Race:
     """The finalists at one batch size, plainest first."""
@@ -51,8 +60,9 @@ class Race:
 
     @property
     def winner(self) -> Finalist:
-        fastest = min(each.ms for each in self.finalists)
-        return next(each for each in self.finalists if each.ms <= _RACE_MARGIN * fastest)
+        """The plainest finalist that the fastest doesn't clearly beat."""
+        fastest = min(self.finalists, key=lambda each: each.ms)
+        return next((each for each in self.finalists if _ties(each, fastest)), fastest)
 
     @property
     def baselines(self) -> list[Finalist]:
@@ -103,12 +113,14 @@ class _Parts:
     def __init__(self, study: Study, batches: list[int]) -> None:
         self._study = study
         planner = PiecePlanner(study.network, study.precision)
-        self.placements = [each.placement for each in candidates(study.gpu)]
-        devices = dict.fromkeys(placement.device for placement in self.placements)
+        tried = [each.placement for each in candidates(study.gpu)]
+        if (study.threads or available_cores()) == 1:  # one thread splits nothing
+            tried = [each for each in tried if each.on_gpu or each == Placement()]
+        devices = dict.fromkeys(placement.device for placement in tried)
         groups = {
             (start, stop, device): (
                 planner.group(start, stop, Placement(device)),
-                [placement for placement in self.placements if placement.device == device],
+                [placement for placement in tried if placement.device == device],
             )
             for start, stop in planner.spans()
             for device in devices
