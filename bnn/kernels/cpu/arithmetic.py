@@ -18,16 +18,20 @@ class Arithmetic:
     rows: int
     lanes: int
     speed: float
+    word_unit: int = 1  # it takes this many words at a time
+    copy_cost: float = 0  # nanoseconds for each word, if it reads copies of the windows
 
     def cost(self, channels: int, words: int) -> float:
         """Nanoseconds for one window. Starting and finishing it costs as much as a few words."""
-        return round_up(channels, self.lanes) * (words + 3) / self.speed
+        steps = round_up(words, self.word_unit) + 3 + (self.word_unit - 1)
+        return round_up(channels, self.lanes) * steps / self.speed + self.copy_cost * words
 
 
 _CHOICES = {
     "avx512": {
         "bit": [
             Arithmetic("popcount", 4, 32, 84),
+            Arithmetic("parity falls", 4, 32, 100, word_unit=4, copy_cost=0.1),
         ],
         "masked": [Arithmetic("masked popcount", 4, 32, 70)],
         "uint8": [Arithmetic("vnni", 4, 64, 120), Arithmetic("vnni", 8, 32, 100)],
@@ -65,7 +69,7 @@ def fastest(
     """With `few_pixels` the tile has one row: reading the weights is then what takes the time."""
     choices = _CHOICES[target.name][kind]
     if grouped or few_pixels:
-        choices = [each for each in choices if each.name != "nibble tables"]
+        choices = [each for each in choices if each.name not in ("nibble tables", "parity falls")]
     if grouped:
         choices = [each for each in choices if each.lanes <= WORD_BITS]
     best = min(choices, key=lambda each: each.cost(channels, words))

@@ -1,20 +1,24 @@
 """A Dot's pass: its weights, laid out for the chosen arithmetic, and its tables."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bnn.kernels.cpu.arithmetic import Arithmetic, fastest
-from bnn.kernels.cpu.passes import DotPlan, PassPlan, grid, wrapped
-from bnn.kernels.cpu.records import LANES, DotArguments
+from bnn.kernels.cpu.passes import BLOCK_VALUES, MAX_BLOCK_PIXELS, DotPlan, PassPlan, grid, wrapped
+from bnn.kernels.cpu.records import CACHE_LINE, LANES, DotArguments
 from bnn.kernels.cpu.selection import plan_selection
 from bnn.kernels.cpu.targets import Target
-from bnn.kernels.cpu.weights import TiledWeights, nibble_tables, tiled_weights
+from bnn.kernels.cpu.weights import TiledWeights, nibble_tables, register_runs, tiled_weights
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
 from bnn.kernels.steps import Dot, Tensor
-from bnn.packing import pad_axis
+from bnn.packing import ceil_div, pad_axis, round_up
+
+_COPY_BYTES = 16 << 10
+_COPY_CHANNELS = 512
 
 
 def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotPlan:
@@ -36,7 +40,9 @@ def _plan_tiles(dot: Dot, source: Tensor, arithmetic: Arithmetic, cost: float) -
         for count, size in zip(dot.window.positions(layout.shape), dot.pool, strict=True)
     )
     biases, classes, spans = _border_tables(dot, layout, arithmetic, weights, rows, columns)
-    words, members = weights.offsets.shape[1], len(classes)
+    words, members = round_up(weights.offsets.shape[1], arithmetic.word_unit), len(classes)
+    runs = register_runs(weights.offsets[0]) if arithmetic.word_unit > 1 else np.empty(0)
+    copy_bytes = 4 * words + CACHE_LINE
     has_borders = len(biases) > 1 or bool((spans != (0, words)).any())
     row_bytes, column_bytes = 4 * walk.down * rows, 4 * walk.across * columns
     arguments: Any = DotArguments
@@ -55,11 +61,21 @@ def _plan_tiles(dot: Dot, source: Tensor, arithmetic: Arithmetic, cost: float) -
             spans=spans if has_borders else 0,
             words_at_once=_words_in_16_bits(dot) if layout.element == "uint8" else 0,
             tables=nibble_tables() if arithmetic.name == "nibble tables" else 0,
+            runs=runs,
+            run_count=len(runs),
+            copy_bytes=copy_bytes,
         ),
         source.buffer,
         4 * walk.start + grid(row_bytes[:, 0], column_bytes[:, 0]),
     )
-    return DotPlan(arithmetic.name, reader, arithmetic.rows, arithmetic.lanes, cost)
+    plan = DotPlan(arithmetic.name, reader, arithmetic.rows, arithmetic.lanes, cost)
+    if not len(runs):
+        return plan
+    # A copy of a window should serve many channels, and stay in the L1 cache meanwhile.
+    channels = min(round_up(len(dot.weights), LANES), _COPY_CHANNELS)
+    pixels = min(_COPY_BYTES // (members * copy_bytes), 2 * BLOCK_VALUES // channels)
+    pixels = min(MAX_BLOCK_PIXELS, max(1, pixels // plan.rows) * plan.rows)
+    return replace(plan, scratch_bytes=pixels * members * copy_bytes, block=(pixels, channels))
 
 
 def _operand_kind(dot: Dot, source: Layout) -> str:
@@ -87,12 +103,15 @@ def _border_tables(
     # A tile's windows share one span, so they must lie in one row of the image.
     if source.element == "bit" and len(columns) % arithmetic.rows == 0 and dot.groups == 1:
         spans = row_words * _taps_inside(dot, source)
+    # No span is empty, even where a window sees only padding.
+    unit = arithmetic.word_unit
+    starts = np.minimum(spans[:, 0], words - 1) // unit
+    spans = unit * np.c_[starts, np.maximum(starts + 1, ceil_div(spans[:, 1], unit))]
     kinds, row_classes = np.unique(np.c_[border.rows, spans], axis=0, return_inverse=True)
     biases = pad_axis(border.bias, -1, arithmetic.lanes)[kinds[:, 0]]
     if source.element == "bit":
         # The bits that differ from the weights number (weights of +1) - dot(stored, weights).
-        ones = weights.ones
-        biases += 2 * np.stack([ones[:, a:b].sum(axis=1, dtype=int) for _, a, b in kinds])[:, None]
+        biases += 2 * np.stack([weights.count_of_zeros(*span) for _, *span in kinds])[:, None]
 
     def by_member(row_values: np.ndarray, column_values: np.ndarray) -> np.ndarray:
         table = np.add.outer(row_values[rows], column_values[columns]).swapaxes(1, 2)

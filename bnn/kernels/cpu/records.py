@@ -149,13 +149,17 @@ class DotArguments(NamedTuple):
     member_stride: int  # the pixels of the two tables below
     biases: int  # [border classes, channels]
     bias_offsets: int  # [members, pixels]: int64 bytes to each window's row of biases
-    spans: int  # [members, pixels]: each window's Span
+    spans: int  # [members, pixels]: the Span of each window's words that are not just padding
     words_at_once: int  # how many words narrow accumulators can take without overflow
     tables: int
+    # For an inner step that reads copies of the windows:
+    runs: int  # Spans of bytes from the window's start, each of which fits a register
+    run_count: int
+    copy_bytes: int
 
 
 class Span(NamedTuple):
-    """The words of a window that need reading; the others lie in the padding."""
+    """A part of a window."""
 
     start: int
     stop: int

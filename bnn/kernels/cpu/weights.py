@@ -19,6 +19,12 @@ class TiledWeights:
     offsets: np.ndarray  # [tiles, words]: bytes from the window's start
     packed: np.ndarray  # [tiles, words, ..., lanes]
     ones: np.ndarray  # [tiles * lanes, words]: for bits, how many weights are +1
+    head_starts: np.ndarray | None = None  # what the inner step overcounts if it starts at a word
+
+    def count_of_zeros(self, start: int, stop: int) -> np.ndarray:
+        """What the inner step counts for each channel in a window with no bit set."""
+        count = self.ones[:, start:stop].sum(axis=1, dtype=int)
+        return count if self.head_starts is None else count + self.head_starts[:, start]
 
 
 def word_offsets(walk: Walk, depth: int) -> np.ndarray:
@@ -52,8 +58,24 @@ def tiled_weights(dot: Dot, source: Layout, arithmetic: Arithmetic) -> TiledWeig
         planes = [np.take_along_axis(plane, kept[:, None], axis=2) for plane in planes]
     if arithmetic.name == "nibble tables":
         return _in_nibbles(offsets[0], words, source)
+    if arithmetic.name == "parity falls":
+        return _as_parities(offsets, words)
     ones = np.bitwise_count(planes[0]).reshape(-1, offsets.shape[1])
     return TiledWeights(offsets, np.stack(planes).transpose(1, 3, 0, 2), ones)
+
+
+def _as_parities(offsets: np.ndarray, words: np.ndarray) -> TiledWeights:
+    words = pad_axis(words, 2, 4)
+    parities = np.bitwise_xor.accumulate(np.pad(words, [(0, 0), (0, 0), (1, 0)]), axis=2)
+    ones, head_starts = (np.bitwise_count(np.concatenate(each)) for each in (words, parities))
+    return TiledWeights(offsets, parities.swapaxes(1, 2), ones, head_starts)
+
+
+def register_runs(offsets: np.ndarray) -> np.ndarray:
+    """The start and stop of each run of consecutive words, of 16 at most."""
+    runs = np.split(offsets, np.flatnonzero(np.diff(offsets) != 4) + 1)
+    pieces = (run[start : start + 16] for run in runs for start in range(0, len(run), 16))
+    return np.array([(piece[0], piece[-1] + 4) for piece in pieces])
 
 
 def _in_nibbles(offsets: np.ndarray, words: np.ndarray, source: Layout) -> TiledWeights:

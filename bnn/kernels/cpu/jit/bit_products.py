@@ -6,21 +6,28 @@ bias holds the rest of the dot product.
 
 from typing import Any
 
+from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import BYTE, WORD
 from bnn.kernels.cpu.jit.number_products import add_halves
 from bnn.kernels.cpu.jit.primitives import (
     Tile,
     convert,
+    count_falls,
     entry,
     full,
+    last_lane,
     load,
+    load_some,
     look_up,
     popcount,
+    record,
+    shift_lanes,
+    store,
     view,
 )
-from bnn.kernels.cpu.records import TileWork
+from bnn.kernels.cpu.records import DotArguments, Span, TileWork
 
-TABLE = Tile("uint8", 16)
+TABLE, WORDS = Tile("uint8", 16), Tile("uint32", 16)
 
 
 def _word_counts(sums: Tile, masked: bool) -> Any:
@@ -36,6 +43,52 @@ def _word_counts(sums: Tile, masked: bool) -> Any:
                 differing &= load(sums, row + size // 2)
             counts += popcount(differing)
         return -2 * counts
+
+    return products
+
+
+@inline
+def write_parities(window: int, dot: DotArguments, end: int) -> None:
+    """Copy a window, with each word XORed with all before it. The last is repeated after it."""
+    before = full(WORDS, 0)
+    for index in range(dot.run_count):
+        run = record(Span, dot.runs, index)
+        words = load_some(WORDS, window + run.start, (run.stop - run.start) >> 2)
+        words ^= shift_lanes(words, 1)
+        words ^= shift_lanes(words, 2)
+        words ^= shift_lanes(words, 4)
+        words ^= shift_lanes(words, 8) ^ before
+        store(end, words)
+        before, end = last_lane(words), end + run.stop - run.start
+    store(end, before)
+
+
+def _parity_falls(sums: Tile) -> Any:
+    """Five instructions for two words, where XOR, count and add take six.
+
+    Down the words, the running parity of the differing bits flips once for each of them. Rises and
+    falls alternate, so counting the falls is enough, and two words hold at most one. That parity
+    is the window's own XOR the weights' own; both come ready-made, the weights' after a zero row.
+    The bias makes up for a walk that starts further down, where the parity is not zero.
+    """
+    size = 4 * sums.lanes
+
+    def two_words(windows: Any, row: int, falls: Any, parity: Any) -> Any:
+        first, second = load(WORD, windows), load(WORD, windows + 4)
+        weights = load(sums, row + size), load(sums, row + 2 * size)
+        return count_falls(falls, parity, first, weights[0], second, weights[1])
+
+    advance = inline(two_words)
+
+    def products(windows: Any, work: TileWork) -> Any:
+        word, row = work.start, work.weights + work.start * size
+        falls, parity = full(sums, 0), full(sums, load(sums, row))
+        while True:
+            falls, parity = advance(windows + 4 * word, row, falls, parity)
+            falls, parity = advance(windows + 4 * word + 8, row + 2 * size, falls, parity)
+            word, row = word + 4, row + 4 * size
+            if word >= work.stop:
+                return -2 * (2 * falls + popcount(parity))
 
     return products
 
@@ -70,9 +123,8 @@ def _nibble_tables(sums: Tile) -> Any:
         for start in range(work.start, work.stop, 31):
             counts = full(octets, 0)
             for byte in range(start, min(start + 31, work.stop)):
-                tables = work.tables + 32 * convert(
-                    "int64", load(BYTE, windows + entry(work.offsets, byte))
-                )
+                octet = load(BYTE, windows + entry(work.offsets, byte))
+                tables = work.tables + 32 * convert("int64", octet)
                 row = work.weights + 2 * byte * size
                 counts += look_up(load(TABLE, tables), load(octets, row))
                 counts += look_up(load(TABLE, tables + 16), load(octets, row + size))
@@ -87,5 +139,6 @@ INNER_STEPS = {
     "masked popcount": lambda sums: _word_counts(sums, masked=True),
     "byte counts": lambda sums: _byte_counts(sums, masked=False),
     "masked byte counts": lambda sums: _byte_counts(sums, masked=True),
+    "parity falls": _parity_falls,
     "nibble tables": _nibble_tables,
 }

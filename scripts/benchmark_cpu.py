@@ -1,0 +1,206 @@
+"""Time the CPU back end through `predict`, beside OpenVINO and onnxruntime.
+
+    python scripts/benchmark_cpu.py [--only shipped avx2 threads untuned modern start]
+    python scripts/benchmark_cpu.py --scaling
+
+The sides take turns in short rounds, and each figure is the median of its calls. Every peer must
+give our scores. The peers need `pip install openvino onnxruntime onnx`, and `modern` needs torch.
+`--scaling` needs none of them: it times our own kernels on more and more threads.
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import networks
+import numpy as np
+from tabulate import tabulate
+
+import bnn
+from bnn.data import open_data
+from bnn.kernels.cpu.program import describe_cpu
+from bnn.kernels.cpu.targets import ISA_VARIABLE
+from bnn.network import Network
+
+Call = Callable[[], np.ndarray]
+Row = dict[str, Any]
+_ROUNDS, _ROUND_SECONDS = 7, 0.04
+_IMAGE_SETS = 16  # our speed depends a little on the images, so no call may learn them by heart
+
+
+def seconds(calls: dict[str, Call]) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            call()
+            stop = time.perf_counter() + _ROUND_SECONDS
+            while (start := time.perf_counter()) < stop:
+                call()
+                samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def ours(
+    network: Network, images: np.ndarray, batch: int, threads: int = 1, **options: Any
+) -> Call:
+    """Each call takes the next batch of the images, starting with the first."""
+    predict = bnn.load(network, "cpu", threads=threads, **options).predict
+    batches = itertools.cycle(np.split(images, len(images) // batch)[:_IMAGE_SETS])
+    return lambda: predict(next(batches))
+
+
+def shipped(name: str, cifar10: Path | None) -> tuple[Network, np.ndarray]:
+    """A trained network, with real images where there are any to hand."""
+    network = bnn.load(f"{name}_cpu").network
+    source = "fashion-mnist" if name == "fashion" else cifar10
+    if source is None:
+        return network, networks.images(network, 256)
+    return network, open_data(source, network, prefer_sample=True).head(256)
+
+
+def against(peers: dict[str, Call], calls: dict[str, Call], batch: int, exact: bool = True) -> Row:
+    """Our rates, the fastest peer's, and how many times faster we are."""
+    scores = [call().reshape(batch, -1) for call in (calls | peers).values()]
+    for name, theirs in zip(calls | peers, scores, strict=True):
+        # A float sum's rounding can flip a bit, which moves all later values a little.
+        agree = (scores[0] == theirs).all() if exact else _correlation(scores[0], theirs) > 0.9
+        if not agree:
+            sys.exit(f"{name} gives other scores than bnn")
+    times = seconds(calls | peers)
+    best = min(peers, key=times.__getitem__)
+    row: Row = {"batch": batch, "fastest peer": best, "peer img/s": round(batch / times[best])}
+    for name in calls:
+        row |= {f"{name} img/s": round(batch / times[name]), f"{name} x": times[best] / times[name]}
+    return row
+
+
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.corrcoef(a.ravel(), b.ravel())[0, 1])
+
+
+def shipped_rows(cifar10: Path | None) -> Iterator[Row]:
+    from cpu_peers import on_binary_convolution
+
+    for name in networks.SHIPPED:
+        network, images = shipped(name, cifar10)
+        for batch in (1, 64):
+            peer = {"OpenVINO binary": on_binary_convolution(network, images[:batch], 1)}
+            yield {"network": name} | against(peer, {"bnn": ours(network, images, batch)}, batch)
+
+
+def thread_rows(cifar10: Path | None, most: int = 2) -> Iterator[Row]:
+    counts = [1 << power for power in range(most.bit_length())]
+    cases = {name: shipped(name, cifar10) for name in networks.SHIPPED}
+    if most > 2:
+        network = networks.image224()
+        cases["image224"] = network, networks.images(network, 256)
+    for name, (network, images) in cases.items():
+        for batch in (1, 64, 256) if most > 2 else (1, 64):
+            times = seconds({str(count): ours(network, images, batch, count) for count in counts})
+            row = {"network": name, "batch": batch, "1 thread img/s": round(batch / times["1"])}
+            yield row | {f"{n} threads x": times["1"] / times[str(n)] for n in counts[1:]}
+
+
+def untuned_rows() -> Iterator[Row]:
+    import cpu_peers
+
+    from bnn.onnx import export_model
+
+    for name, build in networks.UNTUNED.items():
+        network = build()
+        model, images = export_model(network).SerializeToString(), networks.images(network, 64)
+        for batch in (1, 16 if name == "image224" else 64):
+            peers = {
+                "OpenVINO binary": cpu_peers.on_binary_convolution(network, images[:batch], 1),
+                "OpenVINO fp32": cpu_peers.on_openvino(model, images[:batch], 1),
+                "onnxruntime": cpu_peers.on_onnxruntime(model, images[:batch], 1),
+            }
+            calls = {
+                "fused": ours(network, images, batch),
+                "unfused": ours(network, images, batch, fuse=False),
+            }
+            yield {"network": name} | against(peers, calls, batch)
+
+
+def modern_rows() -> Iterator[Row]:
+    import cpu_peers
+    import modern_networks
+
+    from bnn.onnx import import_model
+
+    images = modern_networks.images(8).numpy()
+    for name in modern_networks.NETWORKS:
+        with tempfile.TemporaryDirectory() as folder:
+            path = modern_networks.write_onnx(name, Path(folder, "model.onnx"))
+            network, model = import_model(path), path.read_bytes()
+        for batch, threads in ((1, 1), (8, 1), (1, 2)):
+            peers = {
+                "OpenVINO fp32": cpu_peers.on_openvino(model, images[:batch], threads),
+                "onnxruntime": cpu_peers.on_onnxruntime(model, images[:batch], threads),
+            }
+            calls = {"bnn": ours(network, images, batch, threads)}
+            yield {"network": name, "threads": threads} | against(peers, calls, batch, exact=False)
+
+
+def start_rows() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-m", "bnn", "run", "fashion_cpu", "--limit", "1000"]
+        environment = os.environ | {"BNN_CACHE_DIR": cache}
+        run = partial(subprocess.run, command, env=environment, check=True, capture_output=True)
+        times = timeit.repeat(run, number=1, repeat=6)
+    warm = statistics.median(times[1:])
+    yield {"command": "bnn run fashion_cpu", "first, s": times[0], "after, s": warm}
+
+
+def show(rows: Iterator[Row]) -> None:
+    print(
+        tabulate(list(rows), "keys", "github", floatfmt=".2f", intfmt=","), end="\n\n", flush=True
+    )
+
+
+def held_to_avx2(cifar10: Path | None) -> None:
+    """OpenVINO reads its limit once, so this takes a process of its own."""
+    limits = {ISA_VARIABLE: "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    command = [sys.executable, __file__, "--only", "shipped"]
+    command += ["--cifar10", str(cifar10)] if cifar10 else []
+    subprocess.run(command, env=os.environ | limits, check=True)
+
+
+def main() -> None:
+    parts: dict[str, Callable[[], None]] = {
+        "shipped": lambda: show(shipped_rows(options.cifar10)),
+        "threads": lambda: show(thread_rows(options.cifar10)),
+        "untuned": lambda: show(untuned_rows()),
+        "modern": lambda: show(modern_rows()),
+        "start": lambda: show(start_rows()),
+        "avx2": lambda: held_to_avx2(options.cifar10),
+    }
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--scaling", action="store_true")
+    parser.add_argument("--cifar10", type=Path, help="CIFAR-10 images; seeded ones otherwise")
+    options = parser.parse_args()
+
+    cpu = describe_cpu()
+    print(f"{cpu['name']}, {cpu['cores']} cores, {cpu['isa']}\n", flush=True)
+    if options.scaling:
+        show(thread_rows(options.cifar10, int(cpu["cores"])))
+        return
+    for part in options.only:
+        parts[part]()
+
+
+if __name__ == "__main__":
+    main()
