@@ -15,7 +15,7 @@ from bnn.kernels.cpu.weights import TiledWeights, nibble_tables, register_runs, 
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
 from bnn.kernels.steps import Dot, Tensor
-from bnn.packing import ceil_div, pad_axis, round_up
+from bnn.packing import pad_axis, round_up
 
 _COPY_BYTES = 16 << 10
 _COPY_CHANNELS = 512
@@ -106,7 +106,7 @@ def _border_tables(
     # No span is empty, even where a window sees only padding.
     unit = arithmetic.word_unit
     starts = np.minimum(spans[:, 0], words - 1) // unit
-    spans = unit * np.c_[starts, np.maximum(starts + 1, ceil_div(spans[:, 1], unit))]
+    spans = unit * np.c_[starts, np.maximum(starts + 1, (spans[:, 1] + unit - 1) // unit)]
     kinds, row_classes = np.unique(np.c_[border.rows, spans], axis=0, return_inverse=True)
     biases = pad_axis(border.bias, -1, arithmetic.lanes)[kinds[:, 0]]
     if source.element == "bit":

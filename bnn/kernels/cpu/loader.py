@@ -1,5 +1,6 @@
 """Kernels as machine code in this process: from the disk cache, or compiled on first use."""
 
+import os
 import platform
 import threading
 from functools import cache
@@ -17,6 +18,13 @@ _lock = threading.Lock()
 _engines: dict[str, llvm.ExecutionEngine] = {}
 
 
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit the lock from a thread that it lacks.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
 def kernel_address(name: str, target: Target, *constants: str | int) -> int:
     """The C function for `name`, such as "dot.dot", a function of `bnn.kernels.cpu.jit`."""
     key = repr((name, target.name, constants))
@@ -26,7 +34,8 @@ def kernel_address(name: str, target: Target, *constants: str | int) -> int:
             if code is None:
                 from bnn.kernels.cpu.jit.compiler import compile_kernel
 
-                code = compile_kernel(name, target, constants, target_machine(target), ENTRY)
+                machine = target_machine(target)
+                code = machine.emit_object(compile_kernel(name, target, constants, machine, ENTRY))
                 _disk().put(key, code)
             _engines[key] = _link(code, target)
         return _engines[key].get_function_address(ENTRY)

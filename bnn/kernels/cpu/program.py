@@ -8,23 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from bnn.kernels.backend import Segment, share_buffers
+from bnn.kernels.backend import Segment
 from bnn.kernels.cores import available_cores
 from bnn.kernels.cpu import records
+from bnn.kernels.cpu.arena import lay_out_arena
 from bnn.kernels.cpu.loader import kernel_address
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
-from bnn.kernels.cpu.records import CACHE_LINE, MAX_THREADS, Store
+from bnn.kernels.cpu.records import MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
 from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_step
 from bnn.kernels.cpu.targets import PORTABLE, Target, chosen_target, processor_name
 from bnn.kernels.cpu.threads import KernelFunction, thread_pool
-from bnn.kernels.steps import Buffer, Dot
-from bnn.packing import round_up
+from bnn.kernels.steps import Dot
 
 # A thread takes as many images at once as keep a step's tensors in its L2 cache.
 _CHUNK_BYTES = 512 << 10
 _MAX_CHUNK = 96
 _FEW_PIXELS = 3
+_APART = 32 << 10  # between threads' memory, or one core's prefetches steal another's lines
 
 
 def describe_cpu() -> dict[str, str | int]:
@@ -54,13 +55,7 @@ class CpuProgram:
         self._lock = threading.Lock()
         self._linked: dict[tuple[int, bool], tuple[records.Routine, RoutinePlan]] = {}
 
-        owners = share_buffers(segment.steps, segment.boundary)
-        starts: dict[Buffer, int] = {}
-        self.arena_bytes = 0  # for each image
-        for owner in dict.fromkeys(owners.values()):
-            starts[owner] = self.arena_bytes
-            self.arena_bytes += round_up(owner.layout.image_bytes, CACHE_LINE)
-        self._arena_offsets = {buffer: starts[owner] for buffer, owner in owners.items()}
+        self._arena_offsets, self.arena_bytes = lay_out_arena(segment)
         largest = max(
             sum(tensor.buffer.layout.image_bytes for tensor in step.reads + step.writes)
             for step in segment.steps
@@ -150,7 +145,8 @@ class CpuRunner:
         self._store = Store()
         self._shared_arena = self._store.zeros(self._shared_capacity * program.arena_bytes)
         self._arenas = [
-            self._store.zeros(self._chunk * program.arena_bytes) for _ in range(program.threads)
+            self._store.zeros(self._chunk * program.arena_bytes + _APART)
+            for _ in range(program.threads)
         ]
         self._launches: dict[int, _Launch] = {}
         self._launch(capacity)
@@ -225,25 +221,22 @@ class CpuRunner:
             )
 
         threads = min(self._program.threads, max(map(len, phases)))
-        seats = store.records(
-            *(
-                records.Seat(
-                    arena, store.zeros(routines.value_bytes), store.zeros(routines.scratch_bytes)
-                )
-                for arena in self._arenas[:threads]
-            )
-        )
+        sizes = routines.value_bytes + _APART, routines.scratch_bytes + _APART
+        arenas = self._arenas[:threads]
+        seats = store.records(*(records.Seat(arena, *map(store.zeros, sizes)) for arena in arenas))
         post = 0
         if threads > 1:
             thread_pool()
-            stops = np.cumsum([*map(len, phases), 0])
-            tasks = [
-                task(piece)._replace(phase_stop=stops[index], next_phase_stop=stops[index + 1])
-                for index, phase in enumerate(phases)
-                for piece in phase
-            ]
+            edges = np.cumsum([0, *map(len, phases), 0])
+            of_tasks = [edges[at : at + 3] for at, phase in enumerate(phases) for _ in phase]
             job = records.Job(
-                store.records(*tasks), len(tasks), seats, threads, self._program.run_task
+                store.records(*(task(piece) for phase in phases for piece in phase)),
+                len(of_tasks),
+                store.records(*(records.Phase(*each) for each in of_tasks)),
+                store.zeros(8 * len(of_tasks)),
+                seats,
+                threads,
+                self._program.run_task,
             )
             post = store.records(records.Operands(store.records(job)))
         return _Launch(post, threads, store.records(task(whole)), seats, store)

@@ -66,9 +66,14 @@ class Task(NamedTuple):
     position_stop: int
     channel: int
     channel_stop: int
-    # A phase's tasks may run at once. These are the job's tasks up to its end, and the next one's.
-    phase_stop: int = 0
-    next_phase_stop: int = 0
+
+
+class Phase(NamedTuple):
+    """The numbers of tasks that may run at once, and where the next phase's stop."""
+
+    start: int
+    stop: int
+    next_stop: int
 
 
 class Seat(NamedTuple):
@@ -82,18 +87,21 @@ class Seat(NamedTuple):
 class Job(NamedTuple):
     tasks: int
     task_count: int
+    phases: int  # the Phase of each task
+    marks: int  # for each task, the start of the last job that took it
     seats: int
     threads: int
     run_task: int
 
 
 class Member(NamedTuple):
-    """A thread of the pool; number 0 is the caller. The two functions work on Python's C locks."""
+    """A thread of the pool; number 0 is the caller. The functions are C's, and need no GIL."""
 
     board: int
     number: int
     acquire: int
     release: int
+    give_way: int
 
 
 # The pool's shared board, in bytes. What changes often has a cache line to itself.

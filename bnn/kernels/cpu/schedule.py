@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from bnn.packing import ceil_div
+from bnn.packing import ceil_div, round_up
 
 EVERYTHING = range(1 << 62)
 # In nanoseconds: the least work that is worth waking the pool for, and worth a task of its own.
 MIN_SHARED_COST = 25_000
-MIN_TASK_COST = 4_000
+MIN_TASK_COST = 2_500
 # Spare tasks let quick threads take work from slow ones.
 _TASKS_FOR_EACH_THREAD = 4
 
@@ -51,9 +51,11 @@ def schedule(steps: Sequence[Work], count: int, threads: int, capacity: int) -> 
     if threads == 1 or count * cost < MIN_SHARED_COST:
         return [[Piece(all_steps, range(count))]]
     apart = count if all("X" in step.profile for step in steps) else 0
-    if count < _TASKS_FOR_EACH_THREAD * threads and cost >= MIN_SHARED_COST:
-        apart -= apart % threads
-    phases = [[Piece(all_steps, images) for images in _shrinking_shares(apart, threads, cost)]]
+    unit = _images_together(steps, cost)
+    if count < _TASKS_FOR_EACH_THREAD * threads * unit and unit * cost >= MIN_SHARED_COST:
+        apart -= apart % (threads * unit)
+    unit *= max(1, int(MIN_TASK_COST / (unit * cost)))
+    phases = [[Piece(all_steps, images) for images in _shares(apart, unit, threads)]]
     for first in range(apart, count, capacity):
         images = range(first, min(first + capacity, count))
         for index, step in enumerate(steps):
@@ -61,20 +63,28 @@ def schedule(steps: Sequence[Work], count: int, threads: int, capacity: int) -> 
     return [phase for phase in phases if phase]
 
 
-def _shrinking_shares(count: int, threads: int, cost: float) -> Iterator[range]:
-    """Large shares reuse weights, and small ones at the end let the threads finish together."""
-    least = max(1, int(MIN_TASK_COST / cost))
-    start = 0
-    while start < count:
-        size = max(least, ceil_div(count - start, 2 * threads))
-        yield range(start, min(count, start + size))
-        start += size
+def _images_together(steps: Sequence[Work], cost: float) -> int:
+    """A gemm's tile takes several images, and costs the same for fewer; that can matter."""
+    gemms = [step for step in steps if step.positions == 1]
+    waste = sum(step.cost * (step.pixel_unit - 1) for step in gemms)
+    return max(step.pixel_unit for step in gemms) if waste > cost / 8 else 1
+
+
+def _shares(count: int, unit: int, threads: int) -> Iterator[range]:
+    """Each thread's part in turn: a large share to reuse weights, then smaller ones to steal."""
+    for part in _cut(count, unit, threads) if count else ():
+        while part:
+            size = round_up(ceil_div(len(part), 2), unit)
+            yield part[:size]
+            part = part[size:]
 
 
 def split_step(step: Work, index: int, images: range, threads: int) -> Phase:
     """Cut one step along the axes that its profile names."""
-    wanted = min(_TASKS_FOR_EACH_THREAD * threads, int(len(images) * step.cost / MIN_TASK_COST))
-    wanted = max(1, wanted if threads > 1 else 1)
+    affordable = int(len(images) * step.cost / MIN_TASK_COST) if threads > 1 else 1
+    # Every thread gets as many tasks, and more than one only if they are large.
+    each = min(_TASKS_FOR_EACH_THREAD, affordable // (3 * threads))
+    wanted = max(1, min(threads, affordable), each * threads)
     axes = {
         "X": (len(images), 1),
         "Y": (step.positions, step.pixel_unit),

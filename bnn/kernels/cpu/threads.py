@@ -2,21 +2,44 @@
 
 import ctypes
 import os
+import sys
 import threading
+import time
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from bnn.kernels.cpu.loader import kernel_address
-from bnn.kernels.cpu.records import BOARD_BYTES, LOCKS, Member, Operands, Store, aligned_zeros
+from bnn.kernels.cpu.records import (
+    BOARD_BYTES,
+    CLAIMED,
+    FINISHED,
+    LOCKS,
+    OPENED,
+    Member,
+    Operands,
+    Store,
+    aligned_zeros,
+)
 from bnn.kernels.cpu.targets import PORTABLE
 
 # Every kernel takes the addresses of two records. ctypes releases the GIL while it runs.
 KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def _python_api(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+    return _address(getattr(ctypes.pythonapi, name))
+
+
+def _yield_function() -> int:
+    if sys.platform == "win32":
+        return _address(ctypes.windll.kernel32.SwitchToThread)
+    return _address(ctypes.CDLL(None).sched_yield)
 
 
 class ThreadPool:
@@ -32,6 +55,8 @@ class ThreadPool:
         """Start with no workers, as a forked child does."""
         self._in_use = threading.Lock()
         self._board = aligned_zeros(BOARD_BYTES)
+        # A job's start marks its tasks as taken, so it must be new, in a child too.
+        self._board.view(np.int64)[np.array([CLAIMED, OPENED, FINISHED]) // 8] = time.monotonic_ns()
         self._members: list[int] = []
 
     def try_run(self, post: int, threads: int) -> bool:
@@ -55,7 +80,9 @@ class ThreadPool:
         lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_python_api("PyThread_allocate_lock"))()
         KernelFunction(acquire)(lock, 1)  # a sleeper waits for someone to release it
         self._board[LOCKS:].view(np.int64)[number] = lock
-        member = self._store.records(Member(self._board.ctypes.data, number, acquire, release))
+        member = self._store.records(
+            Member(self._board.ctypes.data, number, acquire, release, _yield_function())
+        )
         self._members.append(member)
         if number:
             threading.Thread(target=self._serve, args=[member], name="bnn", daemon=True).start()

@@ -1,4 +1,4 @@
-"""From a kernel's Python source to an object file that runs without Numba.
+"""From a kernel's Python source to LLVM code that runs without Numba.
 
 A kernel's parameters are records, named by their annotations. Its C function takes their addresses.
 """
@@ -33,7 +33,7 @@ def compile_kernel(
     constants: tuple[str | int, ...],
     machine: llvm.TargetMachine,
     entry: str,
-) -> bytes:
+) -> llvm.ModuleRef:
     source, _, maker = name.partition(".")
     with global_compiler_lock:
         kernel = getattr(importlib.import_module(f"{__package__}.{source}"), maker)
@@ -44,7 +44,7 @@ def compile_kernel(
         options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
         builder = llvm.create_pass_builder(machine, options)
         builder.getModulePassManager().run(module, builder)
-        return machine.emit_object(module)
+        return module
 
 
 def _lower(kernel: Kernel, entry: str) -> llvm.ModuleRef:

@@ -27,6 +27,7 @@ from bnn.kernels.cpu.records import (
     Job,
     Member,
     Operands,
+    Phase,
     Seat,
     Task,
 )
@@ -34,6 +35,7 @@ from bnn.kernels.cpu.targets import Target
 
 # About 0.1 ms: longer than the gap between two calls in a loop.
 SPINS = 4000
+SPINS_BETWEEN_YIELDS = 64
 NEVER = 1 << 62
 
 
@@ -47,21 +49,36 @@ def _wake(me: Member, number: int) -> bool:
 
 
 @inline
+def _take(job: Job, stamp: int, first: int, count: int, number: int) -> int:
+    """Mark one of a phase's tasks as taken. A claim means that one is left.
+
+    Each thread looks first in its own part, whose data its cache may hold from the phase before.
+    """
+    index = number * count // job.threads
+    while True:
+        mark = job.marks + 8 * (first + index)
+        if atomic_load(mark) != stamp and atomic("xchg", mark, stamp) != stamp:
+            return first + index
+        index = index + 1 if index + 1 < count else 0
+
+
+@inline
 def _run_claimed(me: Member, ticket: int) -> None:
     job = record(Job, atomic_load(me.board + JOB), 0)
     start = atomic_load(me.board + JOB_START)
-    task = record(Task, job.tasks, ticket - start)
+    phase = record(Phase, job.phases, ticket - start)
     # Each thread wakes two more at most, so that none spends long on it.
-    wanted = min(2, start + task.phase_stop - ticket - 1)
+    wanted = min(2, start + phase.stop - ticket - 1)
     for number in range(job.threads):
         if wanted > 0:
             wanted -= _wake(me, number)
-    call(job.run_task, task, record(Seat, job.seats, me.number))
+    index = _take(job, start, phase.start, phase.stop - phase.start, me.number)
+    call(job.run_task, record(Task, job.tasks, index), record(Seat, job.seats, me.number))
     finished = atomic("add", me.board + FINISHED, 1) + 1 - start
     if finished == job.task_count:
         _wake(me, 0)
-    elif finished == task.phase_stop:
-        atomic("xchg", me.board + OPENED, start + task.next_phase_stop)
+    elif finished == phase.stop:
+        atomic("xchg", me.board + OPENED, start + phase.next_stop)
 
 
 def work(target: Target) -> Kernel:
@@ -75,7 +92,7 @@ def work(target: Target) -> Kernel:
             atomic("xchg", board + JOB, post.first)
             atomic("xchg", board + JOB_START, start)
             atomic("xchg", board + JOB_THREADS, job.threads)
-            atomic("xchg", board + OPENED, start + record(Task, job.tasks, 0).phase_stop)
+            atomic("xchg", board + OPENED, start + record(Phase, job.phases, 0).stop)
         flag, idle = board + ASLEEP + 8 * me.number, 0
         while True:
             ticket = atomic_load(board + CLAIMED)
@@ -92,6 +109,9 @@ def work(target: Target) -> Kernel:
             elif not wanted:
                 pause()
                 idle += 1
+                # An idle worker is best taken off its core now, and not later in mid-task.
+                if me.number and idle % SPINS_BETWEEN_YIELDS == 0:
+                    call(me.give_way)
                 if idle > SPINS:
                     atomic("xchg", flag, 1)
             elif compare_and_swap(board + CLAIMED, ticket, ticket + 1):
