@@ -1,0 +1,190 @@
+"""Every CPU kernel against the reference, on each instruction set that this processor has."""
+
+import ctypes
+import mmap
+import re
+import sys
+
+import cases
+import numpy as np
+import pytest
+from cases import Builder
+from llvmlite import binding as llvm
+
+import bnn
+from bnn import layers, reference
+from bnn.errors import DeviceError
+from bnn.kernels.cpu import arithmetic, loader, selection, targets
+from bnn.kernels.cpu.program import CpuProgram, describe_cpu
+from bnn.network import Input, Network
+from bnn.plan.planner import make_plan
+from bnn.plan.segments import segments
+
+
+@pytest.fixture(params=targets.TARGETS, ids=lambda target: target.name)
+def target(request, monkeypatch):
+    if request.param not in targets.supported_targets():
+        pytest.skip(f"this processor lacks {request.param.name}")
+    monkeypatch.setenv(targets.ISA_VARIABLE, request.param.name)
+    return request.param
+
+
+def check(network, images):
+    """Check the network, and return the names of the kernels that ran it."""
+    cases.check(network, images, cases.everywhere(network), threads=1)
+    (segment,) = segments(make_plan(network, cases.everywhere(network)))
+    names = CpuProgram(segment, 1).runner(len(images)).kernels(len(images))
+    return {name.partition(" (")[0] for name in names}
+
+
+@pytest.mark.parametrize("family", cases.CASES)
+def test_random_networks(target, family):
+    for seed in range(24):
+        check(*cases.CASES[family](seed, count=(1, 3, 7)[seed % 3]))
+
+
+def hard_binary_cases():
+    """Shapes that reach the ends of tiles, spans, stacks and counters."""
+    yield Builder(0, (8, 8, 3)).conv(128).step().conv(128).maxpool().step().conv(520).done()
+    yield Builder(1, (7, 12, 1)).conv(33).step().conv(64, (5, 5), pad_value=1).step().done()
+    strided = Builder(2, (9, 16, 2)).conv(200).step().conv(96, stride=(2, 2), pad_value=-1)
+    yield strided.step().conv(40, (1, 1), stride=(1, 2)).done()
+    # Some windows see nothing but padding.
+    yield Builder(3, (2, 4, 1)).conv(64).step().conv(32, (1, 1), padding=(2, 2, 2, 2)).done()
+    yield Builder(4, (7, 10, 1)).conv(65).step().conv(31).maxpool((3, 2)).scale().done()
+    yield Builder(5, (3, 3, 2), count=37).conv(100).step().flatten().gemm(1100).step().done()
+    # Inputs that all change at once, under weights that all agree: the counters' worst case.
+    images = np.zeros((5, 1, 1, 40_000), np.uint8)
+    images[::2] = 1
+    weights = np.ones((40, 40_000), np.int8)
+    weights[::3] = -1
+    chain = [layers.Step(np.ones(40_000, int)), layers.Gemm(weights)]
+    yield Network(Input(images.shape[1:]), chain), images
+
+
+def test_every_way_to_multiply_bits(target, monkeypatch):
+    monkeypatch.setattr(selection, "_cost", lambda *_: np.inf)
+    for choice in arithmetic._CHOICES[target.name]["bit"]:
+        favour = lambda self, *_, choice=choice: 1 + (self != choice)  # noqa: E731
+        monkeypatch.setattr(arithmetic.Arithmetic, "cost", favour)
+        for case in hard_binary_cases():
+            assert choice.name in check(*case)
+
+
+@pytest.mark.parametrize("stacks", ["tallest", "shortest"])
+def test_selection(target, monkeypatch, stacks):
+    def cost(dot, sweep, target):
+        return 1e-3 * (1 / sweep.stack if stacks == "tallest" else sweep.stack)
+
+    monkeypatch.setattr(selection, "_cost", cost)
+    for case in hard_binary_cases():
+        assert "selection" in check(*case)
+    for seed in range(12):
+        check(*cases.binary_case(seed))
+
+
+@pytest.mark.parametrize("groups", [2, 4, 128])
+def test_groups(target, groups):
+    build = Builder(groups, (5, 6, 3)).conv(128).step().conv(128, groups=groups).scale()
+    kernels = check(*build.conv(128, kind="float", groups=groups).done())
+    assert ("float depthwise" in kernels) == (groups == 128)
+
+
+def test_weights_that_are_all_zero(target):
+    network = Network(Input((1, 1, 2)), [layers.Conv(np.zeros((2, 1, 1, 1)), groups=2)])
+    assert check(network, np.full((1, 1, 1, 2), 9, np.uint8))
+
+
+def test_the_largest_byte_products_do_not_overflow(target):
+    weights = np.array([15, -15, 1]).repeat(3000).reshape(3, 3000)
+    network = Network(Input((3000,)), [layers.Gemm(weights)])
+    scores = bnn.load(network, "cpu").predict(np.full((4, 3000), 255, np.uint8))
+    assert scores.tolist() == [[11_475_000, -11_475_000, 765_000]] * 4
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_narrow_pixels_of_any_width(channels):
+    for width, margin in [(1, 1), (2, 0), (4, 3), (5, 6), (9, 1), (900, 2)]:
+        build = Builder(width, (2, width, channels))
+        assert check(*build.conv(3, (1, 2), padding=(0, margin, 0, 1)).done())
+
+
+@pytest.mark.parametrize("channels", [1, 31, 33, 200])
+def test_a_flatten_of_bits_closes_the_gaps(channels):
+    assert check(*Builder(channels, (13, 12, channels)).step().flatten().gemm(3).done())
+
+
+@pytest.mark.parametrize("jitter", [0, 0.2, 30])
+def test_many_levels_at_even_and_uneven_steps(jitter):
+    rng = np.random.default_rng(0)
+    thresholds = (np.arange(255) - 100 + jitter * rng.uniform(-1, 1, (3, 255))) / 7
+    thresholds = thresholds.astype(np.float32)
+    near = [np.nextafter(thresholds, -np.inf), thresholds, np.nextafter(thresholds, np.inf)]
+    images = np.concatenate([*near, 1e30 * thresholds], axis=1).T.reshape(1, 20, -1, 3)
+    quantize = layers.Quantize(thresholds, [False, True, False], low=-128)
+    network = Network(Input(images.shape[1:], "float32"), [quantize])
+    scores = bnn.load(network, "cpu").predict(images)
+    np.testing.assert_array_equal(scores, reference.scores(network, images))
+
+
+def test_a_softmax_over_more_channels_than_a_block_holds():
+    assert check(*Builder(0, (5000,), "float32").add(layers.Softmax).done()) == {"softmax"}
+
+
+def beside_a_guard_page(size, at_end):
+    """Bytes that start or end at a page which may not be touched."""
+    pages = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    for guard in (memory[:1], memory[-mmap.PAGESIZE :]):
+        address = ctypes.c_void_p(guard.ctypes.data)
+        assert ctypes.CDLL(None).mprotect(address, mmap.PAGESIZE, 0) == 0
+    return memory[mmap.PAGESIZE + at_end * (pages - size) :][:size]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+def test_no_kernel_touches_a_byte_beyond_the_callers_buffers(target, at_end):
+    random = [case(seed) for case in cases.CASES.values() for seed in range(6)]
+    for network, images in [*random, *hard_binary_cases()]:
+        plan = make_plan(network, cases.everywhere(network))
+        (segment,) = segments(plan, keep_results=True)
+        sizes = {buffer: len(images) * buffer.layout.image_bytes for buffer in segment.boundary}
+        memory = {buffer: beside_a_guard_page(size, at_end) for buffer, size in sizes.items()}
+        memory[plan.input][:] = images.view(np.uint8).ravel()
+        runner = CpuProgram(segment, 1).runner(len(images))
+        runner.run(tuple(each.ctypes.data for each in memory.values()), len(images))
+        expected = bnn.load(network, "cpu").predict(images)
+        np.testing.assert_array_equal(memory[plan.scores].view("f"), expected.ravel())
+
+
+def assembly(machine, target, name, *constants):
+    from bnn.kernels.cpu.jit.compiler import compile_kernel
+
+    return machine.emit_assembly(compile_kernel(name, target, constants, machine, "kernel"))
+
+
+@pytest.mark.skipif(targets.AVX2 not in targets.supported_targets(), reason="needs x86")
+@pytest.mark.parametrize(
+    ("held", "wanted", "barred"),
+    [(targets.AVX2, "%ymm", r"%zmm|%k\d|vpternlog"), (targets.PORTABLE, "%xmm", r"%[yz]mm|popcnt")],
+    ids=["avx2", "portable"],
+)
+def test_a_narrow_target_gets_no_wider_instruction(held, wanted, barred):
+    code = assembly(loader.target_machine(held), held, "dot.dot", "byte counts", 2, 16, True)
+    assert wanted in code
+    assert not re.search(barred, code)
+
+
+def test_portable_kernels_compile_for_arm():
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
+    assert "cnt\tv" in assembly(machine, targets.PORTABLE, "dot.dot", "byte counts", 2, 16, True)
+    assert "eor\tv" in assembly(machine, targets.PORTABLE, "selection.select")
+
+
+def test_an_instruction_set_that_is_not_there_is_refused(monkeypatch):
+    monkeypatch.setattr(targets, "supported_targets", lambda: (targets.PORTABLE,))
+    monkeypatch.setenv(targets.ISA_VARIABLE, " AVX512")
+    with pytest.raises(DeviceError, match="'avx512', but this processor runs portable"):
+        describe_cpu()

@@ -1,0 +1,124 @@
+"""How CPU work is cut into tasks, and the pool that runs them."""
+
+import multiprocessing
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import cases
+import numpy as np
+import pytest
+
+import bnn
+from bnn import reference
+from bnn.kernels.cpu import program, schedule
+from bnn.kernels.cpu.schedule import Work
+from bnn.profiles import PROFILES
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Share even the smallest work."""
+    monkeypatch.setattr(schedule, "MIN_SHARED_COST", 1)
+    monkeypatch.setattr(schedule, "MIN_TASK_COST", 1)
+
+
+@pytest.fixture(scope="module")
+def case():
+    build = cases.Builder(0, (12, 12, 3), count=9).conv(64).step().conv(96).maxpool().step()
+    network, images = build.flatten().gemm(200).step().gemm(10).done()
+    return network, images, reference.scores(network, images)
+
+
+def test_a_schedule_covers_every_element_once_and_in_order():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        count, threads, capacity = rng.integers(1, [40, 20, 9]).tolist()
+        steps = [
+            Work(10 ** rng.uniform(1, 6), rng.choice(PROFILES), positions, 4, channels, 32)
+            for positions, channels in rng.choice([1, 7, 100], (2, 2)).tolist()
+        ]
+        done = [np.zeros((count, step.positions, step.channels), int) for step in steps]
+        for phase in schedule.schedule(steps, count, threads, capacity):
+            ready = done[0].all(axis=(1, 2))
+            for piece in phase:
+                spans = (piece.images, piece.positions, piece.channels)
+                assert piece.steps.start == 0 or ready[piece.images].all()
+                for index in piece.steps:
+                    done[index][tuple(slice(each.start, each.stop) for each in spans)] += 1
+        assert all((each == 1).all() for each in done)
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_threads_split_only_the_axes_of_the_profile(profile):
+    work = Work(1e6, profile, 2, 1, 64, 32)
+    pieces = schedule.split_step(work, 0, range(2), threads=8)
+    axes = {"X": "images", "Y": "positions", "Z": "channels"}
+    split = [a for a, name in axes.items() if len({getattr(each, name) for each in pieces}) > 1]
+    assert "".join(split) == profile
+
+
+@pytest.mark.parametrize("family", cases.CASES)
+def test_any_profiles_on_any_threads(eager, family):
+    for seed in range(14):
+        network, images = cases.CASES[family](seed, count=(1, 5, 7)[seed % 3])
+        placements = cases.mixed(network, seed, ["cpu"]) if seed % 2 else cases.everywhere(network)
+        cases.check(network, images, placements, threads=2 + seed % 4)
+
+
+def test_every_count_across_several_chunks(eager, case, monkeypatch):
+    network, images, expected = case
+    monkeypatch.setattr(program, "_MAX_CHUNK", 2)
+    for profile in ("XYZ", "YZ"):
+        net = bnn.load(network, "cpu", profile, threads=3)
+        for count in [*range(9, 0, -1)] * 5:
+            np.testing.assert_array_equal(net.predict(images[:count]), expected[:count])
+
+
+def test_small_calls_skip_the_pool(monkeypatch):
+    monkeypatch.setattr(program, "thread_pool", None)
+    network, images = cases.Builder(0, (4, 4, 1)).conv(8).step().flatten().gemm(3).done()
+    scores = bnn.load(network, "cpu", threads=8).predict(images)
+    np.testing.assert_array_equal(scores, reference.scores(network, images))
+
+
+def test_callers_share_the_pool(eager, case):
+    network, images, expected = case
+    nets = [bnn.load(network, "cpu", threads=threads) for threads in (2, 5)]
+
+    def agrees(call):
+        count = 1 + call % 9
+        return (nets[call % 2].predict(images[:count]) == expected[:count]).all()
+
+    with ThreadPoolExecutor(4) as callers:
+        assert all(callers.map(agrees, range(600)))
+
+
+def test_idle_workers_sleep_and_wake_again(eager, case):
+    network, images, expected = case
+    net = bnn.load(network, "cpu", threads=4)
+    net.predict(images)
+    time.sleep(0.05)
+    before = time.process_time()
+    time.sleep(0.2)
+    assert time.process_time() - before < 0.1  # one spinning worker would take 0.2
+    np.testing.assert_array_equal(net.predict(images), expected)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_starts_workers_of_its_own(eager, case):
+    network, images, expected = case
+    net = bnn.load(network, "cpu", threads=3)
+    net.predict(images)
+
+    def predict():
+        for _ in range(20):
+            np.testing.assert_array_equal(net.predict(images), expected)
+        assert threading.active_count() == 3
+
+    child = multiprocessing.get_context("fork").Process(target=predict, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
