@@ -81,7 +81,7 @@ def small_network() -> Network:
     rng = np.random.default_rng(0)
 
     def signs(*shape: int) -> np.ndarray:
-        return rng.choice(np.int8([-1, 1]), shape)
+        return rng.choice(np.array([-1, 1], np.int8), shape)
 
     stack = [
         layers.Conv(signs(64, 3, 3, 3), padding=(1, 1, 1, 1)),

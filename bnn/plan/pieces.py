@@ -7,9 +7,9 @@ from bnn import layers
 from bnn.kernels.backend import Segment
 from bnn.kernels.layout import Layout
 from bnn.kernels.steps import Step, Tensor
-from bnn.network import INPUT, Network
+from bnn.network import Network
 from bnn.plan.fusion import Group, _fits, fuse_layers
-from bnn.plan.planner import _new_tensor, _Planner
+from bnn.plan.planner import _new_tensor, _Planner, make_plan
 from bnn.profiles import CPU, Placement
 
 # Longer groups are offered only whole, so that their number grows no faster than the network.
@@ -45,7 +45,7 @@ class PiecePlanner(_Planner):
 
     def __init__(self, network: Network, precision: str) -> None:
         super().__init__(network, CPU, precision)
-        self._given = self.results[INPUT].layout
+        self._layouts: dict[str, dict[str, Layout]] = {}
         self._last = network.layers[-1].name
 
     def spans(self) -> Iterator[tuple[int, int]]:
@@ -68,31 +68,34 @@ class PiecePlanner(_Planner):
         members = tuple(self.network.layers[start:stop])
         names = [layer.name for layer in members]
         sources = [name for layer in members for name in layer.inputs if name not in names]
-        inputs = self._begin(sources, placement)
+        inputs = self._begin(sources, placement.device)
         add = self._add_concat if isinstance(members[0], layers.Concat) else self._add_group
         add(Group(placement, list(members)))
         outputs = {name: self.results[name] for name in names if name in self.results}
         if self._last in outputs:
-            scores = self._scores_layout()
+            scores = self._layouts_on(placement.device)[self._last]
             outputs[self._last] = self._repacked(outputs[self._last], scores, placement)
         return Piece(members, placement, tuple(self.steps), inputs, outputs)
 
     def move(self, name: str, source: str, target: str) -> Piece:
-        inputs = self._begin([name], Placement(source))
+        inputs = self._begin([name], source)
         moved = self._fetched(name, Placement(target), any_layout=True)
         gpu = Placement(source if target == CPU else target)
         return Piece((), gpu, tuple(self.steps), inputs, {name: moved})
 
-    def _begin(self, names: list[str], placement: Placement) -> dict[str, Tensor]:
+    def _begin(self, names: list[str], device: str) -> dict[str, Tensor]:
         """Start afresh, with just these values at hand."""
-        self.steps, self.results, self.copies, self.repacks = [], {}, {}, {}
-        for name in names:
-            if name in (INPUT, self._last):
-                layout = self._given if name == INPUT else self._scores_layout()
-                self.results[name] = _new_tensor(placement.device, layout)
-            else:
-                self._result(name, placement)
+        layouts = self._layouts_on(device)
+        self.steps, self.copies, self.repacks = [], {}, {}
+        self.results = {name: _new_tensor(device, layouts[name]) for name in names}
         return dict(self.results)
 
-    def _scores_layout(self) -> Layout:
-        return Layout.dense(self.network.values[self._last].shape, "float32")
+    def _layouts_on(self, device: str) -> dict[str, Layout]:
+        """How the device stores each value. That of the last layer is the scores."""
+        if device not in self._layouts:
+            flattens = (isinstance(layer, layers.Flatten) for layer in self.network.layers)
+            apart = [Placement(device, fuse=is_flatten) for is_flatten in flattens]
+            plan = make_plan(self.network, apart, device, self.precision)
+            stored = {name: tensor.layout for name, tensor in plan.results.items()}
+            self._layouts[device] = stored | {self._last: plan.scores.layout}
+        return self._layouts[device]

@@ -13,6 +13,7 @@ import numpy as np
 
 from bnn.errors import notices
 from bnn.files import cache_dir
+from bnn.kernels.steps import Tensor
 from bnn.tuning.measurements import Measurement
 
 _TIMED_CODE = ("kernels", "plan", "scheduler", "tuning")
@@ -27,6 +28,8 @@ def outline(thing: object) -> object:
     """All that the time of steps depends on: no weight's value, and no layer's name."""
     if isinstance(thing, np.ndarray):
         return thing.dtype.name, thing.shape
+    if isinstance(thing, Tensor):
+        return thing.buffer.device, outline(thing.layout)
     if isinstance(thing, tuple):
         return tuple(map(outline, thing))
     if is_dataclass(thing):
