@@ -14,6 +14,7 @@ import bnn
 from bnn import reference
 from bnn.kernels.cpu import program, schedule
 from bnn.kernels.cpu.schedule import Work
+from bnn.kernels.cpu.threads import Backoff, PoolJob
 from bnn.profiles import PROFILES
 
 
@@ -122,3 +123,13 @@ def test_a_forked_child_starts_workers_of_its_own(eager, case):
     child.start()
     child.join(30)
     assert child.exitcode == 0
+
+
+def test_workers_rest_while_stalls_keep_coming_and_not_for_a_lone_one():
+    backoff, job = Backoff(), PoolJob(address=0, threads=4)
+    backoff.note(job, 0, 0.0002)
+    backoff.note(job, 1, 1.004)
+    assert backoff.resting(1.01) == 0
+    for start in (1.02, 1.04, 1.06, 1.08, 1.1):
+        backoff.note(job, start, start + 0.004)
+    assert (backoff.resting(2), backoff.resting(4)) == (3, 0)

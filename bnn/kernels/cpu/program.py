@@ -18,7 +18,7 @@ from bnn.kernels.cpu.records import MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
 from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_step
 from bnn.kernels.cpu.targets import PORTABLE, Target, chosen_target, processor_name
-from bnn.kernels.cpu.threads import KernelFunction, thread_pool
+from bnn.kernels.cpu.threads import KernelFunction, PoolJob, thread_pool
 from bnn.kernels.steps import Dot
 
 # A thread takes as many images at once as keep a step's tensors in its L2 cache.
@@ -51,7 +51,7 @@ class CpuProgram:
         self.threads = min(threads or available_cores(), MAX_THREADS)
         self.target = target or chosen_target()
         self.run_task = kernel_address("driver.run_task", PORTABLE)
-        self._store = Store(records.HUGE_PAGE)
+        self._store = Store()
         self._lock = threading.Lock()
         self._linked: dict[tuple[int, bool], tuple[records.Routine, RoutinePlan]] = {}
 
@@ -127,8 +127,7 @@ class CpuProgram:
 class _Launch:
     """A run, ready to start: as a job for the pool, if it is worth one, and as a single task."""
 
-    post: int
-    threads: int
+    job: PoolJob | None
     task: int
     seat: int
     store: Store
@@ -161,7 +160,7 @@ class CpuRunner:
     def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
         self._boundary[:] = addresses
         program, store = self._program, Store()
-        routines = program.routines(count, store)
+        routines = program.routines(min(count, self._chunk), store)
         arena = store.zeros(count * program.arena_bytes)
         times: list[list[float]] = []
         for index, work in enumerate(routines.work):
@@ -180,7 +179,7 @@ class CpuRunner:
         return 1e3 * (time.perf_counter() - start)
 
     def _start(self, launch: _Launch) -> None:
-        if not (launch.post and thread_pool().try_run(launch.post, launch.threads)):
+        if not (launch.job and thread_pool().try_run(launch.job)):
             self._run_task(launch.task, launch.seat)
 
     def _launch(self, count: int) -> _Launch:
@@ -224,19 +223,16 @@ class CpuRunner:
         sizes = routines.value_bytes + _APART, routines.scratch_bytes + _APART
         arenas = self._arenas[:threads]
         seats = store.records(*(records.Seat(arena, *map(store.zeros, sizes)) for arena in arenas))
-        post = 0
+        job = None
         if threads > 1:
-            thread_pool()
-            edges = np.cumsum([0, *map(len, phases), 0])
-            of_tasks = [edges[at : at + 3] for at, phase in enumerate(phases) for _ in phase]
-            job = records.Job(
-                store.records(*(task(piece) for phase in phases for piece in phase)),
-                len(of_tasks),
-                store.records(*(records.Phase(*each) for each in of_tasks)),
-                store.zeros(8 * len(of_tasks)),
-                seats,
-                threads,
-                self._program.run_task,
-            )
-            post = store.records(records.Operands(store.records(job)))
-        return _Launch(post, threads, store.records(task(whole)), seats, store)
+            tasks = [task(piece) for phase in phases for piece in phase]
+            job = PoolJob(self._job(tasks, list(map(len, phases)), seats, store), threads)
+            thread_pool()  # compile it now, not in the first run
+        return _Launch(job, store.records(task(whole)), seats, store)
+
+    def _job(self, tasks: list[records.Task], sizes: list[int], seats: int, store: Store) -> int:
+        edges = np.cumsum([0, *sizes, 0])
+        phases = np.lib.stride_tricks.sliding_window_view(edges, 3).repeat(sizes, axis=0)
+        tables = store.array(phases.astype(np.int64)), store.zeros(8 * len(tasks)), seats
+        job = records.Job(store.records(*tasks), len(tasks), *tables, self._program.run_task)
+        return store.records(job)

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnn.packing import WORD_BITS, round_up
+from bnn.packing import WORD_BITS
 
 # Passes work through a block's channels this many at a time: one word of bits.
 LANES = WORD_BITS
 CACHE_LINE = 64
-HUGE_PAGE = 2 << 20
 
 
 class Block(NamedTuple):
@@ -90,8 +89,12 @@ class Job(NamedTuple):
     phases: int  # the Phase of each task
     marks: int  # for each task, the start of the last job that took it
     seats: int
-    threads: int
     run_task: int
+
+
+class Post(NamedTuple):
+    job: int
+    threads: int
 
 
 class Member(NamedTuple):
@@ -228,36 +231,26 @@ def record_bytes(kind: type[tuple[int, ...]]) -> int:
     return 8 * len(kind._fields)  # type: ignore[attr-defined]
 
 
-def aligned_zeros(size: int, alignment: int = CACHE_LINE) -> np.ndarray:
-    memory = np.zeros(size + alignment, np.uint8)
-    return memory[-memory.ctypes.data % alignment :][:size]
+def aligned_zeros(size: int) -> np.ndarray:
+    """Bytes that start on a cache line."""
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
 
 
 class Store:
     """Keeps arrays alive while records point at them."""
 
-    def __init__(self, slab_bytes: int = 0) -> None:
-        """Arrays share slabs of huge pages if `slab_bytes` is given."""
+    def __init__(self) -> None:
         self._kept: list[np.ndarray] = []
-        self._slab_bytes, self._free = slab_bytes, np.empty(0, np.uint8)
-
-    def _take(self, size: int) -> np.ndarray:
-        if size > len(self._free):
-            if self._slab_bytes:
-                self._free = aligned_zeros(round_up(size, self._slab_bytes), HUGE_PAGE)
-            else:
-                self._free = aligned_zeros(size)
-            self._kept.append(self._free)
-        taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
-        return taken
 
     def zeros(self, size: int) -> int:
-        return self._take(size).ctypes.data
+        self._kept.append(aligned_zeros(size))
+        return self._kept[-1].ctypes.data
 
     def array(self, array: np.ndarray) -> int:
-        copy = self._take(array.nbytes)
-        copy.view(array.dtype).reshape(array.shape)[...] = array
-        return copy.ctypes.data
+        address = self.zeros(array.nbytes)
+        self._kept[-1].view(array.dtype).reshape(array.shape)[...] = array
+        return address
 
     def records(self, *records: tuple[int, ...]) -> int:
         return self.array(np.array(records, np.int64))

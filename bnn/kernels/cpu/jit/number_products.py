@@ -10,6 +10,7 @@ from bnn.kernels.cpu.jit.primitives import (
     byte_pair_products,
     entry,
     full,
+    half_products,
     load,
     multiply_add,
     view,
@@ -30,7 +31,12 @@ def _portable_pair_products(unsigned: Any, signed: Any) -> Any:
     return (a & 255) * (b << 8 >> 8) + (a >> 8 & 255) * (b >> 8)
 
 
-def _byte_pairs(sums: Tile, pair_products: Any) -> Any:
+@inline
+def _add_halves_at_once(halves: Any) -> Any:
+    return half_products(halves, 1)
+
+
+def _byte_pairs(sums: Tile, pair_products: Any, widen: Any) -> Any:
     """Multiply bytes two at a time, and add up in 16 bits for as long as that is safe."""
     halves, size = Tile("int16", 2 * sums.lanes, sums.rows), 4 * sums.lanes
 
@@ -41,7 +47,7 @@ def _byte_pairs(sums: Tile, pair_products: Any) -> Any:
             for word in range(start, stop):
                 pixels = full(sums, load(WORD, windows + entry(work.offsets, word)))
                 pairs += pair_products(pixels, load(sums, work.weights + word * size))
-            total, start = total + add_halves(pairs), stop
+            total, start = total + widen(pairs), stop
         return total
 
     return products
@@ -63,8 +69,8 @@ def _one_instruction(sums: Tile, accumulate: Any, depthwise: bool = False) -> An
 
 INNER_STEPS = {
     "vnni": lambda sums: _one_instruction(sums, add_byte_products),
-    "byte pairs": lambda sums: _byte_pairs(sums, byte_pair_products),
-    "bytes": lambda sums: _byte_pairs(sums, _portable_pair_products),
+    "byte pairs": lambda sums: _byte_pairs(sums, byte_pair_products, _add_halves_at_once),
+    "bytes": lambda sums: _byte_pairs(sums, _portable_pair_products, add_halves),
     "int32": lambda sums: _one_instruction(sums, multiply_add),
     "float": lambda sums: _one_instruction(sums, multiply_add),
     "float depthwise": lambda sums: _one_instruction(sums, multiply_add, depthwise=True),

@@ -396,6 +396,13 @@ def byte_pair_products(unsigned: Tile, signed: Tile) -> Rule:
 
 
 @primitive
+def half_products(a: Tile, b: types.Type) -> Rule:
+    """For each word, the dot product of two tiles' int16 halves of it. Needs AVX2."""
+    result = Tile("int32", a.lanes // 2, a.rows)
+    return _by_row(_by_register("avx2.pmadd.wd", Tile("int16", 16), result), a, b, result=result)
+
+
+@primitive
 def look_up(tables: Tile, indices: Tile) -> Rule:
     """For each row of 16 bytes in `tables`, the bytes that `indices` name. Needs AVX2."""
     result = Tile("uint8", indices.lanes, tables.rows)

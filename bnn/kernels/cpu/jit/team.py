@@ -26,8 +26,8 @@ from bnn.kernels.cpu.records import (
     OPENED,
     Job,
     Member,
-    Operands,
     Phase,
+    Post,
     Seat,
     Task,
 )
@@ -49,12 +49,8 @@ def _wake(me: Member, number: int) -> bool:
 
 
 @inline
-def _take(job: Job, stamp: int, first: int, count: int, number: int) -> int:
-    """Mark one of a phase's tasks as taken. A claim means that one is left.
-
-    Each thread looks first in its own part, whose data its cache may hold from the phase before.
-    """
-    index = number * count // job.threads
+def _take(job: Job, stamp: int, first: int, count: int, index: int) -> int:
+    """Mark a phase's first free task from `index` on as taken. A claim means that one is left."""
     while True:
         mark = job.marks + 8 * (first + index)
         if atomic_load(mark) != stamp and atomic("xchg", mark, stamp) != stamp:
@@ -65,14 +61,16 @@ def _take(job: Job, stamp: int, first: int, count: int, number: int) -> int:
 @inline
 def _run_claimed(me: Member, ticket: int) -> None:
     job = record(Job, atomic_load(me.board + JOB), 0)
-    start = atomic_load(me.board + JOB_START)
+    start, threads = atomic_load(me.board + JOB_START), atomic_load(me.board + JOB_THREADS)
     phase = record(Phase, job.phases, ticket - start)
     # Each thread wakes two more at most, so that none spends long on it.
     wanted = min(2, start + phase.stop - ticket - 1)
-    for number in range(job.threads):
+    for number in range(threads):
         if wanted > 0:
             wanted -= _wake(me, number)
-    index = _take(job, start, phase.start, phase.stop - phase.start, me.number)
+    # A thread looks first in its own part, whose data its cache may hold from the phase before.
+    count = phase.stop - phase.start
+    index = _take(job, start, phase.start, count, me.number * count // threads)
     call(job.run_task, record(Task, job.tasks, index), record(Seat, job.seats, me.number))
     finished = atomic("add", me.board + FINISHED, 1) + 1 - start
     if finished == job.task_count:
@@ -82,16 +80,16 @@ def _run_claimed(me: Member, ticket: int) -> None:
 
 
 def work(target: Target) -> Kernel:
-    """The caller posts the job at `first` and works until it is done. The others never return."""
+    """The caller posts a job and works until it is done. The others never return."""
 
-    def kernel(me: Member, post: Operands) -> None:
+    def kernel(me: Member, post: Post) -> None:
         board, stop = me.board, NEVER
         if me.number == 0:
-            job, start = record(Job, post.first, 0), atomic_load(board + FINISHED)
+            job, start = record(Job, post.job, 0), atomic_load(board + FINISHED)
             stop = start + job.task_count
-            atomic("xchg", board + JOB, post.first)
+            atomic("xchg", board + JOB, post.job)
             atomic("xchg", board + JOB_START, start)
-            atomic("xchg", board + JOB_THREADS, job.threads)
+            atomic("xchg", board + JOB_THREADS, post.threads)
             atomic("xchg", board + OPENED, start + record(Phase, job.phases, 0).stop)
         flag, idle = board + ASLEEP + 8 * me.number, 0
         while True:
