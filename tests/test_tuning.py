@@ -129,6 +129,15 @@ def test_failures_are_recorded_skipped_and_not_cached(command, model, gpu):
     assert json.loads(command("sweep model --batch 2 --json").out)["failures"] == []
 
 
+def test_a_gpu_that_always_fails_leaves_the_cpu(command, model, gpu):
+    gpu.broken = lambda step: True
+    assert command("sweep model --batch 1,2 --output out").status == 0
+    assert {row["device"] for row in read_csv("out/sweep.csv") if row["ms"]} == {"cpu"}
+    tuned = json.loads(command("tune model --json").out)
+    assert tuned["gain_over"]["all GPU"] is None
+    assert {layer["device"] for layer in tuned["layers"]} == {"cpu"}
+
+
 @pytest.mark.parametrize("name", ["sweep", "tune"])
 @pytest.mark.parametrize(
     "garbled",

@@ -42,14 +42,14 @@ def fuse_layers(network: Network, placements: Sequence[Placement]) -> list[Group
             and placement.fuse
             and (placement.device, placement.profile)
             == (last.placement.device, last.placement.profile)
-            and _fits(network, last, layer, len(read_by[last.members[-1].name]))
+            and fits(network, last, layer, len(read_by[last.members[-1].name]))
         ):
             groups.append(Group(placement))
         groups[-1].members.append(layer)
     return groups
 
 
-def _fits(network: Network, group: Group, layer: layers.Layer, reader_count: int) -> bool:
+def fits(network: Network, group: Group, layer: layers.Layer, reader_count: int) -> bool:
     head, last = group.members[0], group.members[-1]
     source = network.values[last.name]
     if last.name not in layer.inputs or group.find(layers.Flatten, layers.Concat, layers.Softmax):

@@ -8,7 +8,7 @@ from bnn.kernels.backend import Segment
 from bnn.kernels.layout import Layout
 from bnn.kernels.steps import Step, Tensor
 from bnn.network import Network
-from bnn.plan.fusion import Group, _fits, fuse_layers
+from bnn.plan.fusion import Group, fits, fuse_layers
 from bnn.plan.planner import _new_tensor, _Planner, make_plan
 from bnn.profiles import CPU, Placement
 
@@ -59,7 +59,7 @@ class PiecePlanner(_Planner):
             group = Group(Placement(), [head])
             yield start, start + 1
             for layer in network.layers[start + 1 : start + _LONGEST_PART]:
-                if not _fits(network, group, layer, len(self.read_by[group.members[-1].name])):
+                if not fits(network, group, layer, len(self.read_by[group.members[-1].name])):
                     break
                 group.members.append(layer)
                 yield start, start + len(group.members)

@@ -140,11 +140,12 @@ def _throughput(sweep: Sweep, title: str) -> Figure:
     low, high = first.get_ylim()
     first.yaxis.set_major_formatter(EngFormatter())
     first.yaxis.set_minor_formatter(EngFormatter() if high < 20 * low else NullFormatter())
-    handles, _ = first.get_legend_handles_labels()
-    scaled = Line2D(
-        [], [], ls="", marker="o", mfc="white", mec=FAINT, label="scaled from\nfewer images"
-    )
-    figure.legend(handles=[*handles[::-1], scaled], loc="outside right center", frameon=False)
+    handles = first.get_legend_handles_labels()[0][::-1]
+    outcomes = (each for found in sweep.networks.values() for each in found.values())
+    if any(isinstance(each, Measurement) and each.estimated for each in outcomes):
+        label = "scaled from\nfewer images"
+        handles.append(Line2D([], [], ls="", marker="o", mfc="white", mec=FAINT, label=label))
+    figure.legend(handles=handles, loc="outside right center", frameon=False)
     return figure
 
 

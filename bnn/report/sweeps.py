@@ -82,6 +82,7 @@ def sweep_text(sweep: Sweep) -> str:
     if any(layer.type == "gemm" for layer in sweep.network.layers):
         notes.append("A gemm has one window, so Y divides nothing: XY is X there, and YZ is Z.")
     if sweep.switch_ms is not None:
+        notes.append("The hybrid network has step and flatten on the CPU.")
         notes.append(
             "A copy moves that row's result. Each visit to the GPU also costs "
             f"{three_digits(sweep.switch_ms)} ms to launch and await."
@@ -98,9 +99,8 @@ def _batch_table(sweep: Sweep, batch: int) -> str:
     def row(title: list[str], outcomes: Sequence[Outcome | None], value: str = "") -> list[str]:
         copies = (sweep.copies.get((value, each), {}).get(batch) for each in directions)
         best = fastest(outcomes)
-        cells = [cell(each) + ("*" if each and each is best else " ") for each in outcomes]
-        # Trailing spaces would be stripped, and the digits should line up.
-        return [*title, *(text.replace(" ", "\0") for text in cells), *map(cell, copies)]
+        cells = ["*" * bool(each and each is best) + cell(each) for each in outcomes]
+        return [*title, *cells, *map(cell, copies)]
 
     rows = [row(["input", ""], [None] * len(sweep.candidates), "input")] if sweep.gpu else []
     for layer in sweep.network.layers:
@@ -110,7 +110,7 @@ def _batch_table(sweep: Sweep, batch: int) -> str:
         whole = [sweep.networks.get((arrangement, c), {}).get(batch) for c in sweep.candidates]
         rows.append(row(["network", arrangement], whole))
     headers = ["layer", "type", *(each.label for each in sweep.candidates), *directions]
-    text = table(headers, rows, 2).replace("\0", " ")
+    text = table(headers, rows, 2)
     return f"Batch of {batch:,}: median ms for each layer alone, then end to end\n{text}"
 
 

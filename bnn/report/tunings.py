@@ -39,6 +39,8 @@ def verdict(tuning: Tuning) -> list[str]:
         f"A batch of {race.batch:,} takes {cell(winner.outcome)} ms end to end: "
         f"{race.images_per_second:,.0f} images/s."
     )
+    if threads := winner.setup.threads:
+        where += f" The CPU does best on {threads} thread{'s' * (threads > 1)}."
     ratios = [f"{gain:.2f}x {name}" for name, gain in gains(race).items() if gain]
     return [where, speed, *([f"Its speed is {', '.join(ratios)}."] if ratios else [])]
 
@@ -57,7 +59,13 @@ def tuning_text(network: Network, tuning: Tuning) -> str:
         ]
         parts.append(table(["batch", "fastest", "ms", "images/s"], rows, 2))
     rows = [_finalist_row(each, race) for each in sorted(race.finalists, key=lambda f: f.ms)]
-    headers = ["finalist", "devices", "predicted ms", "measured ms", "10th to 90th percentile"]
+    headers = [
+        "finalist",
+        "G: GPU, c: CPU",
+        "predicted ms",
+        "measured ms",
+        "10th to 90th percentile",
+    ]
     parts += [table(headers, rows, 2), _placement_table(network, race.winner)]
     return "\n\n".join([*parts, "\n".join(verdict(tuning) + failure_lines(tuning.failures))])
 

@@ -205,17 +205,20 @@ def switch_ms(study: Study, planner: PiecePlanner) -> float:
     assert study.gpu
     where = f"{study.hardware(study.gpu)}; {study.hardware(CPU)}"
     key = digest("switch", where)
-    if not study.cache.get(key):
-        piece = planner.move(study.network.layers[-1].name, study.gpu, CPU)
+    if found := study.cache.get(key):
+        return found.ms
+    piece = planner.move(study.network.layers[-1].name, study.gpu, CPU)
+    try:
         with closing(_Family(study, piece, [piece.placement], 1)) as family:
             runner, memory = family.runner(piece.placement), family.rig.memory(1)
             addresses = tuple(each.address for each in memory.values())
             calls = wall_times(partial(runner.run, addresses, 1), _HOST_RUNS)
             work = np.median(np.sum(runner.time(addresses, 1, _MOST_RUNS), axis=0))
-        waits = [max(0.0, ms - work) for ms in calls]
-        study.cache.put(key, Measurement.of(waits, 1), "launch and wait", where)
-    found = study.cache.get(key)
-    assert found
+    except Exception as error:  # the CPU's measurements stand, even if the GPU's all fail
+        study.failures["a launch on the GPU"] = Failure.of(error)
+        return 0.0
+    found = Measurement.of([max(0.0, ms - work) for ms in calls], 1)
+    study.cache.put(key, found, "launch and wait", where)
     return found.ms
 
 

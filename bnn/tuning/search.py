@@ -10,10 +10,10 @@ import heapq
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from bnn import layers
 from bnn.network import INPUT, Network
-from bnn.plan.fusion import fuse_layers
+from bnn.plan.fusion import Group, fits, fuse_layers, readers
 from bnn.profiles import CPU, Placement
 
 # Each value in flight triples the states. Past four values at once, only the cheapest go on.
@@ -95,17 +95,16 @@ def _best(paths: dict[tuple[int, ...], Path], count: int) -> list[Path]:
 def placements_of(network: Network, path: Path) -> tuple[Placement, ...]:
     """Placements that the planner groups as the path does, with `fuse` off only where needed."""
     placements = [each.placement for each in path.options for _ in range(each.start, each.stop)]
-    for before, option in zip(path.options, path.options[1:], strict=False):
+    read_by = readers(network)
+    for before, option in pairwise(path.options):
+        group = Group(before.placement, list(network.layers[before.start : before.stop]))
+        head, reader_count = network.layers[option.start], len(read_by[group.members[-1].name])
+        old, new = before.placement, option.placement
+        alike = (old.device, old.profile) == (new.device, new.profile)
         # A flatten that can join the group before it costs nothing there.
-        if not isinstance(network.layers[option.start], layers.Flatten):
-            spans = spans_of(network, placements) if _alike(before, option) else None
-            if spans and all(start != option.start for start, _ in spans):
-                placements[option.start] = replace(option.placement, fuse=False)
+        if alike and fits(network, group, head, reader_count) and head.type != "flatten":
+            placements[option.start] = replace(new, fuse=False)
     return tuple(placements)
-
-
-def _alike(first: Option, second: Option) -> bool:
-    return replace(first.placement, kernel="auto") == replace(second.placement, kernel="auto")
 
 
 def spans_of(network: Network, placements: Sequence[Placement]) -> list[tuple[int, int]]:
