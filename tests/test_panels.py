@@ -32,6 +32,16 @@ def window_words(kernel, image, y, x):
     return image[start + row * walk.row_step + column * walk.column_step + depth].reshape(-1, 8)
 
 
+def thread_misses(kernel, sums, terms):
+    """From each of a quad's sums and border terms to the bits of its word, lowest first."""
+    if not kernel.tiling.paired:
+        return sums.reshape(4, -1) + terms < 0
+    pairs = sums[..., 0] + (sums[..., 1] << 16) + terms
+    passed = np.stack([pairs >> 15 & 1, pairs >> 31 & 1], axis=-1).reshape(4, -1, 4)
+    bytes_in_order = [0, 1, 2, 3] if kernel.tiling.width == 128 else [0, 2, 1, 3]
+    return passed.swapaxes(1, 2)[:, bytes_in_order] == 0
+
+
 def border_class(edges, position):
     return min(position, edges.first) + max(position - edges.last, 0)
 
@@ -66,9 +76,11 @@ def test_panels_give_the_reference_bits(seed, path):
             both = panel_columns(kernel, panel) & window_words(kernel, image, y, x)
             counts = np.bitwise_count(both).sum(axis=(1, 2), dtype=int)
             sums = (4 * counts[:width] - 2 * counts[width]).reshape(-1, 4, 2).swapaxes(0, 1)
-            terms = panel[(kernel.weight_bytes + which * kernel.class_bytes) // 4 :][:width]
-            terms = terms.view(np.int32).reshape(-1, 4, 4).swapaxes(0, 1)
-            misses += list(sums.ravel() + terms.ravel() < 0)
+            terms = panel[(kernel.weight_bytes + which * kernel.class_bytes) // 4 :]
+            terms = (
+                terms[: 4 * kernel.row_registers].view(np.int32).reshape(-1, 4, 4).swapaxes(0, 1)
+            )
+            misses += list(thread_misses(kernel, sums, terms.reshape(4, -1)).ravel())
         bits = misses ^ masks[: len(misses)]
         np.testing.assert_array_equal(
             bits, np.pad(expected[y, x], (0, len(bits) - len(expected[y, x])))

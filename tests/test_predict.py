@@ -149,8 +149,9 @@ def test_calls_and_loads_do_not_grow_memory(case, net):
 
     tracemalloc.start()
     try:
-        before = churn(500, 10)
-        assert churn(10_000, 100) - before < 200_000
+        # One of Python's own tables may double in one round; a leak would show in both.
+        sizes = [churn(500, 10), churn(10_000, 100), churn(10_000, 100)]
+        assert np.diff(sizes).min() < 100_000
     finally:
         tracemalloc.stop()
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnn.errors import DataError
-from bnn.kernels.cuda.device import Gpu, device_count, open_device
-from bnn.kernels.cuda.driver import checked, cu
+from bnn.kernels.cuda.device import Gpu
+from bnn.kernels.cuda.driver import Context, checked, cu
 from bnn.kernels.cuda.memory import Allocation
 from bnn.kernels.cuda.streams import Transfer
 from bnn.network import Input
+from bnn.scheduler.devices import open_gpu
 from bnn.scheduler.inputs import image_count
 
 _ALIGNMENT = 16  # kernels load and store this many bytes at once
@@ -73,7 +74,7 @@ class _View(NamedTuple):
 
 
 class GpuCall:
-    """The addresses for one `predict`, once the arrays' producers have finished."""
+    """The addresses for one `predict`, and the stream on which its images are being made."""
 
     def __init__(
         self, images: Any, out: Any, wanted: Input, score_count: int, spares: Spares
@@ -86,11 +87,13 @@ class GpuCall:
                 f"{' pixels 0..255' * (wanted.dtype == 'uint8')}; convert it there first"
             )
         self.count = image_count(given.shape, wanted)
-        self._gpu, usable = _await_producer(given)
-        self.device = f"gpu:{self._gpu.ordinal}"
-        self.source = given.address
+        self._gpu, context, usable = _home(given)
+        self.device = self._gpu.name
+        self.source, self.stream = given.address, given.stream
         self.image_bytes = math.prod(wanted.shape) * (1 if self.takes_bytes else 4)
         if not usable:
+            _await(context, given.stream)
+            self.stream = _DEFAULT_STREAM
             self._images = self._gpu.allocate(given.size)
             self.source = self._images.address
             self._gpu.service_stream.run([Transfer(self.source, given.address, given.size)])
@@ -110,9 +113,12 @@ class GpuCall:
             raise DataError(f"out must be a writable float32 GPU array of shape {list(shape)}")
         if images.address - view.size < view.address < images.address + images.size:
             raise DataError("out overlaps the images; give it memory of its own")
-        gpu, usable = _await_producer(view)
+        gpu, context, usable = _home(view)
+        usable = usable and gpu is self._gpu
+        if not usable or view.stream != self.stream:
+            _await(context, view.stream)
         self.target = view.address
-        if not usable or gpu is not self._gpu:
+        if not usable:
             self._scores = self._gpu.allocate(view.size)
             self.target = self._scores.address
             self._copy_back.append(Transfer(view.address, self.target, view.size))
@@ -158,24 +164,23 @@ def _is_contiguous(view: _View, strides: tuple[int, ...] | None) -> bool:
     return True
 
 
-def _await_producer(view: _View) -> tuple[Gpu, bool]:
-    """Wait for the array's stream. Return its GPU, and whether kernels can use it where it lies.
+def _home(view: _View) -> tuple[Gpu, Any, bool]:
+    """The array's GPU and context, and whether kernels can use it where it lies.
 
     They can't if it is misaligned, or belongs to a context of its own, as PyCUDA's may.
     """
-    if not view.address:
-        device_count()
-        return open_device(0), True
     context, ordinal = 0, view.ordinal
-    if ordinal is None:
+    if ordinal is None and view.address:
         context, ordinal = checked(cu.cuPointerGetAttributes(2, _ATTRIBUTES, view.address))
-    if ordinal < 0:
-        raise DataError("the array's address is on no GPU")
-    gpu = open_device(ordinal)
+        if ordinal < 0:
+            raise DataError("the array's address is on no GPU")
+    gpu = open_gpu(f"gpu:{ordinal or 0}")
     # Memory from a pool belongs to no context.
-    is_ours = not int(context) or int(context) == int(gpu.context.handle)
-    cu.cuCtxPushCurrent(gpu.context.handle if is_ours else context)
-    waited = cu.cuStreamSynchronize(view.stream)
-    cu.cuCtxPopCurrent()
-    checked(waited)
-    return gpu, is_ours and view.address % _ALIGNMENT == 0
+    if int(context) and int(context) != int(gpu.context.handle):
+        return gpu, context, False
+    return gpu, gpu.context.handle, view.address % _ALIGNMENT == 0
+
+
+def _await(context: Any, stream: int) -> None:
+    with Context(context):
+        checked(cu.cuStreamSynchronize(stream))

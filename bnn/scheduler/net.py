@@ -109,7 +109,9 @@ class Net:
             raise error
 
     def _predict_on_gpu(self, given: Any, out: Any) -> Any:
-        call = _gpu_call_type()(given, out, self.network.input, self._score_count, self._spare_scores)
+        call = _gpu_call_type()(
+            given, out, self.network.input, self._score_count, self._spare_scores
+        )
         executable = self._executable(call.takes_bytes, call.device)
         done = 0
         while done < call.count:
@@ -117,7 +119,9 @@ class Net:
             try:
                 count = min(call.count - done, workspace.capacity)
                 target = call.target + done * self._score_count * 4
-                workspace.run(call.source + done * call.image_bytes, target, count)
+                workspace.run_on_gpu(
+                    call.source + done * call.image_bytes, target, count, call.stream
+                )
             finally:
                 executable.give_back(workspace)
             done += count

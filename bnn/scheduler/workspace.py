@@ -1,7 +1,9 @@
 """The memory that one call works in."""
 
+import ctypes
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from operator import itemgetter
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from bnn.scheduler import devices
 
 if TYPE_CHECKING:
     from bnn.kernels.cuda.memory import Allocation
+    from bnn.kernels.cuda.program import GpuRunner
 
 _CACHE_LINE = 64
 
@@ -28,19 +31,25 @@ class Workspace:
         self, plan: Plan, segments: Sequence[Segment], programs: Sequence[Program], capacity: int
     ) -> None:
         self.capacity = capacity
-        self._plan, self._segments = plan, segments
+        self._plan = plan
         self._host: dict[Buffer, np.ndarray] = {}
         self._gpu: dict[Buffer, Allocation] = {}
         for segment in sorted(segments, key=lambda segment: segment.device == CPU):
             for buffer in segment.boundary:
                 self._allocate(buffer, segment.device)
-        self._addresses = {buffer: array.ctypes.data for buffer, array in self._host.items()}
-        self._addresses |= {buffer: memory.address for buffer, memory in self._gpu.items()}
-        self.runners = [program.runner(capacity) for program in programs]
-        self._staged_input = self._staging(plan.input)
-        self._staged_scores = self._staging(plan.scores)
-        self._calls: list[tuple[int, ...]] = []
-        self._bound = (-1, -1)
+        fixed = {buffer: array.ctypes.data for buffer, array in self._host.items()}
+        fixed |= {buffer: memory.address for buffer, memory in self._gpu.items()}
+        # The addresses of a run start with the caller's two; each segment picks its own from them.
+        self._addresses = [0, 0, *fixed.values()]
+        positions = {buffer: at for at, buffer in enumerate([plan.input, plan.scores, *fixed])}
+        self._runners = [
+            (program.runner(capacity), itemgetter(*(positions[b] for b in segment.boundary)))
+            for program, segment in zip(programs, segments, strict=True)
+        ]
+        self._input_type = np.dtype(plan.input.layout.element)
+        self._shape: tuple[int, ...] = ()
+        self._staged_input: np.ndarray | None = None
+        self._staged_scores: np.ndarray | None = None
 
     def _allocate(self, buffer: Buffer, user: str) -> None:
         callers = buffer in (self._plan.input, self._plan.scores) and buffer.device == user
@@ -55,41 +64,50 @@ class Workspace:
             block = np.zeros(size + _CACHE_LINE, np.uint8)
             self._host[buffer] = block[-block.ctypes.data % _CACHE_LINE :][:size]
 
-    def _staging(self, buffer: Buffer) -> np.ndarray | None:
+    def _staging(self, buffer: Buffer, shape: tuple[int, ...]) -> np.ndarray | None:
         if buffer not in self._host:
             return None
-        return self._host[buffer].view(buffer.layout.element).reshape(self.capacity, -1)
+        return np.ndarray(shape, buffer.layout.element, self._host[buffer].data)
 
     def run_on_host(self, images: np.ndarray, scores: np.ndarray) -> None:
         """Fill contiguous `scores`. The images may have any strides and type."""
-        count, source, target = len(images), 0, 0
-        if self._staged_input is None:
-            images = np.require(images, self._plan.input.layout.element, ["C", "A"])
-            source = images.ctypes.data
+        addresses = self._addresses
+        if images.shape != self._shape:
+            self._staged_input = self._staging(self._plan.input, images.shape)
+            self._staged_scores = self._staging(self._plan.scores, scores.shape)
+            self._shape = images.shape
+        if self._staged_input is not None:
+            self._staged_input[...] = images
+        elif images.flags.carray and images.dtype is self._input_type:
+            addresses[0] = _address_of(images)
         else:
-            self._staged_input[:count].reshape(images.shape)[...] = images
+            images = np.require(images, self._input_type, ["C", "A"])
+            addresses[0] = images.ctypes.data
         if self._staged_scores is None:
-            target = scores.ctypes.data
-        self.run(source, target, count)
+            addresses[1] = _address_of(scores)
+        for runner, pick in self._runners:
+            runner.run(pick(addresses), len(images))
         if self._staged_scores is not None:
-            scores[...] = self._staged_scores[:count]
+            scores[...] = self._staged_scores
 
-    def run(self, source: int, target: int, count: int) -> None:
-        """Run from one address to another. Those of staged buffers are ignored."""
-        if self._bound != (source, target):
-            known = {self._plan.input: source, self._plan.scores: target} | self._addresses
-            self._calls = [tuple(known[b] for b in segment.boundary) for segment in self._segments]
-            self._bound = (source, target)
-        for runner, addresses in zip(self.runners, self._calls, strict=True):
-            runner.run(addresses, count)
+    def run_on_gpu(self, source: int, target: int, count: int, stream: int) -> None:
+        """Run between two arrays on a GPU, behind what `stream` has yet to do."""
+        addresses = self._addresses
+        addresses[:2] = source, target
+        (first, pick), *others = self._runners
+        cast("GpuRunner", first).run(pick(addresses), count, stream)
+        for runner, pick in others:
+            runner.run(pick(addresses), count)
 
     def time(self, count: int, repeats: int) -> list[list[float]]:
         """Milliseconds for each step of the last run, whose arrays the caller keeps alive."""
-        calls = zip(self.runners, self._calls, strict=True)
-        return [times for runner, at in calls for times in runner.time(at, count, repeats)]
+        found = (
+            runner.time(pick(self._addresses), count, repeats) for runner, pick in self._runners
+        )
+        return [times for segment in found for times in segment]
 
     def kernels(self, count: int) -> list[str]:
-        return [name for runner in self.runners for name in runner.kernels(count)]
+        return [name for runner, _ in self._runners for name in runner.kernels(count)]
 
     def read(self, tensor: Tensor, start: int, stop: int) -> np.ndarray:
         """Some images of a boundary buffer that this workspace owns, as NHWC values."""
@@ -99,7 +117,12 @@ class Workspace:
         return tensor.layout.decode(self._gpu[tensor.buffer].read(start * size, stop * size))
 
     def close(self) -> None:
-        for runner in self.runners:
+        for runner, _ in self._runners:
             runner.close()
-        self.runners, self._host, self._gpu = [], {}, {}
+        self._runners, self._host, self._gpu = [], {}, {}
         self._staged_input = self._staged_scores = None
+
+
+def _address_of(writable: np.ndarray) -> int:
+    """`array.ctypes.data` takes a microsecond, a tenth of a small network's whole call."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(writable))  # type: ignore[arg-type]

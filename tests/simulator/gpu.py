@@ -42,7 +42,7 @@ class Graph:
 class Stream:
     graph = Graph
 
-    def run(self, work):
+    def run(self, work, instead=None):
         for item in work:
             if isinstance(item, Transfer):
                 ctypes.memmove(*item)

@@ -105,6 +105,11 @@ def shift_in_sign(word, number):
     return int32(word << 1 | (int32(number) < 0))
 
 
+def spread_top_bits(first, second):
+    tops = (first >> 15, first >> 31, second >> 15, second >> 31)
+    return int32(sum(0xFF << 8 * byte for byte, top in enumerate(tops) if top & 1))
+
+
 def fused_multiply_add(a, b, c):
     return float32(float(a) * float(b) + float(c))
 
@@ -242,17 +247,17 @@ def mma(element):
     return multiply
 
 
-def wgmma(element, columns, steps, adds):
+def wgmma(element, pairs, columns, steps, adds):
     def combine(lanes):
         size = steps * columns * 32
         start = _checked(shared_memory() + int(lanes[0, -1]), size, 16)
         weights = np.frombuffer(ctypes.string_at(start, size), np.int32)
         weights = weights.reshape(steps, -1, 2, 8, 4).transpose(1, 3, 0, 2, 4).reshape(columns, -1)
-        rows = lanes[:, :-1].reshape(8, 4, 2, 2, 2 * steps).transpose(2, 3, 0, 4, 1)
+        rows = lanes[:, :-1].reshape(8, 4, pairs, 2, 2 * steps).transpose(2, 3, 0, 4, 1)
         return np.hstack([_product(element, pair.reshape(16, -1), weights) for pair in rows])
 
     def multiply(sums, words, address):
-        given = [words[index] for index in range(8 * steps)] + [address - shared_memory()]
+        given = [words[index] for index in range(4 * pairs * steps)] + [address - shared_memory()]
         for index, number in enumerate(_warp_step(given, combine)):
             sums[index] = sums[index] + number if adds else number
 

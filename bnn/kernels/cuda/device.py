@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ _FIRST_OVERLAPPING_DRIVER = 12030
 
 class Gpu:
     def __init__(self, ordinal: int) -> None:
-        self.ordinal = ordinal
+        self.name = f"gpu:{ordinal}"
         self._device = checked(cu.cuDeviceGet(ordinal))
         self.context = Context(checked(cu.cuDevicePrimaryCtxRetain(self._device)))
         self.hardware = Hardware(
@@ -83,7 +82,6 @@ def device_count() -> int:
         raise DeviceError(f"the driver doesn't start: {error}") from None
 
 
-@cache
 def open_device(ordinal: int) -> Gpu:
     """The GPU, once it has been shown that a kernel compiles and loads there."""
     try:

@@ -45,8 +45,8 @@ class StepKernels:
         windows, multiprocessors = count * height * width, self._hardware.multiprocessors
         if self._uses_tensor_cores:
             wide = self._wide_tensor_kernel
-            enough_images = count >= wide.ROWS or not wide.tiling.by_image
-            return enough_images and 8 * wide.tiles(count) * wide.channel_tiles >= multiprocessors
+            blocks = wide.tiles(count) * wide.channel_tiles
+            return count >= wide.images_together and 8 * blocks >= multiprocessors
         if self.step.placement.profile != "XYZ" or isinstance(self.step.operation, steps.Softmax):
             return False
         threads = windows * ceil_div(channels, OCTET) // _TOGETHER

@@ -1,9 +1,7 @@
 """Tiling a Dot for the tensor cores, and ordering its weights to match."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from bnn.packing import ceil_div, pad_axis, round_up
 TENSOR_ELEMENTS = ("bit", "uint8", "float16")
 _WIDTHS = (128, 64, 32)
 _LONGEST_CHUNK = 9  # steps whose words a thread's registers hold at once
+_LONGEST_OF_SEVERAL = 6
 
 
 def wide_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorKernel:
@@ -26,11 +25,22 @@ def wide_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorK
     if ending.stages or ending.value:
         # These wait on memory, so they want more warps, and registers for what they load.
         widths = [width for width in widths if width <= 64]
-    engine: Literal["mma", "wgmma"] = "wgmma" if hardware.has_wgmma else "mma"
-    depth = _depth(product.walk, 1)
-    by_image = product.pool == (1, 1)
-    tilings = [Tiling(engine, width, 8, 1, *depth, True, by_image) for width in widths]
-    tilings.append(Tiling("mma", widths[0], 8, 1, *depth, False, by_image))
+    is_pooled = product.pool != (1, 1)
+    tilings = [
+        Tiling(
+            "wgmma" if hardware.has_wgmma else "mma",
+            width,
+            8,
+            *_depth(product.walk, 1),
+            by_image=not is_pooled,
+            # A pool of pixels' sums is cheaper still: it takes their maximum first.
+            paired=product.short_signs
+            and width > 32
+            and (product.element == "bit" or not is_pooled),
+        )
+        for width in widths
+    ]
+    tilings.append(replace(tilings[0], engine="mma", staged=False))
     return next(_fitting(product, ending, tilings, hardware))
 
 
@@ -38,7 +48,7 @@ def narrow_kernel(product: Product, ending: Ending, hardware: Hardware) -> Tenso
     """For latency: small tiles, and a long depth split among a block's warps."""
     steps = ceil_div(product.walk.words, 8)
     splits = 1 if steps <= 6 else 4 if steps <= 4 * _LONGEST_CHUNK else 8
-    staged = Tiling("mma", 32, max(4, splits), splits, *_depth(product.walk, splits), staged=True)
+    staged = Tiling("mma", 32, max(4, splits), *_depth(product.walk, splits), splits)
     return next(_fitting(product, ending, [staged, replace(staged, staged=False)], hardware))
 
 
@@ -51,10 +61,14 @@ def _fitting(
 
 def _depth(walk: Walk, splits: int) -> tuple[int, int, int]:
     """The vector size, steps and chunks that waste the fewest steps, with the fewest loads."""
+    vectors = [size for size in (4, 2, 1) if walk.depth % size == 0]
+    # Where a quad takes whole taps, addresses are constants and a pool's windows share loads.
+    vectors = [size for size in vectors if walk.depth % (4 * size) == 0][:1] or vectors
     options = []
-    for vector in (size for size in (4, 2, 1) if walk.depth % size == 0):
-        needed = ceil_div(ceil_div(walk.words, 4 * vector) * vector, 2)
-        for steps in range(math.ceil(vector / 2), _LONGEST_CHUNK + 1, math.ceil(vector / 2)):
+    for vector in vectors:
+        needed, unit = ceil_div(ceil_div(walk.words, 4 * vector) * vector, 2), ceil_div(vector, 2)
+        longest = _LONGEST_CHUNK if needed <= splits * _LONGEST_CHUNK else _LONGEST_OF_SEVERAL
+        for steps in range(unit, longest + 1, unit):
             chunks = round_up(ceil_div(needed, steps), splits)
             # Each chunk waits for its loads, at about the cost of a step and a half.
             options.append((chunks * (steps + 1.5 + steps / vector / 8), vector, steps, chunks))
@@ -69,6 +83,10 @@ def column_channels(kernel: TensorKernel) -> np.ndarray:
     width = kernel.tiling.width
     block, quad, odd = np.unravel_index(np.arange(width), (width // 8, 4, 2))
     octet, index = np.divmod(2 * block + odd, OCTET)
+    if kernel.tiling.paired:  # the signs of four columns at a time go to the four bytes of a word
+        index, byte = np.divmod(2 * block + odd, 4)
+        halves, octet = np.divmod(byte, width // 32)
+        index += 4 * halves
     thread_channels = width // 4 if kernel.octet_step == OCTET else OCTET
     return np.asarray(quad * thread_channels + octet * kernel.octet_step + index)
 
@@ -76,8 +94,8 @@ def column_channels(kernel: TensorKernel) -> np.ndarray:
 def make_panels(kernel: TensorKernel, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
     """One row of words for each tile, from weights [out, words] and bias [classes, channels]."""
     tiling, tiles = kernel.tiling, kernel.channel_tiles
-    order = column_channels(kernel)
-    columns = pad_axis(weights, 0, tiling.width).reshape(tiles, tiling.width, -1)[:, order]
+    columns = pad_axis(weights, 0, tiling.width).reshape(tiles, tiling.width, -1)
+    columns = columns[:, column_channels(kernel)]
     ones = np.full((tiles, kernel.columns - tiling.width, weights.shape[1]), 0xFFFFFFFF, np.uint32)
     steps = tiling.steps * tiling.chunks
     columns = pad_axis(np.concatenate([columns, ones], axis=1), 2, 8 * steps)
@@ -86,10 +104,17 @@ def make_panels(kernel: TensorKernel, weights: np.ndarray, bias: np.ndarray) -> 
     fragments = by_thread.reshape(tiles, kernel.columns // 8, 8, 4, steps, 2)
     axes = (0, 4, 1, 5, 2, 3) if tiling.engine == "wgmma" else (0, 4, 1, 2, 3, 5)
 
-    # Border terms lie so that a quad's threads read neighbouring vectors of four.
-    terms = (
-        bias[:, : tiles * tiling.width].reshape(len(bias), tiles, -1)[..., order].view(np.uint32)
-    )
-    terms = terms.reshape(len(bias), tiles, -1, 2, 4, 2).transpose(1, 0, 2, 4, 3, 5)
-    terms = pad_axis(terms.reshape(tiles, len(bias), -1), 2, kernel.class_bytes // 4)
-    return np.hstack([fragments.transpose(axes).reshape(tiles, -1), terms.reshape(tiles, -1)])
+    panel = fragments.transpose(axes).reshape(tiles, -1)
+    return np.hstack([panel, _border_terms(kernel, bias).reshape(tiles, -1)])
+
+
+def _border_terms(kernel: TensorKernel, bias: np.ndarray) -> np.ndarray:
+    """[tiles, classes, words], such that a quad's threads read neighbouring vectors of four."""
+    classes, tiles = len(bias), kernel.channel_tiles
+    terms = bias[:, : tiles * kernel.tiling.width].reshape(classes, tiles, -1)
+    terms = terms[..., column_channels(kernel)].view(np.uint32).reshape(classes, tiles, -1, 4, 2)
+    if kernel.tiling.paired:
+        # With 2**15 added, neither half is negative, and its top bit says whether it passes.
+        terms = terms[..., :1] + (terms[..., 1:] << 16) + np.uint32(0x80008000)
+    vectors = terms.swapaxes(2, 3).reshape(classes, tiles, 4, -1, 4).transpose(1, 0, 3, 2, 4)
+    return pad_axis(vectors.reshape(tiles, classes, -1), 2, kernel.class_bytes // 4)

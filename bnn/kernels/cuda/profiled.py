@@ -5,7 +5,7 @@ the size of those tiles, which is an argument. A block's threads share its tile.
 """
 
 from bnn.kernels.cuda import direct, pointwise
-from bnn.kernels.cuda.ending import Holding, finisher, set_place
+from bnn.kernels.cuda.ending import finisher, set_place
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
     Registers,
@@ -22,10 +22,13 @@ from bnn.kernels.cuda.ptx import (
     thread_index,
     unrolled,
 )
+from bnn.kernels.cuda.signs import mask_loader
 from bnn.kernels.cuda.specs import (
     OCTET,
     Arguments,
     DirectDot,
+    Ending,
+    Holding,
     Pooling,
     ProfileKernel,
     SoftmaxKernel,
@@ -42,7 +45,7 @@ def profile_kernel(spec: ProfileKernel) -> DeviceFunction:
         compute = pointwise.pool(operation, spec.ending, together)
     else:
         compute = pointwise.mapping(operation, spec.ending, together)
-    finish = finisher(spec.ending, Holding(together, 1, OCTET))
+    finish = _octet_finisher(spec.ending, together)
     kind, size = float32 if spec.ending.is_float else int32, together * OCTET
 
     @device_function
@@ -57,8 +60,20 @@ def profile_kernel(spec: ProfileKernel) -> DeviceFunction:
 
 
 def softmax_kernel(spec: SoftmaxKernel) -> DeviceFunction:
-    visit = pointwise.softmax(spec, finisher(spec.ending, Holding(1, 1, OCTET)))
+    visit = pointwise.softmax(spec, _octet_finisher(spec.ending, 1))
     return _over_tiles(visit, spec.ending.shape, 1)
+
+
+def _octet_finisher(ending: Ending, together: int) -> DeviceFunction:
+    load_masks, finish = mask_loader(ending, Holding(together)), finisher(ending, Holding(together))
+
+    @device_function
+    def finish_octet(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
+        masks = registers(1, int32)
+        load_masks(call, masks, channel)
+        finish(call, numbers, places, channel, masks)
+
+    return finish_octet
 
 
 def _over_tiles(visit: DeviceFunction, shape: Shape, together: int) -> DeviceFunction:

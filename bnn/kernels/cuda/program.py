@@ -102,7 +102,8 @@ class GpuRunner:
             for step in self._segment.steps
         ]
 
-    def run(self, addresses: tuple[int, ...], count: int) -> None:
+    def run(self, addresses: tuple[int, ...], count: int, stream: int | None = None) -> None:
+        """Run on a stream of the caller's, if one is given."""
         if count != self._count or addresses != self._addresses:
             # Should this fail halfway, the next run starts afresh.
             bound_count, self._count = self._count, 0
@@ -111,7 +112,7 @@ class GpuRunner:
             else:
                 self._bind(addresses, count)
             self._count, self._addresses = count, addresses
-        self._stream.run(self._schedule.work)
+        self._stream.run(self._schedule.work, stream)
 
     def _bind(self, addresses: tuple[int, ...], count: int) -> None:
         skipped = {

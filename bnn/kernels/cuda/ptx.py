@@ -46,7 +46,7 @@ def device_function(function: DeviceFunction) -> DeviceFunction:
 
         return callee.signature.return_type(types.StarArgTuple.from_types(kinds)), lower
 
-    return call  # type: ignore[no-any-return]
+    return call
 
 
 def _primitive(result: Any, emit: Callable[..., Any]) -> DeviceFunction:
@@ -69,7 +69,7 @@ def _primitive(result: Any, emit: Callable[..., Any]) -> DeviceFunction:
 
         return result(types.StarArgTuple.from_types(kinds)), lower
 
-    return primitive  # type: ignore[no-any-return]
+    return primitive
 
 
 def _assemble(
@@ -134,7 +134,8 @@ def unrolled(typing: Any, count: Any) -> Any:
         hint = module.add_metadata(["llvm.loop.unroll.full"])
         mark = ir.MDValue(module, [], name=str(len(module.metadata)))
         mark.operands = (copy.copy(mark), hint)  # a loop's metadata starts with itself
-        statements, headers = set(builder.function.blocks), []
+        statements = set(builder.function.blocks)
+        headers: list[Any] = []
 
         def branch(target: Any) -> Any:
             # Numba's next jump between statements enters the loop; later ones there repeat it.
@@ -188,6 +189,8 @@ await_previous_kernel = _instruction(f"{OVERLAP_INSTRUCTION}.wait;")
 popcount = _instruction("popc.b32 $0, $1;", "r", "r")
 dot_bytes = _instruction("dp4a.u32.s32 $0, $1, $2, $3;", "r", "rrr")
 shift_in_sign = _instruction("shf.l.wrap.b32 $0, $2, $1, 1;", "r", "rr")  # word << 1 | number < 0
+# Four bytes, each all ones or all zeros: the top bits of the halves of two words.
+spread_top_bits = _instruction("prmt.b32 $0, $1, $2, 0xFDB9;", "r", "rr")
 fused_multiply_add = _instruction("fma.rn.f32 $0, $1, $2, $3;", "f", "fff")
 # With an explicit rounding mode, the assembler never merges these two into one.
 rounded_product = _instruction("mul.rn.f32 $0, $1, $2;", "f", "ff")
@@ -331,36 +334,37 @@ def mma(element: str) -> DeviceFunction:
     return _primitive(types.void, emit)
 
 
-def wgmma(element: str, columns: int, steps: int, adds: bool) -> DeviceFunction:
-    """`wgmma(sums, words, address)`: what `mma` gives for two sets of rows, `steps` deep.
+def wgmma(element: str, pairs: int, columns: int, steps: int, adds: bool) -> DeviceFunction:
+    """`wgmma(sums, words, address)`: what `mma` gives for some pairs of rows, `steps` deep.
 
-    Four warps call it together. `words` is [4 rows, steps, 2] and `sums` is [2, columns / 8, 4].
+    Four warps call it together. `words` is [pairs, 2, steps, 2]; `sums` is [pairs, columns / 8, 4].
     The weights lie in shared memory as [steps, columns / 8, 2 halves, 8 columns, 4 words].
     """
     count, depth = columns // 2, 2 * steps
+    sum_count, word_count = pairs * count, pairs * 2 * depth
     name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTHS[element]}.{_OPERANDS[element]}"
     name += ".and.popc" * (element == "bit")
     scales = ", 1, 1, 0" * (element == "float16")
     lines = [
         "{.reg .pred add, start; setp.eq.u32 add, 0, 0; setp.ne.u32 start, 0, 0;",
-        ".reg .b64 weights; wgmma.fence.sync.aligned;",
+        ".reg .b64 weights; .reg .b32 low; wgmma.fence.sync.aligned;",
     ]
     for step in range(steps):
-        lines.append(f"add.s64 weights, ${2 * count + 4 * depth}, {step * columns * 32 >> 4};")
-        for half in (0, 1):
-            first = 2 * count + 2 * half * depth + 2 * step
+        # A descriptor counts in 16 bytes: the start, the next half, and the next 8 columns.
+        lines.append(f"add.s32 low, ${sum_count + word_count}, {step * columns * 2 + (8 << 16)};")
+        lines.append("mov.b64 weights, {low, 16};")
+        for pair in range(pairs):
+            first = sum_count + 2 * pair * depth + 2 * step
             rows = f"{{${first}, ${first + depth}, ${first + 1}, ${first + depth + 1}}}"
             mode = "add" if adds or step else "start"
-            lines.append(f"{name} {_listed(half * count, count)}, {rows}, weights, {mode}{scales};")
+            lines.append(f"{name} {_listed(pair * count, count)}, {rows}, weights, {mode}{scales};")
     lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;}")
 
     def emit(builder: Any, sums: Any, words: Any, address: Any) -> None:
-        # A descriptor counts in 16 bytes: the start, the next half, and the next 8 columns.
-        long = address.type
-        start = builder.lshr(builder.and_(address, long(0x3FFFF)), long(4))
-        descriptor = builder.or_(start, long((128 >> 4) << 16 | (256 >> 4) << 32))
-        rows = [builder.load(slot) for slot in _slots(builder, words, long(0), 4 * depth)]
-        slots = _slots(builder, sums, long(0), 2 * count)
-        _update(builder, "\n".join(lines), slots, adds, "r" * len(rows) + "l", [*rows, descriptor])
+        zero, low_bits = address.type(0), builder.and_(builder.trunc(address, _I32), _I32(0x3FFFF))
+        rows = [builder.load(slot) for slot in _slots(builder, words, zero, word_count)]
+        operands = [*rows, builder.lshr(low_bits, _I32(4))]
+        slots = _slots(builder, sums, zero, sum_count)
+        _update(builder, "\n".join(lines), slots, adds, "r" * len(operands), operands)
 
     return _primitive(types.void, emit)

@@ -59,6 +59,20 @@ class Ending:
     masks: int
 
 
+class Holding(NamedTuple):
+    """The numbers that a thread finishes at once: its octets lie `octet_step` channels apart."""
+
+    places: int
+    octets: int = 1
+    octet_step: int = OCTET
+    paired: bool = False
+
+    @property
+    def run(self) -> int:
+        """How many octets of bits one store takes."""
+        return self.octets if self.octet_step == OCTET else 1
+
+
 @dataclass(frozen=True)
 class Edges:
     """Along one axis, windows `first` to `last` share a border class; each other has its own."""
@@ -77,6 +91,7 @@ class Product:
     pool: Pair
     rows: Edges
     columns: Edges
+    short_signs: bool  # only each sum's sign is wanted, and the sums fit 16 bits
 
     @property
     def classes(self) -> int:
@@ -127,22 +142,25 @@ class SoftmaxKernel:
 
 @dataclass(frozen=True)
 class Tiling:
-    """How the tensor cores share a Dot. A warp takes 32 rows by `width` channels.
+    """How the tensor cores share a Dot. A warp takes 8 * `rows` windows by `width` channels.
 
-    The depth is `steps` instructions of eight words, in `chunks` that are loaded at once, by
+    The depth is `chunks` of `steps` instructions of eight words; a chunk is loaded at once, by
     `vector` words. `splits` warps share one tile's chunks. `staged` weights are in shared memory.
-    With `by_image`, a thread's rows are one window of four images, which share all their tables.
+    With `by_image`, a thread's rows are one window of several images, which share their tables.
+    `paired` sums, of which only the signs matter, are finished two to a register.
     """
 
     engine: Literal["mma", "wgmma"]
     width: int
     warps: int
-    splits: int
     vector: int
     steps: int
     chunks: int
-    staged: bool
+    splits: int = 1
+    rows: int = 4
+    staged: bool = True
     by_image: bool = False
+    paired: bool = False
     x: int = 0
 
 
@@ -155,13 +173,21 @@ class TensorKernel:
     ending: Ending
     panels: int = 0
 
-    ROWS = 4  # of the 32 rows of a warp, each thread has four
-
     @property
     def columns(self) -> int:
         """Bits get columns of ones too, which count the input's set bits."""
         ones = 16 if self.tiling.engine == "wgmma" else 8
         return self.tiling.width + ones * (self.product.element == "bit")
+
+    @property
+    def sum_count(self) -> int:
+        """A thread's accumulators."""
+        return self.tiling.rows * self.columns // 4
+
+    @property
+    def row_registers(self) -> int:
+        """The registers in which a thread finishes its quarter of a row."""
+        return self.tiling.width // (8 if self.tiling.paired else 4)
 
     @property
     def weight_bytes(self) -> int:
@@ -170,7 +196,7 @@ class TensorKernel:
     @property
     def class_bytes(self) -> int:
         """The extra 64 bytes put neighbouring classes in different banks."""
-        return 4 * self.tiling.width + 64
+        return 16 * self.row_registers + 64
 
     @property
     def panel_bytes(self) -> int:
@@ -178,28 +204,40 @@ class TensorKernel:
 
     @property
     def shared_bytes(self) -> int:
-        partial_sums = (self.tiling.splits - 1) * WARP * self.columns * 4
+        partial_sums = (self.tiling.splits - 1) * WARP * self.sum_count * 4
         return self.panel_bytes * self.tiling.staged + partial_sums
 
     @property
     def members(self) -> int:
         """How many of a thread's rows belong to one pool."""
         taps = self.product.pool[0] * self.product.pool[1]
-        return taps if taps <= 2 else self.ROWS
+        return taps if taps <= 2 else self.tiling.rows
 
     @property
-    def thread_windows(self) -> int:
-        return 1 if self.tiling.by_image else self.ROWS // self.members
+    def turns(self) -> int:
+        """How often a thread fills its rows before it has seen a whole pool."""
+        return ceil_div(self.product.pool[0] * self.product.pool[1], self.members)
+
+    @property
+    def places(self) -> int:
+        return self.tiling.rows // self.members
+
+    @property
+    def images_together(self) -> int:
+        return self.places if self.tiling.by_image else 1
+
+    @property
+    def warp_windows(self) -> int:
+        return 8 * self.places // self.images_together
 
     @property
     def block_windows(self) -> int:
-        return self.tiling.warps // self.tiling.splits * 8 * self.thread_windows
+        return self.tiling.warps // self.tiling.splits * self.warp_windows
 
     def tiles(self, images: int) -> int:
         """How many blocks' worth of rows there are."""
         height, width, _ = self.ending.shape
-        sets = ceil_div(images, self.ROWS) if self.tiling.by_image else images
-        return ceil_div(sets * height * width, self.block_windows)
+        return ceil_div(ceil_div(images, self.images_together) * height * width, self.block_windows)
 
     @property
     def channel_tiles(self) -> int:

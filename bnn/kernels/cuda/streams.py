@@ -121,9 +121,9 @@ class Stream:
     def graph(self, launches: Sequence[Launch]) -> Graph:
         return Graph(self._context, launches, self._overlap)
 
-    def run(self, work: Sequence[Graph | Transfer]) -> None:
-        """Do the work in order, and wait for it. This is the hot path of every GPU call."""
-        stream = self.handle
+    def run(self, work: Sequence[Graph | Transfer], instead: int | None = None) -> None:
+        """Do the work in order, here or on another stream `instead`, and wait for it."""
+        stream = self.handle if instead is None else instead
         cu.cuCtxPushCurrent(self._context.handle)
         try:
             for item in work:

@@ -120,9 +120,14 @@ def make_product(step: steps.Step, tables: Tables) -> tuple[Product, np.ndarray]
     found = borders(dot, source)
     (rows, row_classes), (columns, column_classes) = _edges(found.rows), _edges(found.columns)
     bias = found.bias[row_classes][:, column_classes]
-    product = Product(source.element, window_walk(dot, source), dot.pool, rows, columns)
+    largest_input = 1 if source.element == "bit" else max(-source.offset, source.offset + 255)
+    largest_sum = dot.weights[0].size * float(np.abs(dot.weights).max()) * largest_input
+    short_signs = folds_threshold(step) and 2 * max(largest_sum, dot.weights[0].size) + 1 < 1 << 15
+    product = Product(
+        source.element, window_walk(dot, source), dot.pool, rows, columns, short_signs
+    )
     if folds_threshold(step):
-        return product, tables.rows(bias - _threshold(step, False).bound, np.int32, -_NEVER)
+        return product, tables.rows(bias - _threshold(step, False).bound, np.int32, -1)
     return product, tables.rows(bias, np.float32 if source.is_float else np.int32)
 
 

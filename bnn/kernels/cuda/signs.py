@@ -1,0 +1,110 @@
+"""From numbers to stored bits: collect the channels that miss their bound, and XOR with a mask.
+
+A mask is clear in the channels that are turned round. Spare channels always miss, so they store 0.
+"""
+
+from bnn.kernels.cuda.elements import addresser, load_octet
+from bnn.kernels.cuda.ptx import (
+    DeviceFunction,
+    Registers,
+    advance,
+    device_function,
+    float32,
+    int32,
+    loader,
+    registers,
+    shift_in_sign,
+    spread_top_bits,
+    storer,
+    unrolled,
+)
+from bnn.kernels.cuda.specs import OCTET, Arguments, Ending, Holding
+
+MOST_MASKS = 4
+
+
+def mask_loader(ending: Ending, holding: Holding) -> DeviceFunction:
+    """`load(call, masks, channel)`. A thread that keeps its channels needs it only once."""
+    runs = holding.octets // holding.run if ending.bits else 0
+    table, run_bytes, load_mask = ending.masks, holding.octet_step // 8, loader(holding.run)
+
+    @device_function
+    def load(call: Arguments, masks: Registers, channel: int) -> None:
+        for index in unrolled(runs):
+            load_mask(masks, index, advance(call.tables, channel >> 3) + table + index * run_bytes)
+
+    return load
+
+
+def bit_storer(ending: Ending, holding: Holding) -> DeviceFunction:
+    assert ending.bits
+    address, slots, store_word = addresser(ending.bits), ending.bits.slots, storer(holding.run)
+    collect = _pair_collector(holding) if holding.paired else _collector(ending, holding)
+    runs, octet_step = holding.octets // holding.run, holding.octet_step
+    word_count = holding.places * runs
+    always_fits = holding.octets == 1 or slots % (4 * OCTET * holding.octets) == 0
+
+    @device_function
+    def store(
+        call: Arguments, numbers: Registers, places: Registers, channel: int, masks: Registers
+    ) -> None:
+        words = registers(word_count, int32)
+        for at in unrolled(word_count):
+            words[at] = 0
+        collect(call, words, numbers, channel)
+        for at in unrolled(word_count):
+            place, first = at // runs, channel + at % runs * octet_step
+            image, y, x = places[place, 0], places[place, 1], places[place, 2]
+            words[at] ^= masks[at % runs]
+            if (places[place, 3] != 0) & (always_fits | (int32(first) < slots)):
+                store_word(words, at, address(call.bits, image, y, x, first))
+
+    return store
+
+
+def _collector(ending: Ending, holding: Holding) -> DeviceFunction:
+    place_count, octets, octet_step, _ = holding
+    run, table, has_bounds = holding.run, ending.bounds or 0, ending.bounds is not None
+    is_float = ending.is_float or bool(ending.stages)
+    kind = float32 if is_float else int32
+
+    @device_function
+    def miss(number: float, bound: float) -> float:
+        """Negative if the number misses its bound."""
+        if is_float:
+            return int32(0) if number >= bound else int32(-1)
+        return int32(number - bound) if has_bounds else number
+
+    @device_function
+    def collect(call: Arguments, words: Registers, numbers: Registers, channel: int) -> None:
+        bounds = registers(OCTET, kind)
+        for countdown in unrolled(octets):
+            octet = octets - 1 - countdown
+            if has_bounds:
+                load_octet(
+                    bounds, advance(call.tables, 4 * channel) + table + 4 * octet * octet_step
+                )
+            for each in unrolled(place_count * OCTET):
+                place, index = each // OCTET, OCTET - 1 - each % OCTET
+                number = numbers[(place * octets + octet) * OCTET + index]
+                at = (place * octets + octet) // run
+                words[at] = shift_in_sign(words[at], miss(number, bounds[index]))
+
+    return collect
+
+
+def _pair_collector(holding: Holding) -> DeviceFunction:
+    """The top bit of each half of a number is set if its channel passes. Four move at a time."""
+    place_count, fours, is_short = holding.places, 2 * holding.octets, holding.octets == 2
+    targets = 0x10100101 if is_short else 0x01010101
+
+    @device_function
+    def collect(call: Arguments, words: Registers, numbers: Registers, channel: int) -> None:
+        for place in unrolled(place_count):
+            passed = 0
+            for four in unrolled(fours):
+                at = 2 * (place * fours + four)
+                passed |= spread_top_bits(numbers[at], numbers[at + 1]) & targets << four
+            words[place] = ~(passed | passed >> 16) if is_short else ~passed
+
+    return collect
