@@ -35,6 +35,7 @@ from bnn.network import Network
 Call = Callable[[], np.ndarray]
 Row = dict[str, Any]
 _ROUNDS, _ROUND_SECONDS = 7, 0.04
+_SETTLE_SECONDS = 0.01  # lets the last side's idle threads stop spinning
 _IMAGE_SETS = 16  # our speed depends a little on the images, so no call may learn them by heart
 
 
@@ -42,6 +43,7 @@ def seconds(calls: dict[str, Call]) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(_ROUNDS):
         for name, call in calls.items():
+            time.sleep(_SETTLE_SECONDS)
             call()
             stop = time.perf_counter() + _ROUND_SECONDS
             while (start := time.perf_counter()) < stop:
@@ -149,7 +151,13 @@ def modern_rows() -> Iterator[Row]:
                 "onnxruntime": cpu_peers.on_onnxruntime(model, images[:batch], threads),
             }
             calls = {"bnn": ours(network, images, batch, threads)}
-            yield {"network": name, "threads": threads} | against(peers, calls, batch, exact=False)
+            row = {"network": name, "threads": threads} | against(peers, calls, batch, exact=False)
+            if cpu_peers.has_bfloat16():
+                # OpenVINO's default on such processors. Its scores stray too far to be checked.
+                calls["bf16"] = cpu_peers.on_openvino(model, images[:batch], threads, "bf16")
+                times = seconds(calls)
+                row["x OpenVINO bf16"] = times["bf16"] / times["bnn"]
+            yield row
 
 
 def start_rows() -> Iterator[Row]:

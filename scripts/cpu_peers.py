@@ -23,22 +23,27 @@ Call = Callable[[], np.ndarray]
 def on_onnxruntime(model: bytes, images: np.ndarray, threads: int) -> Call:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between calls only
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     feed = {session.get_inputs()[0].name: images}
     return lambda: session.run(None, feed)[0]
 
 
-def on_openvino(model: bytes, images: np.ndarray, threads: int) -> Call:
+def has_bfloat16() -> bool:
+    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def on_openvino(model: bytes, images: np.ndarray, threads: int, precision: str = "f32") -> Call:
     graph = openvino.Core().read_model(model)
     graph.reshape(list(images.shape))
-    return _compiled(graph, images, threads)
+    return _compiled(graph, images, threads, precision)
 
 
-def _compiled(graph: Any, images: np.ndarray, threads: int) -> Call:
+def _compiled(graph: Any, images: np.ndarray, threads: int, precision: str = "f32") -> Call:
     options = {
         "INFERENCE_NUM_THREADS": threads,
         "NUM_STREAMS": 1,
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "ENABLE_CPU_PINNING": False,
     }
     request = openvino.Core().compile_model(graph, "CPU", options).create_infer_request()

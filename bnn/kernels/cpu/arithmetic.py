@@ -27,17 +27,27 @@ class Arithmetic:
         return round_up(channels, self.lanes) * steps / self.speed + self.copy_cost * words
 
 
+_NARROW_DEPTHWISE = Arithmetic("float depthwise", 8, 8, 18)
 _CHOICES = {
     "avx512": {
         "bit": [
             Arithmetic("popcount", 4, 32, 84),
+            Arithmetic("popcount", 8, 16, 78),
             Arithmetic("parity falls", 4, 32, 100, word_unit=4, copy_cost=0.1),
         ],
         "masked": [Arithmetic("masked popcount", 4, 32, 70)],
-        "uint8": [Arithmetic("vnni", 4, 64, 120), Arithmetic("vnni", 8, 32, 100)],
+        "uint8": [
+            Arithmetic("vnni", 4, 64, 120),
+            Arithmetic("vnni", 8, 32, 105),
+            Arithmetic("vnni", 8, 16, 80),
+        ],
         "int32": [Arithmetic("int32", 4, 32, 60)],
-        "float32": [Arithmetic("float", 6, 64, 120), Arithmetic("float", 8, 32, 100)],
-        "depthwise": [Arithmetic("float depthwise", 4, 32, 40)],
+        "float32": [
+            Arithmetic("float", 6, 64, 120),
+            Arithmetic("float", 8, 32, 110),
+            Arithmetic("float", 8, 16, 85),
+        ],
+        "depthwise": [Arithmetic("float depthwise", 4, 32, 40), _NARROW_DEPTHWISE],
     },
     "avx2": {
         "bit": [
@@ -49,7 +59,7 @@ _CHOICES = {
         "uint8": [Arithmetic("byte pairs", 4, 16, 50)],
         "int32": [Arithmetic("int32", 4, 16, 30)],
         "float32": [Arithmetic("float", 6, 16, 60)],
-        "depthwise": [Arithmetic("float depthwise", 4, 16, 20)],
+        "depthwise": [_NARROW_DEPTHWISE],
     },
     "portable": {
         "bit": [Arithmetic("byte counts", 2, 16, 6)],
@@ -57,7 +67,7 @@ _CHOICES = {
         "uint8": [Arithmetic("bytes", 2, 16, 12)],
         "int32": [Arithmetic("int32", 2, 16, 8)],
         "float32": [Arithmetic("float", 3, 16, 24)],
-        "depthwise": [Arithmetic("float depthwise", 2, 16, 10)],
+        "depthwise": [_NARROW_DEPTHWISE],
     },
 }
 _CACHE_SPEED = 33  # words from the L2 cache in a nanosecond
@@ -72,5 +82,7 @@ def fastest(
         choices = [each for each in choices if each.name not in ("nibble tables", "parity falls")]
     if grouped:
         choices = [each for each in choices if each.lanes <= WORD_BITS]
+    if kind == "depthwise":  # its lanes read the source, so none may be spare
+        choices = [each for each in choices if channels % each.lanes == 0]
     best = min(choices, key=lambda each: each.cost(channels, words))
     return replace(best, rows=1, speed=min(best.speed, _CACHE_SPEED)) if few_pixels else best

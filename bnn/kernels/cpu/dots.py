@@ -83,7 +83,7 @@ def _operand_kind(dot: Dot, source: Layout) -> str:
     if dot.groups > 1 and source.element == "bit":
         aligned = depth % source.per_word == 0 and outputs // dot.groups % LANES == 0
         return "bit" if aligned else "masked"
-    if dot.groups == outputs and depth == 1 and source.is_float and outputs % LANES == 0:
+    if dot.groups == outputs and depth == 1 and source.is_float and outputs % 8 == 0:
         return "depthwise"
     return source.element
 

@@ -111,9 +111,14 @@ def _row_routine(step: Step) -> RoutinePlan:
         return _one_by_one(words, ("elements.spread",), line, places)
 
     stages = tuple(_repeated(stage, width) for stage in step.stages)
+    if _is_dense(source) and source.element != "bit" and slots == channels:
+        length, margin = width * channels, result.halo[1] * slots
+        value = as_rows(step.value, stored_width * slots, first_slot=margin)
+        value = _seen(value, shape=(height, 1, length))
+        return _fetching(
+            replace(step, source=as_rows(step.source, length), value=value, stages=stages)
+        )
     step = replace(step, value=as_rows(step.value, stored_width * slots), stages=stages)
-    if _is_dense(source) and _is_dense(result) and source.element != "bit":
-        return _fetching(replace(step, source=as_rows(step.source, width * channels)))
     neighbour, channel = np.divmod(np.arange(slots), channels)
     column = np.add.outer(np.arange(stored_width) - result.halo[1], neighbour)
     used = (column >= 0) & (column < width) & (neighbour < result.span)

@@ -14,7 +14,7 @@ from bnn.kernels.cpu import records
 from bnn.kernels.cpu.arena import lay_out_arena
 from bnn.kernels.cpu.loader import kernel_address
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
-from bnn.kernels.cpu.records import MAX_THREADS, Store
+from bnn.kernels.cpu.records import CACHE_LINE, MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
 from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_step
 from bnn.kernels.cpu.targets import PORTABLE, Target, chosen_target, processor_name
@@ -225,14 +225,19 @@ class CpuRunner:
         seats = store.records(*(records.Seat(arena, *map(store.zeros, sizes)) for arena in arenas))
         job = None
         if threads > 1:
-            tasks = [task(piece) for phase in phases for piece in phase]
-            job = PoolJob(self._job(tasks, list(map(len, phases)), seats, store), threads)
+            tasks = [[task(piece) for piece in phase] for phase in phases]
+            job = PoolJob(self._job(tasks, seats, store), threads)
             thread_pool()  # compile it now, not in the first run
         return _Launch(job, store.records(task(whole)), seats, store)
 
-    def _job(self, tasks: list[records.Task], sizes: list[int], seats: int, store: Store) -> int:
-        edges = np.cumsum([0, *sizes, 0])
-        phases = np.lib.stride_tricks.sliding_window_view(edges, 3).repeat(sizes, axis=0)
-        tables = store.array(phases.astype(np.int64)), store.zeros(8 * len(tasks)), seats
-        job = records.Job(store.records(*tasks), len(tasks), *tables, self._program.run_task)
-        return store.records(job)
+    def _job(self, phases: list[list[records.Task]], seats: int, store: Store) -> int:
+        first = store.records(
+            *(
+                records.Phase(
+                    store.records(*tasks), len(tasks), store.zeros(CACHE_LINE * len(tasks))
+                )
+                for tasks in phases
+            )
+        )
+        last = first + (len(phases) - 1) * records.record_bytes(records.Phase)
+        return store.records(records.Job(first, last, seats, self._program.run_task))

@@ -68,11 +68,11 @@ class Task(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """The numbers of tasks that may run at once, and where the next phase's stop."""
+    """Tasks that may run at once."""
 
-    start: int
-    stop: int
-    next_stop: int
+    tasks: int
+    task_count: int
+    marks: int  # a cache line for each task, with the stamp of the last job that took it
 
 
 class Seat(NamedTuple):
@@ -84,10 +84,8 @@ class Seat(NamedTuple):
 
 
 class Job(NamedTuple):
-    tasks: int
-    task_count: int
-    phases: int  # the Phase of each task
-    marks: int  # for each task, the start of the last job that took it
+    first_phase: int
+    last_phase: int
     seats: int
     run_task: int
 
@@ -107,11 +105,10 @@ class Member(NamedTuple):
     give_way: int
 
 
-# The pool's shared board, in bytes. What changes often has a cache line to itself.
+# The pool's shared board, in bytes. What idle threads watch shares one cache line.
 MAX_THREADS = 256
-CLAIMED, OPENED, FINISHED, JOB = (line * CACHE_LINE for line in range(4))
-JOB_START, JOB_THREADS = JOB + 8, JOB + 16
-ASLEEP = JOB + CACHE_LINE
+OPEN, UNFINISHED, ASLEEP = (line * CACHE_LINE for line in (0, 2, 4))
+PHASE, JOB, THREADS, STAMP = (OPEN + 8 * field for field in range(1, 5))
 LOCKS = ASLEEP + 8 * MAX_THREADS
 BOARD_BYTES = LOCKS + 8 * MAX_THREADS
 

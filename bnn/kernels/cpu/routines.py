@@ -85,7 +85,7 @@ def _softmax_routine(step: Step, log: bool) -> RoutinePlan:
     layout = step.source.layout
     passes = [access("elements.fetch", step.source), *cast(layout.is_float, True)]
     passes += [PassPlan(("stages.softmax",), Operands(number=log)), *finish(step, True)]
-    routine = plain_routine("softmax", passes, layout.shape[2], 10 * layout.shape[2])
+    routine = plain_routine("softmax", passes, layout.shape[2], 4 * layout.shape[2])
     width = round_up(routine.channels, LANES)
     pixels = max(1, min(routine.block_pixels, BLOCK_VALUES // width))
     return replace(routine, block_channels=width, block_pixels=pixels, channel_unit=width)

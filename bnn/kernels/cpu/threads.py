@@ -75,9 +75,8 @@ class ThreadPool:
         self._in_use, self._backoff = threading.Lock(), Backoff()
         self._members: list[int] = []
         self._board = aligned_zeros(records.BOARD_BYTES).view(np.int64)
-        # A job's start marks its tasks as taken, so it must be new, in a child too.
-        counters = np.array([records.CLAIMED, records.OPENED, records.FINISHED])
-        self._board[counters // 8] = time.monotonic_ns()
+        # A job's stamp marks its tasks as taken, so it must be new, in a child too.
+        self._board[records.STAMP // 8] = time.monotonic_ns()
 
     def try_run(self, job: PoolJob) -> bool:
         """Run a job, unless the other cores are busy: with a neighbour, or with another caller."""

@@ -4,14 +4,16 @@ A kernel's parameters are records, named by their annotations. Its C function ta
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast, get_type_hints
 
+import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba.core import compiler, types
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher, cpu_target
+from numba.core.registry import cpu_target
 
 from bnn.kernels.cpu.jit.primitives import INT64, load_record, record_type
 from bnn.kernels.cpu.records import CACHE_LINE
@@ -22,9 +24,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def inline(function: Function) -> Function:
-    """Mark a function that kernels call. Unlike `njit`, this ignores NUMBA_DISABLE_JIT."""
-    options = {"nopython": True, "inline": "always"}
-    return cast(Function, CPUDispatcher(function, targetoptions=options))
+    """Mark a function that kernels call."""
+    return cast(Function, numba.njit(inline="always")(function))
+
+
+@contextmanager
+def _jit_enabled() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is meant for the caller's own code; these kernels can't be interpreted."""
+    disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, False
+    try:
+        yield
+    finally:
+        numba.config.DISABLE_JIT = disabled
 
 
 def compile_kernel(
@@ -35,7 +46,7 @@ def compile_kernel(
     entry: str,
 ) -> llvm.ModuleRef:
     source, _, maker = name.partition(".")
-    with global_compiler_lock:
+    with global_compiler_lock, _jit_enabled():
         kernel = getattr(importlib.import_module(f"{__package__}.{source}"), maker)
         module = _lower(kernel(target, *constants), entry)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)

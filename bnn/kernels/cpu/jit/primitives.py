@@ -552,15 +552,6 @@ def atomic(operation: types.StringLiteral, address: types.Integer, value: types.
 
 
 @primitive
-def compare_and_swap(address: types.Integer, old: types.Integer, new: types.Integer) -> Rule:
-    def emit(builder: ir.IRBuilder, where: ir.Value, *values: ir.Value) -> ir.Value:
-        pointer = _word_pointer(builder, where, INT64(0))
-        return builder.extract_value(builder.cmpxchg(pointer, *values, "seq_cst"), 1)
-
-    return types.boolean, emit
-
-
-@primitive
 def pause() -> Rule:
     """Tell the processor that this is a waiting loop."""
 

@@ -48,7 +48,7 @@ def _ones(word: Any) -> int:
 @inline
 def _append_by_compress(end: int, word: Any, first: int, bit_numbers: int) -> int:
     """Append the numbers of a word's set bits to a list of uint16, and return its new end."""
-    numbers = load(WORD_ENTRIES, bit_numbers + 4096) + first
+    numbers = load(WORD_ENTRIES, bit_numbers + 256 * 16) + first
     store(end, compress(numbers, view("bool", word)))
     return end + 2 * _ones(word)
 
@@ -63,7 +63,7 @@ def _append_by_table(end: int, word: Any, first: int, bit_numbers: int) -> int:
     return end + 2 * _ones(word)
 
 
-def list_changes(target: Target) -> Any:
+def _sweep_lister(target: Target) -> Any:
     append = _append_by_compress if target.name == "avx512" else _append_by_table
 
     def list_sweep(dot: SelectionArguments, scratch: int, column: int, columns: int) -> None:
@@ -104,11 +104,11 @@ def _exchange(planes: Any, distance: int, mask: int) -> Any:
 
 @inline
 def _finish_stack(
-    dot: SelectionArguments, block: Block, outputs: int, column: int, pixel: int, lane: int
+    dot: SelectionArguments, block: Block, first: int, column: int, pixel: int, lane: int
 ) -> None:
     """Turn the counters at the start of the scratch memory into sums in the block."""
     for member in range(dot.stack):
-        output, ones = record(Output, outputs, member), 0
+        output, ones = record(Output, dot.outputs, first + member), 0
         for index in range(column, column + dot.window_columns):
             top = index * (dot.rows + 1) + member * dot.stride_down
             counts = block.scratch + dot.counts
@@ -128,7 +128,7 @@ def select(target: Target) -> Kernel:
     size = target.register_bytes
     row = Tile("uint16", size // 2)
     low_planes, high_planes = Tile("uint16", row.lanes, 4), Tile("uint16", row.lanes, 12)
-    carry_rows, list_sweep = Tile("uint16", row.lanes, CARRIES.rows), list_changes(target)
+    carry_rows, list_sweep = Tile("uint16", row.lanes, CARRIES.rows), _sweep_lister(target)
 
     def add_rows(
         low: Any, high: Any, weights: int, start: int, stop: int, zeros: int, scratch: int
@@ -179,8 +179,6 @@ def select(target: Target) -> Kernel:
                     numbers = _exchange(_exchange(numbers, 2, 0x3333), 1, 0x5555)
                     store(block.scratch + size * row_numbers(ROWS), numbers)
                     output, pixel = (first + window, 0) if dot.windows else (0, window)
-                    _finish_stack(
-                        dot, block, dot.outputs + 24 * dot.stack * output, left, pixel, lane
-                    )
+                    _finish_stack(dot, block, output * dot.stack, left, pixel, lane)
 
     return kernel

@@ -123,10 +123,13 @@ def softmax(target: Target) -> Kernel:
             for address in cells:
                 largest = max(largest, scalar(load(FLOAT, address)))
             for address in cells:
-                total += math.exp(scalar(load(FLOAT, address)) - largest)
-            log_total = math.log(total)
+                power = math.exp(scalar(load(FLOAT, address)) - largest)
+                total += power
+                if not stage.number:
+                    store(address, full(FLOAT, power))
+            log_total, share = math.log(total), 1 / total
             for address in cells:
-                log = scalar(load(FLOAT, address)) - largest - log_total
-                store(address, full(FLOAT, log if stage.number else math.exp(log)))
+                x = scalar(load(FLOAT, address))
+                store(address, full(FLOAT, x - largest - log_total if stage.number else x * share))
 
     return kernel

@@ -1,29 +1,22 @@
-"""How the pool's threads share a job.
+"""How the pool's threads share a job, one phase of tasks after another.
 
-Tasks are numbered on from one job to the next. The board counts those that have been opened,
-claimed and finished. A thread claims only a task that can start at once, so one that is late, or
-has lost its core, holds up nobody; and it reads a job's memory only while it holds a claim.
+A thread first claims one of the open tasks, and only then looks at which. It claims only what can
+start at once, so a thread that is late, or has lost its core, holds up nobody; and it reads a
+job's memory only while it holds a claim, which keeps the job from ending.
 """
 
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
-from bnn.kernels.cpu.jit.primitives import (
-    atomic,
-    atomic_load,
-    call,
-    compare_and_swap,
-    entry,
-    pause,
-    record,
-)
+from bnn.kernels.cpu.jit.primitives import atomic, atomic_load, call, entry, pause, record
 from bnn.kernels.cpu.records import (
     ASLEEP,
-    CLAIMED,
-    FINISHED,
+    CACHE_LINE,
     JOB,
-    JOB_START,
-    JOB_THREADS,
     LOCKS,
-    OPENED,
+    OPEN,
+    PHASE,
+    STAMP,
+    THREADS,
+    UNFINISHED,
     Job,
     Member,
     Phase,
@@ -33,87 +26,101 @@ from bnn.kernels.cpu.records import (
 )
 from bnn.kernels.cpu.targets import Target
 
-# About 0.1 ms: longer than the gap between two calls in a loop.
-SPINS = 4000
-SPINS_BETWEEN_YIELDS = 64
-NEVER = 1 << 62
+SPINS = 4096  # about 0.1 ms: longer than the gap between two calls in a loop
+YIELD_BETWEEN_JOBS, YIELD_IN_A_JOB = 64, 1024  # spins; powers of two
+PHASE_BYTES = 8 * len(Phase._fields)
 
 
 @inline
 def _wake(me: Member, number: int) -> bool:
     flag = me.board + ASLEEP + 8 * number
-    woken = atomic_load(flag) != 0 and compare_and_swap(flag, 1, 0)
+    woken = atomic_load(flag) != 0 and atomic("xchg", flag, 0) != 0
     if woken:
         call(me.release, entry(me.board + LOCKS, number))
     return woken
 
 
 @inline
-def _take(job: Job, stamp: int, first: int, count: int, index: int) -> int:
-    """Mark a phase's first free task from `index` on as taken. A claim means that one is left."""
-    while True:
-        mark = job.marks + 8 * (first + index)
-        if atomic_load(mark) != stamp and atomic("xchg", mark, stamp) != stamp:
-            return first + index
-        index = index + 1 if index + 1 < count else 0
+def _open(board: int, phase: int) -> None:
+    count = record(Phase, phase, 0).task_count
+    atomic("xchg", board + PHASE, phase)
+    atomic("xchg", board + UNFINISHED, count)
+    atomic("add", board + OPEN, count)
 
 
 @inline
-def _run_claimed(me: Member, ticket: int) -> None:
-    job = record(Job, atomic_load(me.board + JOB), 0)
-    start, threads = atomic_load(me.board + JOB_START), atomic_load(me.board + JOB_THREADS)
-    phase = record(Phase, job.phases, ticket - start)
+def _take(phase: Phase, stamp: int, index: int) -> int:
+    """Mark the first free task from `index` on as taken. A claim means that one is left."""
+    while True:
+        mark = phase.marks + CACHE_LINE * index
+        if atomic_load(mark) != stamp and atomic("xchg", mark, stamp) != stamp:
+            return index
+        index = index + 1 if index + 1 < phase.task_count else 0
+
+
+@inline
+def _run_claimed(me: Member, threads: int, still_open: int) -> None:
+    job, current = record(Job, atomic_load(me.board + JOB), 0), atomic_load(me.board + PHASE)
+    phase = record(Phase, current, 0)
     # Each thread wakes two more at most, so that none spends long on it.
-    wanted = min(2, start + phase.stop - ticket - 1)
+    wanted = min(2, still_open)
     for number in range(threads):
         if wanted > 0:
             wanted -= _wake(me, number)
     # A thread looks first in its own part, whose data its cache may hold from the phase before.
-    count = phase.stop - phase.start
-    index = _take(job, start, phase.start, count, me.number * count // threads)
-    call(job.run_task, record(Task, job.tasks, index), record(Seat, job.seats, me.number))
-    finished = atomic("add", me.board + FINISHED, 1) + 1 - start
-    if finished == job.task_count:
-        _wake(me, 0)
-    elif finished == phase.stop:
-        atomic("xchg", me.board + OPENED, start + phase.next_stop)
+    index = _take(phase, atomic_load(me.board + STAMP), me.number * phase.task_count // threads)
+    call(job.run_task, record(Task, phase.tasks, index), record(Seat, job.seats, me.number))
+    if atomic("add", me.board + UNFINISHED, -1) == 1:
+        if current == job.last_phase:
+            atomic("xchg", me.board + PHASE, 0)
+            _wake(me, 0)
+        else:
+            _open(me.board, current + PHASE_BYTES)
+
+
+@inline
+def _claim_and_run(me: Member) -> None:
+    # Subtracting first and giving back on failure never retries, however many threads race.
+    still_open = atomic("add", me.board + OPEN, -1) - 1
+    threads = atomic_load(me.board + THREADS)
+    if still_open >= 0 and me.number < threads:
+        _run_claimed(me, threads, still_open)
+    elif atomic("add", me.board + OPEN, 1) >= 0:
+        _wake(me, 0)  # this claim hid a task, and the others may have gone to sleep meanwhile
 
 
 def work(target: Target) -> Kernel:
     """The caller posts a job and works until it is done. The others never return."""
 
     def kernel(me: Member, post: Post) -> None:
-        board, stop = me.board, NEVER
+        board = me.board
         if me.number == 0:
-            job, start = record(Job, post.job, 0), atomic_load(board + FINISHED)
-            stop = start + job.task_count
             atomic("xchg", board + JOB, post.job)
-            atomic("xchg", board + JOB_START, start)
-            atomic("xchg", board + JOB_THREADS, post.threads)
-            atomic("xchg", board + OPENED, start + record(Phase, job.phases, 0).stop)
+            atomic("xchg", board + THREADS, post.threads)
+            atomic("add", board + STAMP, 1)
+            _open(board, record(Job, post.job, 0).first_phase)
         flag, idle = board + ASLEEP + 8 * me.number, 0
         while True:
-            ticket = atomic_load(board + CLAIMED)
-            wanted = ticket < atomic_load(board + OPENED)
-            wanted = wanted and me.number < atomic_load(board + JOB_THREADS)
-            over = me.number == 0 and atomic_load(board + FINISHED) == stop
+            wanted = atomic_load(board + OPEN) > 0 and me.number < atomic_load(board + THREADS)
+            over = me.number == 0 and atomic_load(board + PHASE) == 0
             if idle > SPINS:
                 # The flag went up before that last look, so no wake-up can be lost.
-                if not ((wanted or over) and compare_and_swap(flag, 1, 0)):
+                if not ((wanted or over) and atomic("xchg", flag, 0)):
                     call(me.acquire, entry(board + LOCKS, me.number), 1)
                 idle = 0
             elif over:
                 return
-            elif not wanted:
+            elif wanted:
+                _claim_and_run(me)
+                idle = 0
+            else:
                 pause()
                 idle += 1
                 # An idle worker is best taken off its core now, and not later in mid-task.
-                if me.number and idle % SPINS_BETWEEN_YIELDS == 0:
+                patience = YIELD_IN_A_JOB if atomic_load(board + PHASE) else YIELD_BETWEEN_JOBS
+                if me.number and idle & patience - 1 == 0:
                     call(me.give_way)
                 if idle > SPINS:
                     atomic("xchg", flag, 1)
-            elif compare_and_swap(board + CLAIMED, ticket, ticket + 1):
-                _run_claimed(me, ticket)
-                idle = 0
 
     return kernel
