@@ -20,6 +20,9 @@ from bnn.kernels.cpu.targets import PORTABLE
 # Every kernel takes the addresses of two records. ctypes releases the GIL while it runs.
 KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
+# After this long the workers are surely asleep, and waking them takes about that long.
+_ASLEEP_SECONDS, _WAKING_SECONDS = 500e-6, 50e-6
+
 
 def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
@@ -64,7 +67,7 @@ class Backoff:
 class ThreadPool:
     def __init__(self) -> None:
         self._work = KernelFunction(kernel_address("team.work", PORTABLE))
-        self._store = Store()
+        self._store, self._last_start = Store(), 0.0
         self._post: Any = (ctypes.c_int64 * len(Post._fields))()
         self._reset()
         if hasattr(os, "register_at_fork"):
@@ -79,8 +82,11 @@ class ThreadPool:
         self._board[records.STAMP // 8] = time.monotonic_ns()
 
     def try_run(self, job: PoolJob) -> bool:
-        """Run a job, unless the other cores are busy: with a neighbour, or with another caller."""
+        """Run a job, unless workers wouldn't pay, or another caller has them."""
         start = time.perf_counter()
+        lone, self._last_start = start - self._last_start > _ASLEEP_SECONDS, start
+        if lone and job.best_seconds < _WAKING_SECONDS:
+            return False
         threads = job.threads - self._backoff.resting(start)
         if threads < 2 or not self._in_use.acquire(False):
             return False
