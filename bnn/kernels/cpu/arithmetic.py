@@ -18,12 +18,13 @@ class Arithmetic:
     rows: int
     lanes: int
     speed: float
+    overhead: int = 3  # starting and finishing a window costs as much as this many words
     word_unit: int = 1  # it takes this many words at a time
     copy_cost: float = 0  # nanoseconds for each word, if it reads copies of the windows
 
     def cost(self, channels: int, words: int) -> float:
-        """Nanoseconds for one window. Starting and finishing it costs as much as a few words."""
-        steps = round_up(words, self.word_unit) + 3 + (self.word_unit - 1)
+        """Nanoseconds for one window."""
+        steps = round_up(words, self.word_unit) + self.overhead
         return round_up(channels, self.lanes) * steps / self.speed + self.copy_cost * words
 
 
@@ -33,7 +34,7 @@ _CHOICES = {
         "bit": [
             Arithmetic("popcount", 4, 32, 84),
             Arithmetic("popcount", 8, 16, 78),
-            Arithmetic("parity falls", 4, 32, 100, word_unit=4, copy_cost=0.1),
+            Arithmetic("parity falls", 4, 32, 100, overhead=6, word_unit=4, copy_cost=0.1),
         ],
         "masked": [Arithmetic("masked popcount", 4, 32, 70)],
         "uint8": [
@@ -53,10 +54,13 @@ _CHOICES = {
         "bit": [
             Arithmetic("byte counts", 2, 16, 15),
             Arithmetic("nibble tables", 4, 32, 20),
-            Arithmetic("nibble tables", 4, 64, 23),
+            Arithmetic("nibble tables", 4, 64, 25),
         ],
         "masked": [Arithmetic("masked byte counts", 2, 16, 12)],
-        "uint8": [Arithmetic("byte pairs", 4, 16, 50)],
+        "uint8": [
+            Arithmetic("byte pairs", 4, 16, 50),
+            Arithmetic("byte pairs", 1, 32, 40, overhead=1),
+        ],
         "int32": [Arithmetic("int32", 4, 16, 30)],
         "float32": [Arithmetic("float", 6, 16, 60)],
         "depthwise": [_NARROW_DEPTHWISE],
@@ -70,6 +74,7 @@ _CHOICES = {
         "depthwise": [_NARROW_DEPTHWISE],
     },
 }
+_LONG_WINDOW_WORDS = 0xFFFF // WORD_BITS  # tables count in 16 bits, and copies must stay in cache
 _CACHE_SPEED = 33  # words from the L2 cache in a nanosecond
 
 
@@ -78,7 +83,7 @@ def fastest(
 ) -> Arithmetic:
     """With `few_pixels` the tile has one row: reading the weights is then what takes the time."""
     choices = _CHOICES[target.name][kind]
-    if grouped or few_pixels:
+    if grouped or few_pixels or words > _LONG_WINDOW_WORDS:
         choices = [each for each in choices if each.name not in ("nibble tables", "parity falls")]
     if grouped:
         choices = [each for each in choices if each.lanes <= WORD_BITS]

@@ -59,7 +59,7 @@ def _plan_tiles(dot: Dot, source: Tensor, arithmetic: Arithmetic, cost: float) -
             biases=biases,
             bias_offsets=classes * biases[0].nbytes if has_borders else 0,
             spans=spans if has_borders else 0,
-            words_at_once=_words_in_16_bits(dot) if layout.element == "uint8" else 0,
+            words_at_once=_words_at_once(dot, layout),
             tables=nibble_tables() if arithmetic.name == "nibble tables" else 0,
             runs=runs,
             run_count=len(runs),
@@ -131,5 +131,8 @@ def _taps_inside(dot: Dot, source: Layout) -> np.ndarray:
     return np.stack([(taps < 0).sum(axis=1), (taps < source.shape[0]).sum(axis=1)], axis=1)
 
 
-def _words_in_16_bits(dot: Dot) -> int:
+def _words_at_once(dot: Dot, source: Layout) -> int:
+    """A byte counts 8 bits for each word; 16 bits add up two products of bytes for each."""
+    if source.element != "uint8":
+        return 255 // 8
     return np.iinfo(np.int16).max // (2 * 255 * max(1, int(np.abs(dot.weights).max())))

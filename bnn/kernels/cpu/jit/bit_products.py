@@ -8,7 +8,7 @@ from typing import Any
 
 from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import BYTE, WORD
-from bnn.kernels.cpu.jit.number_products import add_halves
+from bnn.kernels.cpu.jit.number_products import add_halves, in_parts
 from bnn.kernels.cpu.jit.primitives import (
     Tile,
     convert,
@@ -97,41 +97,36 @@ def _byte_counts(sums: Tile, masked: bool) -> Any:
     """The same for processors that count only within bytes, which are then widened seldom."""
     octets, size = Tile("uint8", 4 * sums.lanes, sums.rows), 4 * sums.lanes * (1 + masked)
 
-    def products(windows: Any, work: TileWork) -> Any:
-        total = full(sums, 0)
-        for start in range(work.start, work.stop, 31):
-            counts = full(octets, 0)
-            for word in range(start, min(start + 31, work.stop)):
-                row = work.weights + word * size
-                differing = load(WORD, windows + entry(work.offsets, word)) ^ load(sums, row)
-                if masked:
-                    differing &= load(sums, row + size // 2)
-                counts += popcount(view("uint8", differing))
-            halves = view("uint16", counts)
-            total += add_halves((halves & 255) + (halves >> 8))
-        return -2 * total
+    def part(windows: Any, work: TileWork, start: int, stop: int) -> Any:
+        counts = full(octets, 0)
+        for word in range(start, stop):
+            row = work.weights + word * size
+            differing = load(WORD, windows + entry(work.offsets, word)) ^ load(sums, row)
+            if masked:
+                differing &= load(sums, row + size // 2)
+            counts += popcount(view("uint8", differing))
+        halves = view("uint16", counts)
+        return -2 * add_halves((halves & 255) + (halves >> 8))
 
-    return products
+    return in_parts(part)
 
 
 def _nibble_tables(sums: Tile) -> Any:
     """A byte of the window picks two tables of counts, and the weights' nibbles index them."""
     octets, size = sums.of("uint8"), sums.lanes
 
-    def products(windows: Any, work: TileWork) -> Any:
-        total = full(sums, 0)
-        for start in range(work.start, work.stop, 31):
-            counts = full(octets, 0)
-            for byte in range(start, min(start + 31, work.stop)):
-                octet = load(BYTE, windows + entry(work.offsets, byte))
-                tables = work.tables + 32 * convert("int64", octet)
-                row = work.weights + 2 * byte * size
-                counts += look_up(load(TABLE, tables), load(octets, row))
-                counts += look_up(load(TABLE, tables + 16), load(octets, row + size))
-            total += convert("int32", counts)
-        return -2 * total
+    def part(windows: Any, work: TileWork, start: int, stop: int) -> Any:
+        counts = full(octets, 0)
+        for byte in range(start, stop):
+            octet = load(BYTE, windows + entry(work.offsets, byte))
+            tables = work.tables + 32 * convert("int64", octet)
+            row = work.weights + 2 * byte * size
+            counts += look_up(load(TABLE, tables), load(octets, row))
+            counts += look_up(load(TABLE, tables + 16), load(octets, row + size))
+        return convert("uint16", counts)
 
-    return products
+    counts = inline(in_parts(part))
+    return lambda windows, work: -2 * convert("int32", counts(windows, work))
 
 
 INNER_STEPS = {

@@ -18,6 +18,21 @@ from bnn.kernels.cpu.jit.primitives import (
 from bnn.kernels.cpu.records import TileWork
 
 
+def in_parts(part: Any) -> Any:
+    """Add up the results of a function whose narrow accumulators take only so many words."""
+    some_words = inline(part)
+
+    def products(windows: Any, work: TileWork) -> Any:
+        stop = min(work.start + work.words_at_once, work.stop)
+        total = some_words(windows, work, work.start, stop)
+        while stop < work.stop:
+            start, stop = stop, min(stop + work.words_at_once, work.stop)
+            total += some_words(windows, work, start, stop)
+        return total
+
+    return products
+
+
 @inline
 def add_halves(halves: Any) -> Any:
     """Each word's two int16 halves, added up."""
@@ -40,17 +55,14 @@ def _byte_pairs(sums: Tile, pair_products: Any, widen: Any) -> Any:
     """Multiply bytes two at a time, and add up in 16 bits for as long as that is safe."""
     halves, size = Tile("int16", 2 * sums.lanes, sums.rows), 4 * sums.lanes
 
-    def products(windows: Any, work: TileWork) -> Any:
-        total, start = full(sums, 0), work.start
-        while start < work.stop:
-            pairs, stop = full(halves, 0), min(start + work.words_at_once, work.stop)
-            for word in range(start, stop):
-                pixels = full(sums, load(WORD, windows + entry(work.offsets, word)))
-                pairs += pair_products(pixels, load(sums, work.weights + word * size))
-            total, start = total + widen(pairs), stop
-        return total
+    def part(windows: Any, work: TileWork, start: int, stop: int) -> Any:
+        pairs = full(halves, 0)
+        for word in range(start, stop):
+            pixels = full(sums, load(WORD, windows + entry(work.offsets, word)))
+            pairs += pair_products(pixels, load(sums, work.weights + word * size))
+        return widen(pairs)
 
-    return products
+    return in_parts(part)
 
 
 def _one_instruction(sums: Tile, accumulate: Any, depthwise: bool = False) -> Any:
