@@ -1,7 +1,6 @@
 """A Dot's pass: its weights, laid out for the chosen arithmetic, and its tables."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,8 @@ from bnn.kernels.operands import borders, window_walk
 from bnn.kernels.steps import Dot, Tensor
 from bnn.packing import pad_axis, round_up
 
-_COPY_BYTES = 16 << 10
-_COPY_CHANNELS = 512
+_BLOCK_CHANNELS, _BLOCK_WINDOWS = 128, 1024
+_COPY_CHANNELS, _COPY_BYTES = 512, 16 << 10
 
 
 def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotPlan:
@@ -39,10 +38,13 @@ def _plan_tiles(dot: Dot, source: Tensor, arithmetic: Arithmetic, cost: float) -
         np.arange(count // size * size).reshape(-1, size)
         for count, size in zip(dot.window.positions(layout.shape), dot.pool, strict=True)
     )
-    biases, classes, spans = _border_tables(dot, layout, arithmetic, weights, rows, columns)
-    words, members = round_up(weights.offsets.shape[1], arithmetic.word_unit), len(classes)
-    runs = register_runs(weights.offsets[0]) if arithmetic.word_unit > 1 else np.empty(0)
-    copy_bytes = 4 * words + CACHE_LINE
+    words, members = round_up(weights.offsets.shape[1], arithmetic.word_unit), math.prod(dot.pool)
+    runs = register_runs(weights.offsets[0]) if arithmetic.copy_cost else np.empty(0)
+    copy_bytes = 4 * words + CACHE_LINE if arithmetic.copy_cost else 0
+    block = _block(dot, arithmetic, copy_bytes)
+    biases, classes, spans = _border_tables(
+        dot, layout, arithmetic, weights, rows, columns, block[0]
+    )
     has_borders = len(biases) > 1 or bool((spans != (0, words)).any())
     row_bytes, column_bytes = 4 * walk.down * rows, 4 * walk.across * columns
     arguments: Any = DotArguments
@@ -68,14 +70,24 @@ def _plan_tiles(dot: Dot, source: Tensor, arithmetic: Arithmetic, cost: float) -
         source.buffer,
         4 * walk.start + grid(row_bytes[:, 0], column_bytes[:, 0]),
     )
-    plan = DotPlan(arithmetic.name, reader, arithmetic.rows, arithmetic.lanes, cost)
-    if not len(runs):
-        return plan
-    # A copy of a window should serve many channels, and stay in the L1 cache meanwhile.
-    channels = min(round_up(len(dot.weights), LANES), _COPY_CHANNELS)
-    pixels = min(_COPY_BYTES // (members * copy_bytes), 2 * BLOCK_VALUES // channels)
-    pixels = min(MAX_BLOCK_PIXELS, max(1, pixels // plan.rows) * plan.rows)
-    return replace(plan, scratch_bytes=pixels * members * copy_bytes, block=(pixels, channels))
+    scratch = block[0] * members * copy_bytes
+    return DotPlan(arithmetic.name, reader, arithmetic.rows, arithmetic.lanes, cost, block, scratch)
+
+
+def _block(dot: Dot, arithmetic: Arithmetic, copy_bytes: int) -> tuple[int, int]:
+    """A block's pixels, in whole tiles, and its channels."""
+    members, channels = (
+        math.prod(dot.pool),
+        round_up(len(dot.weights), max(LANES, arithmetic.lanes)),
+    )
+    if copy_bytes:
+        # A copy of a window should serve many channels, and stay in the L1 cache meanwhile.
+        channels = min(channels, _COPY_CHANNELS)
+        pixels = min(_COPY_BYTES // (members * copy_bytes), 2 * BLOCK_VALUES // channels)
+    else:
+        channels = min(channels, _BLOCK_CHANNELS)
+        pixels = min(_BLOCK_WINDOWS // members, BLOCK_VALUES // channels)
+    return max(1, min(pixels, MAX_BLOCK_PIXELS) // arithmetic.rows) * arithmetic.rows, channels
 
 
 def _operand_kind(dot: Dot, source: Layout) -> str:
@@ -95,6 +107,7 @@ def _border_tables(
     weights: TiledWeights,
     rows: np.ndarray,
     columns: np.ndarray,
+    reach: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows of biases; and for each [member, pixel], which row it takes, and its span."""
     border, words = borders(dot, source), weights.offsets.shape[1]
@@ -115,7 +128,7 @@ def _border_tables(
 
     def by_member(row_values: np.ndarray, column_values: np.ndarray) -> np.ndarray:
         table = np.add.outer(row_values[rows], column_values[columns]).swapaxes(1, 2)
-        return wrapped(table.reshape(len(rows) * len(columns), -1)).T
+        return wrapped(table.reshape(len(rows) * len(columns), -1), reach=reach).T
 
     classes = by_member(row_classes.ravel() * biases.shape[1], border.columns)
     spans = np.stack([by_member(edge, 0 * border.columns) for edge in spans.T], axis=-1)

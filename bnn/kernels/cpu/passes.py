@@ -51,8 +51,8 @@ class DotPlan:
     rows: int
     lanes: int
     cost: float  # nanoseconds for each output pixel
-    scratch_bytes: int = 0
-    block: tuple[int, int] | None = None  # pixels and channels, if it has no use for others
+    block: tuple[int, int]  # pixels and channels
+    scratch_bytes: int
 
 
 def plain_routine(
@@ -81,9 +81,9 @@ def pixel_places(layout: Layout) -> np.ndarray:
     return in_bytes(layout, layout.origin + grid(row * np.arange(height), pixel * np.arange(width)))
 
 
-def wrapped(table: np.ndarray, image_bytes: int = 0) -> np.ndarray:
+def wrapped(table: np.ndarray, image_bytes: int = 0, reach: int = MAX_BLOCK_PIXELS) -> np.ndarray:
     """A table for one image's pixels, continued for as far as a block can reach."""
-    images, positions = np.divmod(np.arange(len(table) + MAX_BLOCK_PIXELS), len(table))
+    images, positions = np.divmod(np.arange(len(table) + reach), len(table))
     return (table[positions].T + images * image_bytes).T.astype(np.int64)
 
 

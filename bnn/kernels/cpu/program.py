@@ -17,7 +17,7 @@ from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
 from bnn.kernels.cpu.records import CACHE_LINE, MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
 from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_step
-from bnn.kernels.cpu.targets import PORTABLE, Target, chosen_target, processor_name
+from bnn.kernels.cpu.targets import PORTABLE, chosen_target, processor_name
 from bnn.kernels.cpu.threads import KernelFunction, PoolJob, thread_pool
 from bnn.kernels.steps import Dot
 
@@ -44,12 +44,12 @@ class _Routines:
 
 
 class CpuProgram:
-    """`threads` defaults to the cores available, and `target` to the fastest that they run."""
+    """A segment's weights and tables. `threads` defaults to the cores available."""
 
-    def __init__(self, segment: Segment, threads: int | None, target: Target | None = None) -> None:
+    def __init__(self, segment: Segment, threads: int | None) -> None:
         self.segment = segment
         self.threads = min(threads or available_cores(), MAX_THREADS)
-        self.target = target or chosen_target()
+        self.target = chosen_target()
         self.run_task = kernel_address("driver.run_task", PORTABLE)
         self._store = Store()
         self._lock = threading.Lock()

@@ -41,14 +41,11 @@ def _dot_routine(step: Step, dot: steps.Dot, target: Target, few_pixels: bool) -
     plan = plan_dot(dot, step.source, target, few_pixels)
     passes = [plan.reader, *finish(step, step.source.layout.is_float)]
     routine = plain_routine(plan.name, passes, step.shape[2], plan.cost)
-    unit = max(LANES, plan.lanes)
-    width = min(round_up(routine.channels, unit), max(128, unit))
-    pixels, width = plan.block or (BLOCK_VALUES // width // plan.rows * plan.rows, width)
     return replace(
         routine,
-        block_channels=width,
-        block_pixels=pixels,
-        channel_unit=unit,
+        block_pixels=plan.block[0],
+        block_channels=plan.block[1],
+        channel_unit=max(LANES, plan.lanes),
         pixel_unit=plan.rows,
         scratch_bytes=plan.scratch_bytes,
     )

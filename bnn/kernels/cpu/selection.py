@@ -150,7 +150,7 @@ def _plan(dot: Dot, source: Tensor, target: Target, sweep: _Sweep, cost: float) 
         4 * (walk.start + grid(walk.down * y[::pool_rows, 0], walk.across * x[0, ::pool_columns])),
     )
     scratch = counts + 8 * columns * (sweep.rows + 1)
-    return DotPlan("selection", reader, 1 if is_gemm else block[0], channels, cost, scratch, block)
+    return DotPlan("selection", reader, 1 if is_gemm else block[0], channels, cost, block, scratch)
 
 
 def _weight_rows(dot: Dot, source: Layout, sweep: _Sweep, channels: int, lanes: int) -> np.ndarray:
