@@ -1,7 +1,7 @@
 """The memory that one call works in."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, cast
 
@@ -43,7 +43,7 @@ class Workspace:
         self._addresses = [0, 0, *fixed.values()]
         positions = {buffer: at for at, buffer in enumerate([plan.input, plan.scores, *fixed])}
         self._runners = [
-            (program.runner(capacity), itemgetter(*(positions[b] for b in segment.boundary)))
+            (program.runner(capacity), _picker([positions[b] for b in segment.boundary]))
             for program, segment in zip(programs, segments, strict=True)
         ]
         self._input_type = np.dtype(plan.input.layout.element)
@@ -121,6 +121,12 @@ class Workspace:
             runner.close()
         self._runners, self._host, self._gpu = [], {}, {}
         self._staged_input = self._staged_scores = None
+
+
+def _picker(positions: list[int]) -> Callable[[list[int]], tuple[int, ...]]:
+    if len(positions) == 1:
+        return lambda addresses: (addresses[positions[0]],)
+    return itemgetter(*positions)
 
 
 def _address_of(writable: np.ndarray) -> int:

@@ -13,7 +13,7 @@ sys.modules["bnn.kernels.cuda.ptx"] = primitives
 
 from bnn.kernels.cuda.compiler import kernel_function  # noqa: E402
 from bnn.kernels.cuda.program import GpuProgram  # noqa: E402
-from bnn.kernels.cuda.specs import BLOCK_THREADS, Arguments, shared_bytes  # noqa: E402
+from bnn.kernels.cuda.specs import Arguments, block_threads, shared_bytes  # noqa: E402
 from bnn.kernels.cuda.streams import Transfer  # noqa: E402
 
 
@@ -48,7 +48,7 @@ class Stream:
                 ctypes.memmove(*item)
                 continue
             for kernel, grid, arguments in item.launches:
-                assert np.prod(grid.threads) <= BLOCK_THREADS
+                assert np.prod(grid.threads) <= block_threads(kernel.spec)
                 primitives.shared_size = shared_bytes(kernel.spec)
                 kernel.simulated[grid.blocks, grid.threads](*arguments)
 

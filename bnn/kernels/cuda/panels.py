@@ -26,12 +26,18 @@ def wide_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorK
         # These wait on memory, so they want more warps, and registers for what they load.
         widths = [width for width in widths if width <= 64]
     is_pooled = product.pool != (1, 1)
+    rows, warps, longest = 4, 8, _LONGEST_CHUNK
+    if hardware.has_wgmma and not is_pooled:
+        # With half the rows, twice the warps fit, and hide each other's waits.
+        rows, warps, longest = 2, 4 if ending.stages or ending.value else 16, _LONGEST_OF_SEVERAL
     tilings = [
         Tiling(
             "wgmma" if hardware.has_wgmma else "mma",
             width,
-            8,
-            *_depth(product.walk, 1),
+            warps,
+            *_depth(product.walk, 1, longest),
+            rows=rows,
+            x=1,
             by_image=not is_pooled,
             # A pool of pixels' sums is cheaper still: it takes their maximum first.
             paired=product.short_signs
@@ -59,7 +65,7 @@ def _fitting(
     return (k for k in kernels if not k.tiling.staged or k.shared_bytes <= hardware.shared_bytes)
 
 
-def _depth(walk: Walk, splits: int) -> tuple[int, int, int]:
+def _depth(walk: Walk, splits: int, most: int = _LONGEST_CHUNK) -> tuple[int, int, int]:
     """The vector size, steps and chunks that waste the fewest steps, with the fewest loads."""
     vectors = [size for size in (4, 2, 1) if walk.depth % size == 0]
     # Where a quad takes whole taps, addresses are constants and a pool's windows share loads.
@@ -67,7 +73,7 @@ def _depth(walk: Walk, splits: int) -> tuple[int, int, int]:
     options = []
     for vector in vectors:
         needed, unit = ceil_div(ceil_div(walk.words, 4 * vector) * vector, 2), ceil_div(vector, 2)
-        longest = _LONGEST_CHUNK if needed <= splits * _LONGEST_CHUNK else _LONGEST_OF_SEVERAL
+        longest = most if needed <= splits * most else _LONGEST_OF_SEVERAL
         for steps in range(unit, longest + 1, unit):
             chunks = round_up(ceil_div(needed, steps), splits)
             # Each chunk waits for its loads, at about the cost of a step and a half.

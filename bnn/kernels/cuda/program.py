@@ -187,7 +187,11 @@ class GpuRunner:
                     source, value, bits, addend, tables.address, count, *grid.tile
                 )
                 items.append(Launch(kernel, grid, arguments))
-            elif (size := count * step.source.layout.image_bytes) > _KERNEL_COPY_BYTES:
+                continue
+            size = count * step.source.layout.image_bytes
+            # A part of the caller's array may not be aligned as the copy kernel needs.
+            on_gpu = step.writes[0] if step.source.buffer.device == CPU else step.source
+            if size > _KERNEL_COPY_BYTES or on_gpu.buffer in self._segment.boundary:
                 items.append(Transfer(value, source, size))
             else:
                 grid = Grid((ceil_div(size, 16 * BLOCK_THREADS), 1, 1), (BLOCK_THREADS, 1, 1))
