@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from bnn.errors import ModelError
-from bnn.values import NO_MARGINS, Margins, Pair, Value, Window, shape_text
+from bnn.values import NO_MARGINS, Margins, Pair, Value, Window, shape_text, whole_numbers
 
 MAX_WEIGHT = 15  # integer weights take 1 to 4 bits
 MAX_LEVELS = 256
@@ -49,6 +49,10 @@ class Layer:
             raise ModelError(f"{self.type} {field} doesn't fit {kept.dtype}")
         kept.flags.writeable = False
         object.__setattr__(self, field, kept)
+
+    def _keep_sizes(self, **counts: int) -> None:
+        for field, count in counts.items():
+            object.__setattr__(self, field, whole_numbers(getattr(self, field), field, count))
 
     def _check_channels(self, source: Value, *fields: str) -> None:
         for field in fields:
@@ -103,6 +107,7 @@ class Conv(Weighted):
 
     def __post_init__(self) -> None:
         self._keep_weights(4)
+        self._keep_sizes(stride=2, padding=4, dilation=2)
 
     @property
     def window(self) -> Window:
@@ -147,6 +152,11 @@ class Pooling(Layer):
     size: Pair = (2, 2)
     stride: Pair | None = None
     padding: Margins = NO_MARGINS
+
+    def __post_init__(self) -> None:
+        self._keep_sizes(size=2, padding=4)
+        if self.stride is not None:
+            self._keep_sizes(stride=2)
 
     @property
     def window(self) -> Window:

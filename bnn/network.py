@@ -9,7 +9,7 @@ import numpy as np
 
 from bnn.errors import LayerError, ModelError
 from bnn.layers import Layer
-from bnn.values import Shape, Value
+from bnn.values import Shape, Value, whole_numbers
 
 INPUT = "input"  # the name by which a layer reads the network's input
 MAX_LAYERS = 4096
@@ -41,6 +41,15 @@ class Input:
     view: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", whole_numbers(self.shape, "the input's shape"))
+        if len(self.view):
+            object.__setattr__(self, "view", whole_numbers(self.view, "the input's view"))
+        for name, choices in (("dtype", ("uint8", "float32")), ("layout", ("NHWC", "NCHW"))):
+            given = getattr(self, name)
+            if not isinstance(given, str) or given not in choices:
+                raise ModelError(
+                    f"the input's {name} must be the text {' or '.join(choices)}, not {given!r}"
+                )
         if self.view and (len(self.view) != 3 or math.prod(self.view) != math.prod(self.shape)):
             raise ModelError(
                 f"the input's view {list(self.view)} must be three sizes that hold as many "
@@ -98,7 +107,8 @@ class Network:
         layers: list[Layer] = []
         for index, given in enumerate(self.layers):
             name = given.name or f"L{index + 1}"
-            inputs = tuple(given.inputs) or (layers[-1].name if layers else INPUT,)
+            named = (given.inputs,) if isinstance(given.inputs, str) else tuple(given.inputs)
+            inputs = named or (layers[-1].name if layers else INPUT,)
             unchanged = (name, inputs) == (given.name, given.inputs)
             layers.append(given if unchanged else replace(given, name=name, inputs=inputs))
             try:

@@ -11,7 +11,7 @@ from bnn import layers
 from bnn.network import INPUT, Network
 from bnn.values import Window
 
-_CHUNK_ELEMENTS = 1 << 22
+_CHUNK_ELEMENTS = 1 << 24
 
 
 def scores(network: Network, images: np.ndarray) -> np.ndarray:
@@ -26,7 +26,14 @@ def scores(network: Network, images: np.ndarray) -> np.ndarray:
 
 def chunk_size(network: Network) -> int:
     """How many images to evaluate at once, so that memory stays small."""
-    return max(1, _CHUNK_ELEMENTS // max(value.size for value in network.values.values()))
+    sizes = [value.size for value in network.values.values()]
+    for layer in network.layers:
+        if isinstance(layer, layers.Conv | layers.Pooling):  # these unfold all their taps
+            height, width, _ = network.values[layer.name].shape
+            sizes.append(
+                height * width * layer.window.taps * network.values[layer.inputs[0]].channels
+            )
+    return max(1, _CHUNK_ELEMENTS // max(sizes))
 
 
 def activations(network: Network, images: np.ndarray) -> dict[str, np.ndarray]:

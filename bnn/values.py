@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from bnn.errors import ModelError
 
 Shape = tuple[int, int, int]  # height, width, channels
@@ -58,12 +60,14 @@ class Window:
     stride: Pair = (1, 1)
     padding: Margins = NO_MARGINS
     dilation: Pair = (1, 1)
+    is_global: bool = False  # one window, which is as large as its input
 
     def __post_init__(self) -> None:
         for name, least in (("size", 1), ("stride", 1), ("padding", 0), ("dilation", 1)):
             numbers = getattr(self, name)
-            if min(numbers) < least or max(numbers) > MAX_REACH:
-                raise ModelError(f"{name} {list(numbers)} must lie in {least}..{MAX_REACH}")
+            most = MAX_ELEMENTS if name == "size" and self.is_global else MAX_REACH
+            if min(numbers) < least or max(numbers) > most:
+                raise ModelError(f"{name} {list(numbers)} must lie in {least}..{most}")
 
     @property
     def taps(self) -> int:
@@ -85,6 +89,17 @@ class Window:
                 f"{shape[0]}x{shape[1]} input; use a smaller window or more padding"
             )
         return down, across
+
+
+def whole_numbers(given: object, name: str, count: int | None = None) -> tuple[int, ...]:
+    """A tuple of Python's integers. Fewer than `count` are repeated, as one for each axis."""
+    array = np.atleast_1d(np.asarray(given, object))
+    whole = array.ndim == 1 and all(isinstance(number, int | np.integer) for number in array)
+    if not whole or not len(array) or (count or len(array)) % len(array):
+        raise ModelError(
+            f"{name} must be {f'1 to {count} ' if count else ''}whole numbers, not {given!r}"
+        )
+    return tuple(map(int, array)) * ((count or len(array)) // len(array))
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

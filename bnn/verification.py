@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from bnn import layers, reference
+from bnn.errors import DataError
 from bnn.network import INPUT, Network
 from bnn.scheduler import inputs
 from bnn.scheduler.executable import Executable
@@ -61,6 +62,8 @@ class Verdict:
 def verify(net: Net, images: Any, progress: Callable[[int], object] | None = None) -> Verdict:
     """Check every layer unfused, then the fused plan, then the scores of `predict`."""
     images = inputs.host_images(images, net.network.input)
+    if not len(images):
+        raise DataError("verify needs at least one image")
     takes_bytes = images.dtype == np.uint8
     network = net.network_for(takes_bytes)
     exact = is_exact(network, net.precision)

@@ -111,6 +111,15 @@ def test_pycuda(case, net, primary):
         context.pop()
 
 
+def test_bytes_are_never_read_as_floats():
+    from numba import cuda
+
+    chain = [cases.layers.Gemm(np.full(shape, 15)) for shape in ((64, 64), (2, 64), (2, 2))]
+    network = bnn.Network(bnn.Input((64,), "float32"), chain)
+    with bnn.load(network, "gpu") as net, pytest.raises(bnn.DataError, match="pass float32"):
+        net.predict(cuda.to_device(np.ones((2, 64), np.uint8)))
+
+
 def test_results_are_never_overwritten(case, net):
     from numba import cuda
 

@@ -1,6 +1,7 @@
 """Every GPU kernel against the reference: on a real GPU, and on tiny networks in the simulator."""
 
 import os
+from contextlib import closing
 from dataclasses import replace
 
 import cases
@@ -111,6 +112,24 @@ def test_any_count_through_one_workspace():
     with Net(network, on_gpu(network, "XY"), batch=4) as net:
         for count in (9, 1, 4, 0, 3, 6):
             np.testing.assert_array_equal(net.predict(images[:count]), expected[:count])
+
+
+def test_a_flatten_alone_on_the_gpu():
+    network, images = cases.Builder(9, (2, 2, 1)).conv(32).step().flatten().gemm(3).done()
+    devices_in_turn = ("cpu", "cpu", "gpu:0", "cpu")
+    cases.check(network, images, [Placement(device, "X") for device in devices_in_turn])
+
+
+def test_parts_of_a_gpu_array_need_no_alignment():
+    network, images = cases.Builder(10, (3, 3, 1), count=7).flatten().gemm(5).done()
+    gpu = devices.open_gpu("gpu:0")
+    source, target = gpu.allocate(images.nbytes), gpu.allocate(7 * 5 * 4)
+    source.write(images.tobytes())
+    net = Net(network, cases.everywhere(network))
+    with net, closing(net.bind(True, "gpu:0")) as bound, bound.borrowed(6) as workspace:
+        workspace.run_on_gpu(source.address + 9, target.address + 20, 6, stream=1)
+    scores = target.read(20, 140).view(np.float32).reshape(6, 5)
+    np.testing.assert_array_equal(scores, reference.scores(network, images[1:]))
 
 
 @pytest.mark.skipif(not TINY, reason="needs two GPUs, which the simulator has")

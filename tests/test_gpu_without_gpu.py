@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from collections import deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import cases
 import pytest
@@ -94,3 +96,13 @@ def test_leaving_the_tensor_cores_is_announced(caplog):
     network, _ = cases.Builder(0, (4, 4, 1)).conv(8).step().conv(8, groups=2).done()
     StepKernels(gpu_steps(network)[-1], TARGETS["sm_90a"])
     assert "Layer L3 runs off the tensor cores, as it has groups" in caplog.text
+
+
+def test_old_scores_are_reused_only_on_their_own_stream():
+    pytest.importorskip("cuda.bindings")
+    from bnn.scheduler.gpu_arrays import GpuScores
+
+    gpu, spares = SimpleNamespace(allocate=lambda size: SimpleNamespace(size=size)), deque(maxlen=2)
+    first = GpuScores(gpu, 7, (4, 10), spares).memory
+    assert GpuScores(gpu, 7, (4, 10), spares).memory is first
+    assert GpuScores(gpu, 8, (4, 10), spares).memory is not first

@@ -6,9 +6,9 @@ import cases
 import numpy as np
 import pytest
 
-from bnn import layers
+from bnn import Input, Network, layers
 from bnn.kernels.backend import share_buffers
-from bnn.kernels.steps import Copy
+from bnn.kernels.steps import Copy, Dot
 from bnn.packing import pack_bits, unpack_bits
 from bnn.plan.planner import make_plan
 from bnn.plan.segments import segments
@@ -90,3 +90,34 @@ def test_packing(width):
     numbers = [sum(int(word) << 32 * at for at, word in enumerate(row)) for row in words]
     assert numbers == [sum(1 << at for at in range(width) if row[at] > 0) for row in signs]
     np.testing.assert_array_equal(unpack_bits(words, width), signs)
+
+
+def test_integer_sums_past_float16_stay_in_float32():
+    chain = [layers.Gemm(np.ones((2, 300))), layers.Gemm(np.full((2, 2), 1e-3))]
+    plan = make_plan(Network(Input((300,)), chain), placed(("gpu:0", 2)), precision="fp16")
+    assert not any(t.layout.element == "float16" for step in plan.steps for t in step.writes)
+
+
+def test_the_union_of_halos_stays_within_32_bit_offsets():
+    ones, far = np.ones((1, 1, 1, 1024)), 4096
+    tall = layers.Conv(ones, (far, 1), (far, 0, far, 0), name="tall", inputs=("L1",))
+    wide = layers.Conv(ones, (1, far), (0, far, 0, far), name="wide", inputs=("L1",))
+    chain = [layers.Step(np.zeros(1024, int)), tall, layers.Flatten(name="flat"), wide]
+    chain += [layers.Flatten(), layers.Add(inputs=("flat", "L5"))]
+    plan = make_plan(Network(Input((1, 1, 1024)), chain), placed(("gpu:0", 6)))
+    assert max(t.layout.image_bytes for step in plan.steps for t in step.writes) < 1 << 21
+
+
+def test_a_long_run_of_stages_is_cut():
+    network = Network(Input((4,)), [layers.Relu()] * 40)
+    assert max(len(step.stages) for step in make_plan(network, placed(("cpu", 40))).steps) == 12
+
+
+@pytest.mark.parametrize(
+    ("levels", "weights", "elements"),
+    [(3, (-1, 1), ["bit"] * 4), (15, "binary", ["bit"] * 4), (15, (-7, 7), ["uint8"])],
+)
+def test_few_bits_run_as_planes_and_more_as_bytes(levels, weights, elements):
+    network, _ = cases.Builder(0, (64,)).quantize(levels).gemm(8, weights).done()
+    steps = make_plan(network, placed(("cpu", 2))).steps
+    assert [s.source.layout.element for s in steps if isinstance(s.operation, Dot)] == elements

@@ -96,7 +96,7 @@ def test_each_result_is_new_unless_out_is_given(case, net):
         (lambda images: images.reshape(len(images), -1), "reshape"),
         (lambda images: images[:, 1:], "resize them to 6x5x3"),
         (lambda images: [images[0], images[1, 1:]], "one array"),
-        (lambda images: "picture.png", "the model takes"),
+        (lambda images: "picture.png", "not a path"),
     ],
 )
 def test_what_would_be_mangled_is_refused_with_its_mend(case, net, mangle, mend):
@@ -131,8 +131,14 @@ def test_a_closed_net_says_so(case):
     with bnn.load(case[0], device="cpu") as net:
         pass
     net.close()
-    with pytest.raises(bnn.BnnError, match="closed"):
-        net.predict(case[1])
+    for use in (net.predict, net.time_layers, lambda _: net.batch_limit):
+        with pytest.raises(bnn.BnnError, match="closed"):
+            use(case[1])
+
+
+def test_verifying_no_images_proves_nothing(case, net):
+    with pytest.raises(bnn.DataError, match="at least one image"):
+        bnn.verify(net, case[1][:0])
 
 
 def test_calls_and_loads_do_not_grow_memory(case, net):

@@ -100,8 +100,10 @@ def borders(dot: Dot, source: Layout) -> Borders:
         starts = np.arange(positions[axis]) * dot.window.stride[axis] - dot.window.padding[axis]
         taps = starts[:, None] + np.arange(dot.window.size[axis]) * dot.window.dilation[axis]
         outside = ((taps < 0) | (taps >= source.shape[axis])) & (dot.pad_value != source.zero)
-        patterns, members = np.unique(outside, axis=0, return_inverse=True)
-        classes.append(members.reshape(-1).astype(np.int32))
+        # Sorting rows is slow, so only the first of each run of equal ones is sorted.
+        is_first = np.r_[True, (outside[1:] != outside[:-1]).any(axis=1)]
+        patterns, members = np.unique(outside[is_first], axis=0, return_inverse=True)
+        classes.append(members.reshape(-1).astype(np.int32)[np.cumsum(is_first) - 1])
         padded.append(patterns)
     tap_sums = dot.weights.sum(axis=3, dtype=np.int64 if dot.weights.dtype == np.int8 else float)
     inside = np.einsum("ry,cx,oyx->rco", ~padded[0], ~padded[1], tap_sums, dtype=tap_sums.dtype)

@@ -12,7 +12,8 @@ import numpy as np
 from bnn import layers
 from bnn.values import Value
 
-MAX_SPAN = 15
+# Each term costs about a quarter of what the kernels for bytes do, which take over from here.
+_MOST_TERMS = 4
 # The terms are multiples of 1/4 and add up in float32, which is exact while they stay below this.
 _EXACT_SUMS = 1 << 22
 
@@ -38,7 +39,11 @@ def needs_planes(layer: layers.Weighted, source: Value) -> bool:
     largest_activation = 2 * source.magnitude + 2 * (source.high - source.low)
     largest_weight = 2 * int(np.abs(layer.weights).max())
     exact = layer.weights[0].size * largest_activation * largest_weight < _EXACT_SUMS
-    return exact and 0 < source.high - source.low <= MAX_SPAN
+    planes = 1 if source.kind == "bits" else (source.high - source.low).bit_length()
+    if not exact or not 0 < planes <= _MOST_TERMS:
+        return False
+    low, high = int(layer.weights.min()), int(layer.weights.max())
+    return planes * (len(_plane_sizes(layer.weights)) + bool(low + high)) <= _MOST_TERMS
 
 
 def split(weights: np.ndarray, source: Value, pad_value: int) -> tuple[list[Term], np.ndarray]:
@@ -58,14 +63,18 @@ def split(weights: np.ndarray, source: Value, pad_value: int) -> tuple[list[Term
     return terms, centre * weights.sum(axis=(1, 2, 3), dtype=np.int64)
 
 
+def _plane_sizes(weights: np.ndarray) -> list[int]:
+    """Powers of two, and on top what reaches the largest weight: symmetric ones need no w0."""
+    low, high = int(weights.min()), int(weights.max())
+    if ((weights == low) | (weights == high)).all():
+        return [high - low]
+    sizes = [2**q for q in range((high - low).bit_length() - 1)]
+    return [*sizes, high - low - sum(sizes)]
+
+
 def _weight_planes(weights: np.ndarray) -> list[tuple[float, np.ndarray]]:
     low, high = int(weights.min()), int(weights.max())
-    rest = weights - np.int8(low)
-    # Powers of two, and on top whatever reaches `high` exactly: symmetric weights then need no w0.
-    sizes = [2**q for q in range((high - low).bit_length() - 1)]
-    sizes.append(high - low - sum(sizes))
-    if np.isin(weights, (low, high)).all():
-        sizes = [high - low]
+    rest, sizes = weights - np.int8(low), _plane_sizes(weights)
     planes = []
     for index in reversed(range(len(sizes))):
         taken = rest > sum(sizes[:index])

@@ -10,6 +10,7 @@ from bnn.plan.bitplanes import needs_planes
 from bnn.profiles import Placement
 
 POINTWISE = (layers.Scale, layers.Relu, layers.Prelu, layers.Add, layers.Quantize)
+_MOST_LAYERS = 12  # a kernel grows with each of its stages
 
 
 @dataclass
@@ -57,7 +58,7 @@ def fits(network: Network, group: Group, layer: layers.Layer, reader_count: int)
     if isinstance(layer, layers.Step):
         # A step alone may share its input: the kernel then stores both the value and the bits.
         return source.kind != "bits"
-    if reader_count > 1:
+    if reader_count > 1 or len(group.members) >= _MOST_LAYERS:
         return False
     if isinstance(layer, layers.Flatten):
         moves_nothing = source.channels % WORD_BITS == 0 or source.shape[:2] == (1, 1)

@@ -19,7 +19,7 @@ def operation(layer: layers.Layer, source: Value) -> steps.Operation:
         case layers.AvgPool():
             return steps.Pool(layer.window, mean=True, count_padding=layer.count_padding)
         case layers.GlobalAvgPool():
-            return steps.Pool(Window(size=source.shape[:2]), mean=True)
+            return steps.Pool(Window(source.shape[:2], is_global=True), mean=True)
         case layers.Softmax():
             return steps.Softmax(layer.log)
     return steps.Map()

@@ -112,7 +112,9 @@ class _Planner:
         value = self.network.values[layer.name]
         # Slices of bits would share words, so they are joined as bytes.
         joined = replace(value, kind="integer") if value.kind == "bits" else value
-        layout = storage.stored_layout(joined, self._floats(group.placement))
+        parts = [self.network.values[name] for name in layer.inputs]
+        floats = storage.float_element(parts, self._floats(group.placement))
+        layout = storage.stored_layout(joined, floats)
         sources = [self._fetched(name, group.placement) for name in layer.inputs]
         whole = self.results[layer.name] = _new_tensor(group.placement.device, layout)
         first = 0

@@ -9,7 +9,9 @@ from bnn import layers
 from bnn.kernels.layout import Element, Layout
 from bnn.kernels.steps import Dot
 from bnn.packing import round_up
-from bnn.values import NO_MARGINS, Value
+from bnn.values import MAX_ELEMENTS, NO_MARGINS, Value
+
+_LARGEST_HALF = int(np.finfo(np.float16).max)
 
 
 def stored_layout(value: Value, floats: Element) -> Layout:
@@ -21,6 +23,11 @@ def stored_layout(value: Value, floats: Element) -> Layout:
     if value.high - value.low <= 255:
         return Layout.dense(value.shape, "uint8", offset=value.low)
     return Layout.dense(value.shape, "int16" if value.magnitude < 1 << 15 else "int32")
+
+
+def float_element(values: Sequence[Value], floats: Element) -> Element:
+    """The floats that these values are turned into: 16 bits can't hold every integer sum."""
+    return floats if max(value.magnitude for value in values) <= _LARGEST_HALF else "float32"
 
 
 def flat_view(layout: Layout) -> Layout | None:
@@ -40,13 +47,15 @@ def with_halo_for(layout: Layout, readers: Sequence[layers.Layer]) -> Layout:
     top, left, bottom, right = (
         map(max, zip(NO_MARGINS, *paddings, strict=True)) if paddings else NO_MARGINS
     )
-    return replace(layout, halo=(top, left, bottom, right))
+    padded = replace(layout, halo=(top, left, bottom, right))
+    # Each reader's padding is within the limit, but their union may not be; they then repack.
+    return padded if padded.image_bytes <= 4 * MAX_ELEMENTS else layout
 
 
 def operand_layout(dot: Dot, value: Value, held: Layout, floats: Element) -> Layout:
     """The layout for a Dot's source: `held` itself if that will do."""
     if value.kind == "float" or dot.weights.dtype == np.float32:
-        wanted = Layout.dense(value.shape, floats)
+        wanted = Layout.dense(value.shape, float_element([value], floats))
     elif value.kind == "bits" and (np.abs(dot.weights) == 1).all():
         wanted = Layout.dense(value.shape, "bit")
     elif value.high - value.low <= 255:

@@ -54,11 +54,12 @@ class Executable:
         """A workspace for `count` images, or for fewer if the limit or the memory says so."""
         try:
             workspace = self._idle.pop()
-        except IndexError:
-            return self._new_workspace(count)
-        if workspace.capacity >= count or workspace.capacity >= self.limit:
-            return workspace
-        workspace.close()
+        except IndexError:  # every one is in use; another thread may take the last at any time
+            pass
+        else:
+            if workspace.capacity >= count or workspace.capacity >= self.limit:
+                return workspace
+            workspace.close()
         return self._new_workspace(count)
 
     def give_back(self, workspace: Workspace) -> None:

@@ -25,7 +25,7 @@ _ATTRIBUTES = [
     cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
 ]
 
-Spares = deque[tuple[Gpu, Allocation]]
+Spares = deque[tuple[tuple[Gpu, int], Allocation]]
 
 
 class GpuScores:
@@ -33,12 +33,13 @@ class GpuScores:
 
     dtype = np.dtype(np.float32)
 
-    def __init__(self, gpu: Gpu, shape: tuple[int, int], spares: Spares) -> None:
+    def __init__(self, gpu: Gpu, stream: int, shape: tuple[int, int], spares: Spares) -> None:
         self.shape, size = shape, 4 * shape[0] * shape[1]
-        self._gpu, self._spares = gpu, spares
+        # Work that still reads old scores is queued on their stream, so only it may reuse them.
+        self._owner, self._spares = (gpu, stream), spares
         try:
             owner, memory = spares.pop()
-            fits = owner is gpu and size <= memory.size <= 2 * size
+            fits = owner == self._owner and size <= memory.size <= 2 * size
         except IndexError:
             fits = False
         self.memory: Allocation = memory if fits else gpu.allocate(size)
@@ -46,7 +47,7 @@ class GpuScores:
     def __del__(self) -> None:
         # Allocating and freeing each take longer than a small batch does.
         if hasattr(self, "memory") and self.memory.size <= _SPARE_BYTES:
-            self._spares.append((self._gpu, self.memory))
+            self._spares.append((self._owner, self.memory))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -101,7 +102,7 @@ class GpuCall:
         shape = (self.count, score_count)
         self._copy_back: list[Transfer] = []
         if out is None:
-            self._result = GpuScores(self._gpu, shape, spares)
+            self._result = GpuScores(self._gpu, self.stream, shape, spares)
             self.target = self._result.memory.address
         else:
             self._result = out

@@ -1,5 +1,6 @@
 """What `predict` accepts. Anything that would be silently mangled is refused."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,8 @@ def host_images(given: Any, wanted: Input) -> np.ndarray:
 
 
 def _as_array(given: Any) -> np.ndarray:
+    if isinstance(given, str | os.PathLike):
+        raise DataError("the images must be an array, not a path; `bnn run --data` reads files")
     if np.ma.is_masked(given):
         raise DataError("the images have masked values; choose what they become with filled()")
     try:

@@ -67,8 +67,6 @@ class Net:
         """Float32 scores [N, classes], on the GPU if the images are there."""
         self._calls.append(None)
         try:
-            if self._closed:
-                raise BnnError("this net is closed; load it again")
             if type(images) is not np.ndarray and _on_gpu(images):
                 return self._predict_on_gpu(images, out)
             return self._predict_on_host(inputs.host_images(images, self.network.input), out)
@@ -113,6 +111,8 @@ class Net:
             given, out, self.network.input, self._score_count, self._spare_scores
         )
         executable = self._executable(call.takes_bytes, call.device)
+        if call.takes_bytes and executable.plan.input.layout.element != "uint8":
+            raise DataError("this model's sums are too large for uint8 on the GPU; pass float32")
         done = 0
         while done < call.count:
             workspace = executable.borrow(call.count - done)
@@ -129,8 +129,6 @@ class Net:
 
     def time_layers(self, images: Any) -> Timings:
         """Time every layer, fused and alone, on one batch from the start of the images."""
-        if self._closed:
-            raise BnnError("this net is closed; load it again")
         if _on_gpu(images):
             raise DataError("time_layers times the copies too, so pass it images on the host")
         images = inputs.host_images(images, self.network.input)
@@ -169,6 +167,8 @@ class Net:
         keep_results: bool = False,
     ) -> Executable:
         """A new executable of this net, which the caller closes."""
+        if self._closed:
+            raise BnnError("this net is closed; load it again")
         placements = [replace(each, fuse=each.fuse and fuse) for each in self.placements]
         plan = make_plan(self.network_for(takes_bytes), placements, home, self.precision)
         return Executable(plan, self.threads, batch or self.batch, keep_results)

@@ -37,7 +37,6 @@ def wide_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorK
             warps,
             *_depth(product.walk, 1, longest),
             rows=rows,
-            x=1,
             by_image=not is_pooled,
             # A pool of pixels' sums is cheaper still: it takes their maximum first.
             paired=product.short_signs
@@ -54,7 +53,9 @@ def narrow_kernel(product: Product, ending: Ending, hardware: Hardware) -> Tenso
     """For latency: small tiles, and a long depth split among a block's warps."""
     steps = ceil_div(product.walk.words, 8)
     splits = 1 if steps <= 6 else 4 if steps <= 4 * _LONGEST_CHUNK else 8
-    staged = Tiling("mma", 32, max(4, splits), *_depth(product.walk, splits), splits)
+    staged = Tiling(
+        "mma", 32, max(4, splits), *_depth(product.walk, splits), splits, skips_terms=True
+    )
     return next(_fitting(product, ending, [staged, replace(staged, staged=False)], hardware))
 
 

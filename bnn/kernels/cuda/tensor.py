@@ -198,7 +198,7 @@ def _totaller(spec: TensorKernel) -> DeviceFunction:
     find_member, classify = member_finder(spec), class_finder(product)
     kind = float32 if spec.ending.is_float else int32
     load, reload = loader(16, tiling.staged), reloader(tiling.staged)
-    ALWAYS = tiling.x == 1 and may_differ
+    always_loads = may_differ and not tiling.skips_terms
 
     @device_function
     def unbiased(sums: Registers, row: int, index: int) -> float:
@@ -223,9 +223,9 @@ def _totaller(spec: TensorKernel) -> DeviceFunction:
         for four in unrolled(held // 4):
             for row in unrolled(rows):
                 terms = advance(panel, classes[row] * class_bytes + 16 * quad) + weight_bytes
-                if row == 0 or ALWAYS:
+                if row == 0 or always_loads:
                     load(bias, 0, terms + 64 * four)
-                elif may_differ:  # they seldom do, and shared memory is the busiest unit
+                elif may_differ:
                     reload(bias, terms + 64 * four, classes[row] != classes[row - 1])
                 for index in unrolled(4):
                     number = unbiased(sums, row, 4 * four + index)
