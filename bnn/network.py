@@ -137,6 +137,15 @@ class Network:
         """The same network for uint8 input, whose first sums are then exact integers."""
         return replace(self, input=replace(self.input, dtype="uint8"))
 
+    def taking_planes(self) -> "Network":
+        """The same network for NCHW images, if it takes pictures."""
+        if len(self.input.shape) != 3 or self.input.view:
+            return self
+        height, width, channels = self.input.image_shape
+        return replace(
+            self, input=replace(self.input, shape=(channels, height, width), layout="NCHW")
+        )
+
 
 def checked_output(layer: Layer, values: dict[str, Value]) -> Value:
     if layer.name in values:

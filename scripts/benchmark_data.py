@@ -47,7 +47,7 @@ def files(folder: Path) -> Iterator[tuple[str, Path, Network]]:
 
 def images_per_second(path: Path, network: Network) -> float:
     started = time.perf_counter()
-    data = open_data(path, network)
+    data = open_data(path, network, keep_planes=True)
     for chunk in data.chunks():
         chunk.copy()
     return len(data) / (time.perf_counter() - started)

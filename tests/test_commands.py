@@ -26,6 +26,18 @@ IMAGES = np.random.default_rng(0).integers(0, 256, (70, 28, 28, 1), np.uint8)
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 
 
+def test_cifar_batches_reach_the_engine_as_planes_and_give_the_same_scores(command, tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
+    records = np.c_[np.arange(5, dtype=np.uint8), images.transpose(0, 3, 1, 2).reshape(5, -1)]
+    batch, scores = tmp_path / "test_batch.bin", tmp_path / "scores.npy"
+    records.tofile(batch)
+    assert command(f"run cifar10_cpu --batch 2 --data {batch} --output {scores}").status == 0
+    assert command(f"verify cifar10_cpu --data {batch} --limit 1").status == 0
+    with bnn.load("cifar10_cpu") as net:
+        np.testing.assert_array_equal(np.load(scores), net.predict(images))
+        assert open_data(batch, net.network, keep_planes=True).network.input.shape == (3, 32, 32)
+
+
 def test_run_reports_accuracy_speed_and_every_layer(command):
     done = command("run fashion_cpu --batch 64 --data fashion-mnist-sample --json")
     result = json.loads(done.out)

@@ -1,5 +1,6 @@
 """Which images a command works on."""
 
+from functools import partial
 from pathlib import Path
 
 from bnn.config import Config
@@ -10,13 +11,19 @@ from bnn.errors import DataError, notices
 def open_images(
     config: Config, data: str | None, limit: int | None = None, labels: Path | None = None
 ) -> DataSet:
-    """Open what --data names, else the config's data, else random images."""
+    """Open what --data names, else the config's data, else random images.
+
+    They are for the data set's `network`, which may take them in another layout than the config's.
+    """
+    opened = partial(
+        open_data, network=config.network, limit=limit, labels=labels, keep_planes=True
+    )
     if data is not None:
-        return open_data(data, config.network, limit, labels)
+        return opened(data)
     if config.data is None:
         notices.warning("No data was named, so the images are random; choose some with --data.")
-        return open_data("random", config.network, limit, labels)
+        return opened("random")
     try:
-        return open_data(config.data, config.network, limit, labels, prefer_sample=True)
+        return opened(config.data, prefer_sample=True)
     except DataError as error:
         raise DataError(f"{config.data_origin}: {error}") from None

@@ -1,5 +1,6 @@
 """The run command."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -59,7 +60,7 @@ def run(
         check_plot_path(plot, images)
     if trace:
         check_output_path(trace, (".json", ".trace"), images)
-    with load(config, kernel=kernel) as loaded:
+    with load(replace(config, network=images.network), kernel=kernel) as loaded:
         classified = classify(loaded, images)
         if output:
             write_scores(output, classified.scores, images)

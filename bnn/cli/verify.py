@@ -52,7 +52,7 @@ def verify(
             raise
         notices.warning("%s\nChecking random images instead.", error)
         images = open_images(config, "random", limit)
-    done = 0
+    config, done = replace(config, network=images.network), 0
     with load(config, kernel=kernel) as loaded, progress_bar(len(images)) as advance:
         for chunk in images.chunks():
             verdict = verification.verify(loaded, chunk, advance)

@@ -128,13 +128,10 @@ class Fitter:
     def _arranged(self, block: np.ndarray) -> np.ndarray:
         count, channels = len(block), self.channels
         if channels == 1 or self.layout == self.wanted.layout:
-            return np.ascontiguousarray(block)
+            # Gaps between images, such as CIFAR's labels, cost `predict` nothing.
+            return block if block[:1].flags.c_contiguous else np.ascontiguousarray(block)
         if self.layout == "NHWC":
             return np.ascontiguousarray(block.reshape(count, -1, channels).transpose(0, 2, 1))
-        if channels == 3 and block.dtype == np.uint8:
-            from bnn.data.interleave import interleave_rgb
-
-            return interleave_rgb(block)
         return np.ascontiguousarray(block.reshape(count, channels, -1).transpose(0, 2, 1))
 
 

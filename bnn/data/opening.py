@@ -23,12 +23,16 @@ def open_data(
     labels: str | Path | None = None,
     prefer_sample: bool = False,
     training: bool = False,
+    keep_planes: bool = False,
 ) -> DataSet:
     """Open the first `limit` images of a named set, a file or a folder, fitted to `network`.
 
     `labels` is a file whose labels replace the source's own. With `prefer_sample`, a named set
     that would need a download gives way to its shipped sample, if it has one. From the folder of
     a published set come its test images or, with `training`, its training images.
+
+    With `keep_planes`, images that are stored plane by plane stay so, and the data set's `network`
+    takes them that way: the engine reorders them many times faster than NumPy does.
     """
     if limit is not None and limit < 1:
         raise DataError(f"the limit must be at least 1 image, not {limit}")
@@ -42,6 +46,8 @@ def open_data(
                 raise DataError("random images have no labels; leave out --labels")
             path = expanded(labels)
             found = replace(found, labels=read_labels(path), files=(*found.files, path))
+        if keep_planes and found.layout == "NCHW":
+            network = network.taking_planes()
         return DataSet(found, network, limit)
 
 
