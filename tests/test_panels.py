@@ -7,8 +7,12 @@ import pytest
 from bnn import reference
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.cuda.launches import StepKernels
+from bnn.kernels.layout import Layout
+from bnn.kernels.operands import own_slot_weights
+from bnn.kernels.steps import Dot
 from bnn.packing import pack_bits
 from bnn.plan.planner import make_plan
+from bnn.values import Window
 
 
 def panel_columns(kernel, panel):
@@ -85,3 +89,10 @@ def test_panels_give_the_reference_bits(seed, path):
         np.testing.assert_array_equal(
             bits, np.pad(expected[y, x], (0, len(bits) - len(expected[y, x])))
         )
+
+
+def test_depthwise_weights_take_room_in_proportion_to_the_channels():
+    dot = Dot(np.ones((4096, 3, 3, 1), np.int8), Window((3, 3)), groups=4096)
+    weights, starts = own_slot_weights(dot, Layout.dense((3, 3, 4096), "bit"), lanes=8)
+    assert weights.shape == (4096, 9, 32)
+    np.testing.assert_array_equal(32 * starts + weights[:, 0].argmax(axis=1), np.arange(4096))

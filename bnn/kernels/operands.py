@@ -56,17 +56,30 @@ def slot_weights(dot: Dot, source: Layout) -> np.ndarray:
 
     Spare slots, and the channels of other groups, weigh zero.
     """
-    weights = dot.weights
+    return own_slot_weights(dot, source, len(dot.weights))[0]
+
+
+def own_slot_weights(dot: Dot, source: Layout, lanes: int) -> tuple[np.ndarray, np.ndarray]:
+    """`slot_weights` for just the words of each tap that hold the groups of `lanes` channels.
+
+    All take equally many. The second array says at which word of a tap each channel's start.
+    """
+    weights, per_word, slots = dot.weights, source.per_word, source.slots
     outputs, height, width, depth = weights.shape
+    starts = np.zeros(outputs, np.int32)
     if dot.groups > 1:
-        grouped = weights.reshape(dot.groups, -1, height, width, depth)
-        weights = np.zeros((*grouped.shape[:4], dot.groups, depth), weights.dtype)
-        group = np.arange(dot.groups)
-        weights[group, :, :, :, group] = grouped
-        depth *= dot.groups
-    weights = pad_axis(weights.reshape(outputs, height, width, depth), 2, source.span)
-    taps = pad_axis(weights.reshape(outputs, -1, source.span * depth), 2, source.slots)
-    return taps.reshape(outputs, -1, source.per_word)
+        channel = np.arange(outputs)
+        own = channel // (outputs // dot.groups) * depth
+        first = channel // lanes * lanes
+        words = own[first] // per_word
+        stops = -(-(own[np.minimum(first + lanes, outputs) - 1] + depth) // per_word)
+        slots = int((stops - words).max()) * per_word
+        starts[:] = np.minimum(words, (source.slots - slots) // per_word)
+        weights = np.zeros((outputs, height, width, min(slots, source.shape[2])), weights.dtype)
+        places = (own - starts * per_word)[:, None] + np.arange(depth)
+        np.put_along_axis(weights, places[:, None, None], dot.weights, axis=3)
+    spanned = pad_axis(weights, 2, source.span).reshape(outputs, -1, source.span * weights.shape[3])
+    return pad_axis(spanned, 2, slots).reshape(outputs, -1, per_word), starts
 
 
 def pack_weights(weights: np.ndarray, source: Layout) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from bnn.kernels.cpu.arithmetic import Arithmetic
 from bnn.kernels.cpu.passes import grid
 from bnn.kernels.layout import Layout
-from bnn.kernels.operands import Walk, pack_weights, slot_weights, window_walk
+from bnn.kernels.operands import Walk, own_slot_weights, pack_weights, window_walk
 from bnn.kernels.steps import Dot
 from bnn.packing import ceil_div, pad_axis
 
@@ -40,22 +40,16 @@ def tiled_weights(dot: Dot, source: Layout, arithmetic: Arithmetic) -> TiledWeig
         weights = dot.weights.reshape(len(offsets), lanes, -1).astype(np.float32)
         return TiledWeights(offsets, weights.swapaxes(1, 2), np.empty(0))
 
-    slots = slot_weights(dot, source)
+    slots, first_words = own_slot_weights(dot, source, lanes)
+    count = slots.shape[1]
 
     def tiled(weights: np.ndarray) -> np.ndarray:
-        return pad_axis(pack_weights(weights, source), 0, lanes).reshape(-1, lanes, walk.words)
+        return pad_axis(pack_weights(weights, source), 0, lanes).reshape(-1, lanes, count)
 
     words = tiled(slots)
-    offsets = np.tile(word_offsets(walk, walk.depth), (len(words), 1))
-    planes = [words]
-    if dot.groups > 1:
-        masks = tiled(slots != 0)
-        planes += [masks] if arithmetic.name.startswith("masked") else []
-        # A tile reads only the words of its own groups, and as many others as make walks equal.
-        used = masks.any(axis=1)
-        kept = np.argsort(~used, axis=1, kind="stable")[:, : max(1, used.sum(axis=1).max())]
-        offsets = np.take_along_axis(offsets, kept, axis=1)
-        planes = [np.take_along_axis(plane, kept[:, None], axis=2) for plane in planes]
+    taps = walk.rows * walk.columns
+    offsets = np.add.outer(4 * first_words[::lanes], word_offsets(walk, count // taps))
+    planes = [words, tiled(slots != 0)] if arithmetic.name.startswith("masked") else [words]
     if arithmetic.name == "nibble tables":
         return _in_nibbles(offsets[0], words, source)
     if arithmetic.name == "parity falls":

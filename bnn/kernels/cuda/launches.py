@@ -11,8 +11,8 @@ from bnn.kernels.cuda import panels, specs
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.cuda.specs import BLOCK_THREADS, OCTET, WARP, Spec
 from bnn.kernels.cuda.tables import Tables, make_ending, make_product
-from bnn.kernels.operands import pack_weights, slot_weights
-from bnn.packing import WORD_BITS, ceil_div, pack_bits, pad_axis, round_up
+from bnn.kernels.operands import own_slot_weights, pack_weights, slot_weights
+from bnn.packing import WORD_BITS, ceil_div, pack_bits, round_up
 
 Triple = tuple[int, int, int]
 _MOST_BLOCKS = 65535  # along a grid's second and third axes
@@ -79,9 +79,8 @@ class StepKernels:
 
     def _direct_dot(self, dot: steps.Dot, tables: Tables) -> specs.DirectDot:
         source, depth, starts = self.step.source.layout, self._product.walk.depth, None
-        slots = slot_weights(dot, source)
+        slots, first_words = own_slot_weights(dot, source, OCTET)
         if dot.groups > 1:
-            slots, first_words = _without_other_groups(slots, depth)
             depth = slots.shape[1] * depth // self._product.walk.words
             starts = tables.add(tables.rows(first_words, np.int32))
         words, bias = pack_weights(slots, source).T, self._bias
@@ -140,19 +139,6 @@ def _mapping(step: steps.Step) -> specs.Mapping:
     if target.span > 1:
         return specs.Mapping(source, shift=target.halo[1])
     return specs.Mapping(source, flattens=source.shape != target.shape)
-
-
-def _without_other_groups(slots: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
-    """Keep the run of each tap's words that an octet weighs, and give each channel's first."""
-    outputs = len(slots)
-    taps = slots.reshape(outputs, -1, depth, slots.shape[2])
-    weighed = np.count_nonzero(taps, axis=(1, 3))
-    used = pad_axis(weighed, 0, OCTET).reshape(-1, OCTET, depth).max(axis=1) > 0
-    first, stop = used.argmax(axis=1), depth - used[:, ::-1].argmax(axis=1)
-    length = int((stop - first).max())
-    starts = np.minimum(first, depth - length).repeat(OCTET)[:outputs]
-    kept = np.take_along_axis(taps, (starts[:, None] + np.arange(length))[:, None, :, None], axis=2)
-    return kept.reshape(outputs, -1, slots.shape[2]), starts
 
 
 def _profile_grid(spec: Spec, profile: str, extent: Triple) -> Grid:
