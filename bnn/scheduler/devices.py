@@ -29,7 +29,7 @@ def open_gpu(device: str) -> "Gpu":
         )
     try:
         from bnn.kernels.cuda import device as cuda_device
-    except ImportError as error:
+    except Exception as error:  # one built for another NumPy, say, raises more than ImportError
         raise DeviceError(f"a CUDA library fails to import: {error}") from error
     count = cuda_device.device_count()
     if gpu_ordinal(device) >= count:

@@ -78,7 +78,7 @@ def device_count() -> int:
     try:
         checked(cu.cuInit(0))
         return int(checked(cu.cuDeviceGetCount()))
-    except RunError as error:
+    except (RunError, RuntimeError) as error:  # the bindings raise the second
         raise DeviceError(f"the driver doesn't start: {error}") from None
 
 

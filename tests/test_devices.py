@@ -1,0 +1,52 @@
+"""Without a usable GPU, the notice gives the real cause."""
+
+import sys
+
+import pytest
+
+import bnn.kernels.cuda
+from bnn.kernels.cuda import probe
+from bnn.scheduler import devices
+
+
+@pytest.fixture(autouse=True)
+def nothing_opened(monkeypatch):
+    monkeypatch.setattr(devices, "open_gpu", devices.open_gpu.__wrapped__)
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    monkeypatch.setattr(probe, "driver_major_version", lambda: 12)
+    monkeypatch.setattr(devices, "find_spec", lambda name: True)
+
+
+def test_no_driver(monkeypatch):
+    def missing(name):
+        raise OSError(name)
+
+    monkeypatch.setattr(probe.ctypes, "CDLL", missing)
+    assert "no NVIDIA driver" in devices.gpu_problem()
+    assert devices.describe_gpus() == []
+
+
+def test_the_extra_that_suits_the_driver_is_named(driver, monkeypatch):
+    monkeypatch.setattr(devices, "find_spec", lambda name: None)
+    assert "the cuda12 extra is not installed" in devices.gpu_problem()
+
+
+def test_a_library_that_fails_to_import(driver, monkeypatch):
+    monkeypatch.delattr(bnn.kernels.cuda, "device", raising=False)
+    monkeypatch.setitem(sys.modules, "bnn.kernels.cuda.device", None)
+    assert "a CUDA library fails to import" in devices.gpu_problem()
+
+
+def test_a_simulator_is_no_gpu(driver, monkeypatch):
+    monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+    assert "a simulator is no GPU" in devices.gpu_problem()
+
+
+def test_a_gpu_past_the_last_is_refused_by_name(driver, monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr("bnn.kernels.cuda.device.device_count", lambda: 2)
+    with pytest.raises(bnn.DeviceError, match="there is no gpu:2; this machine has gpu:0, gpu:1"):
+        devices.open_gpu("gpu:2")
