@@ -60,6 +60,23 @@ def test_run_feeds_pictures_through_the_recorded_scale(command, graph):
     assert json.loads(command("run out/config.yaml --device cpu --json").out)["accuracy"] == 1
 
 
+def test_uint8_folds_the_scale_into_the_model(command, graph):
+    labelled_pictures(graph)
+    scale = "--input-range 0,1 --mean 0.5,0.25,0.4 --std 0.2,0.5,0.3"
+    assert "3x6x6 uint8" in command(f"import m.onnx --output out {scale} --uint8").out
+    assert json.loads(command("run out --data data.npz --json").out)["accuracy"] == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [("0,1", ""), ("0,255", "same values"), ("-1,0", "same values")]
+)
+@pytest.mark.parametrize("fold", ["", "--uint8"])
+def test_a_range_that_saturates_the_first_step_is_noticed(command, given, message, fold):
+    onnx.save(Graph(1, 4, 4).op("Sub", 0.5).compare().flatten().dense(3).model(), "m.onnx")
+    notice = command(f"import m.onnx --output out --input-range {given} {fold}").err
+    assert message in notice if message else not notice
+
+
 def test_a_wrong_or_missing_range_is_never_silent(command, graph):
     labelled_pictures(graph)
     assert (
@@ -79,6 +96,7 @@ def test_a_wrong_or_missing_range_is_never_silent(command, graph):
         ("--mean 0.5", "go with --input-range"),
         ("--input-range 0,1 --mean 1,2", "2 numbers, but the input has 3"),
         ("--input-range 0,1 --std 0", "must be positive"),
+        ("--uint8", "needs --input-range"),
         ("--sign-zero 0", "+1 or -1"),
         ("--layout chw", "NCHW or NHWC"),
         ("--classes a,b", "2 class names for 4 scores"),
@@ -160,6 +178,12 @@ def test_external_data_must_lie_in_the_models_folder(command, graph, place):
     assert (result.status, "external data" in result.err) == (
         (0, False) if place == "beside" else (2, True)
     )
+
+
+def test_an_export_named_gz_is_compressed(command, graph):
+    for line in ("import m.onnx --output a", "export a --output a.onnx.gz"):
+        assert command(line).status == 0
+    assert command("import a.onnx.gz --output b").status == 0
 
 
 def test_export_gives_onnxruntime_the_same_scores(command):

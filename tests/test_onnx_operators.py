@@ -7,6 +7,7 @@ import pytest
 from onnx import helper
 
 from bnn import reference
+from bnn.data.fitting import scaled
 from bnn.errors import ModelError
 from bnn.network import Network, PixelScale
 from bnn.onnx import export_model, import_model
@@ -102,6 +103,31 @@ def test_input_scaling_leaves_the_first_sums_whole():
     network = graph.flatten().dense(2).imported().taking_bytes()
     assert types(network) == "conv step flatten gemm"
     assert network.values["L1"].kind == "integer"
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [((3, 4, 5), "NCHW"), ((4, 5, 3), "NHWC"), ((60,), "NCHW"), ((60,), "NHWC")],
+)
+def test_folded_pixels_meet_a_quantiser_as_scaled_ones_do(shape, layout):
+    graph, scale = Graph(*shape), PixelScale(-1, 1, (0.1, -0.2, 0.3), (0.5, 0.7, 0.3))
+    model = graph.quant(4).flatten().dense(5).model()
+    floats, folded = (
+        import_model(model, pixels=scale, layout=layout, uint8=fold) for fold in (False, True)
+    )
+    pixels = graph.rng.integers(0, 256, (200, *shape), dtype=np.uint8)
+    expected = reference.scores(floats, scaled(pixels, scale, layout))
+    np.testing.assert_array_equal(reference.scores(folded, pixels), expected)
+
+
+@pytest.mark.parametrize("low", [0, -1])
+def test_folded_pixels_make_a_binary_first_layer_integer(low):
+    graph = Graph(3, 6, 6).conv(4).op("Add", 0.001).compare().flatten().dense(5)
+    network = import_model(graph.model(), pixels=PixelScale(low, 1), uint8=True)
+    assert all(value.kind != "float" for value in network.values.values())
+    pixels = graph.rng.integers(0, 256, (50, 3, 6, 6), dtype=np.uint8)
+    graph.images = scaled(pixels, PixelScale(low, 1), "NCHW")
+    np.testing.assert_array_equal(reference.scores(network, pixels), graph.values())
 
 
 def test_sums_too_large_for_integers_go_on_as_floats():
@@ -247,7 +273,10 @@ REFUSALS = {
     "Conv.*don't fit": lambda g: g.op("Conv", g.signs(2, 4, 1, 1)),
     "Conv.*NaN": lambda g: g.op("Conv", np.full((2, 3, 1, 1), np.nan)),
     r"Conv.*one of 0, \+1 and -1": lambda g: g.op("Pad", PAD, 0.3).conv(2),
-    "Conv.*mirrored": lambda g: g.op("Pad", PAD, mode="reflect").conv(2),
+    "Pad.*'reflect'": lambda g: g.op("Pad", PAD, mode="reflect").conv(2),
+    "Conv.*mirrored": lambda g: g.op("Gather", np.arange(6)[::-1], axis=3).conv(2),
+    "Conv.*mean image": lambda g: g.op("Sub", g.rng.normal(size=(3, 6, 6))).conv(2),
+    "Dropout.*training mode": lambda g: g.op("Dropout", 0.5, np.True_),
     "MaxPool.*dilated": lambda g: g.pool(dilations=[2, 2]),
     "ReduceMean.*not the batch": lambda g: g.op("ReduceMean", axes=[0, 2, 3]),
     "Softmax.*must span": lambda g: g.op("Softmax", axis=0),

@@ -29,10 +29,18 @@ def masked_assignment():
     return graph.op("ScatterND", of=["x", places, updates])
 
 
+def twice(op, first, second):
+    graph = Graph(4)
+    return graph.op("Add", of=[graph.op(op, of=["x", *x]).op("Neg").last for x in (first, second)])
+
+
 @pytest.mark.parametrize(
     ("rewrite", "graph", "left"),
     [
-        (rewrites.drop_identities, Graph(4).op("Dropout").op("Relu").op("Identity"), "Relu"),
+        (rewrites.drop_identities, Graph(4).op("Relu").op("Identity"), "Relu"),
+        (rewrites.drop_dropout, Graph(4).op("Dropout", 0.5, np.False_).op("Relu"), "Relu"),
+        (rewrites.merge_duplicates, twice("Clip", [-1.0, 1.0], [-1.0, 1.0]), "Clip Neg Add"),
+        (rewrites.merge_duplicates, twice("Mul", [2.0], [3.0]), "Mul Mul Neg Neg Add"),
         (rewrites.drop_unused, Graph(4).op("Exp").op("Relu", of=["x"]), "Relu"),
         (rewrites.fold_constants, Graph(4).op("Neg", of=[2.0]).op("Add", "x"), "Add"),
         (rewrites.join_log_softmax, Graph(4).op("Softmax").op("Log"), "LogSoftmax"),
@@ -50,6 +58,23 @@ def test_a_rewrite_keeps_the_scores(rewrite, graph, left):
     after = rewrite(read_graph(graph.model()))
     assert ops(after) == left
     np.testing.assert_allclose(scores(after, graph.images), graph.values(), atol=1e-6)
+
+
+@pytest.mark.parametrize("form", ["hard - soft + soft", "soft - (soft - hard)"])
+def test_an_estimator_that_spells_its_soft_part_twice_stays_binary(form):
+    graph = Graph(6).compare().dense(5).batch_norm()
+    x, hard = graph.last, graph.compare().last
+    soft, again = (graph.op("Clip", of=[x, -1.0, 1.0]).last for _ in range(2))
+    if form.startswith("hard"):
+        graph.op("Sub", of=[hard, soft]).op("Add", again)
+    else:
+        graph.op("Sub", of=[again, graph.op("Sub", of=[soft, hard]).last])
+    assert types(graph.dense(3).imported()) == "step gemm step gemm"
+
+
+def test_a_fixed_batch_leaves_a_gemms_bias():
+    graph = Graph(4, batch=3)
+    graph.op("Gemm", graph.signs(4, 2), np.tile([0.5, -1], (3, 1))).imported()
 
 
 def test_nodes_may_come_in_any_order():
@@ -102,3 +127,25 @@ def test_qonnxs_channels_last_convolution():
     graph.qonnx("Conv", weights.transpose(0, 2, 3, 1), spelled=spelled)
     graph.nodes[-1].domain = "qonnx.custom_op.channels_last"
     assert types(graph.imported()) == "conv"
+
+
+@pytest.mark.parametrize("sizes", [(), (7,), (5, 6)])
+def test_qonnxs_channels_last_operators_take_any_rank(sizes):
+    graph, rank = Graph(*sizes, 3).compare(), len(sizes) + 2
+    inward, outward = [0, rank - 1, *range(1, rank - 1)], [0, *range(2, rank), 1]
+
+    def channels_last(op, *constants, **attributes):
+        def spelled():
+            turned = [c.transpose(inward) if op == "Conv" else c for c in constants]
+            graph.op("Transpose", perm=inward).op(op, *turned, **attributes)
+            graph.op("Transpose", perm=outward)
+
+        graph.qonnx(op, *constants, spelled=spelled, **attributes)
+        graph.nodes[-1].domain = "qonnx.custom_op.channels_last"
+
+    if sizes:
+        kernel = [2] * len(sizes)
+        channels_last("Conv", graph.signs(3, *kernel, 3), kernel_shape=kernel)
+        channels_last("MaxPool", kernel_shape=kernel)
+    channels_last("BatchNormalization", *graph.rng.normal(size=(3, 3)), np.ones(3))
+    assert "scale" not in types(graph.compare().flatten().dense(4).imported())

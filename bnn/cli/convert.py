@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from bnn.cli import options
 from bnn.errors import BnnError, ModelError
-from bnn.files import require, whole_file
+from bnn.files import require
 
 if TYPE_CHECKING:
     from bnn.network import PixelScale
@@ -35,6 +35,9 @@ def import_command(
     std: Annotated[
         str | None, Option(metavar="S,...", help="Divided by after --mean: one, or one a channel.")
     ] = None,
+    uint8: Annotated[
+        bool, Option("--uint8", help="Take uint8 pixels, and fold their scale into the model.")
+    ] = False,
     layout: Annotated[
         str | None,
         Option(metavar="NCHW|NHWC", help="How pictures are laid out, if no convolution shows it."),
@@ -68,6 +71,7 @@ def import_command(
     from bnn.onnx.conversion import convert
     from bnn.onnx.files import read_model
     from bnn.onnx.importer import naming
+    from bnn.onnx.pixels import notice_stuck_thresholds
     from bnn.report.imports import import_json, import_text, notice_doubts
     from bnn.report.output import print_json, print_text
 
@@ -81,7 +85,7 @@ def import_command(
 
     accuracy = None
     with naming(file):
-        conversion = convert(read_model(file), pixels, stated, side)
+        conversion = convert(read_model(file), pixels, stated, side, uint8)
         network = conversion.network
         if classes is not None:
             network = replace(network, classes=[name.strip() for name in classes.split(",")])
@@ -102,6 +106,8 @@ def import_command(
     about = import_json(file, output / CONFIG, network, origins, len(scores), data, accuracy)
     print_json(about) if as_json else print_text(import_text(about))
     notice_doubts(network, len(scores), accuracy)
+    if pixels:
+        notice_stuck_thresholds(network)
 
 
 def export_command(
@@ -117,14 +123,14 @@ def export_command(
     require("onnx", "onnx")
     from bnn.config import load_config
     from bnn.onnx.exporter import export_model
+    from bnn.onnx.files import write_model
     from bnn.report.imports import export_json, export_text
     from bnn.report.output import print_json, print_text
 
     if output.is_file() and output.stat().st_size and not overwrite:
         raise BnnError(f"{output} exists; choose another file, or add --overwrite")
     network = load_config(net, random_weights).network
-    with whole_file(output) as draft:
-        draft.write_bytes(export_model(network).SerializeToString())
+    write_model(export_model(network), output)
     about = export_json(output, network)
     print_json(about) if as_json else print_text(export_text(about))
 

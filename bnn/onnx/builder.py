@@ -144,7 +144,10 @@ class Builder:
         for operation in x.formula.operations:
             node, parameters = operation.node, operation.parameters
             if operation.kind == "curve":
-                raise node.refusal("it is supported only ahead of a binariser or a quantiser")
+                raise node.refusal(
+                    "it is supported only ahead of a binariser or a quantiser; "
+                    "if it ends the network, export the scores before it"
+                )
             if operation.kind == "affine":
                 result, waiting = _rescaled(result, *parameters), [*waiting, node]
                 continue

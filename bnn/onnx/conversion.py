@@ -12,6 +12,7 @@ from bnn.onnx.builder import Landmark, Side
 from bnn.onnx.graph import Graph, Node, read_graph
 from bnn.onnx.metadata import read_metadata
 from bnn.onnx.ordering import fusing_order
+from bnn.onnx.pixels import scaling_pixels
 from bnn.onnx.translation import Layout, find_input, translate
 
 _CHANNELS_LAST_PRODUCERS = ("tf2onnx", "keras", "tflite")
@@ -34,6 +35,7 @@ def convert(
     pixels: PixelScale | None = None,
     layout: Layout | None = None,
     sign_zero: Side | None = None,
+    uint8: bool = False,
 ) -> Conversion:
     if sign_zero not in (None, 1, -1):
         raise ModelError(f"sign_zero must be +1 or -1, not {sign_zero!r}")
@@ -45,6 +47,11 @@ def convert(
     if layout and layout != given.layout:
         raise ModelError(f"the graph reads its input as {given.layout}; leave out --layout")
     given = _with_pixels(given, pixels or metadata.pixels)
+    if uint8 and given.dtype != "uint8":
+        if given.pixels is None:
+            raise ModelError("--uint8 needs --input-range, to know what pixels become")
+        source, graph = (scaling_pixels(each, given, given.pixels) for each in (source, graph))
+        given = replace(given, dtype="uint8", pixels=None)
 
     builder, last = translate(graph, given, sign_zero)
     order = fusing_order(builder.layers, builder.values, last)

@@ -1,4 +1,4 @@
-"""Reading an ONNX file, with the weights that it keeps in files beside it."""
+"""Reading an ONNX file, with the weights that it keeps in files beside it, and writing one."""
 
 import gzip
 import zlib
@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from bnn.errors import ModelError
+from bnn.files import whole_file
 
 _LARGEST_FILE = onnx.checker.MAXIMUM_PROTOBUF
 
@@ -30,3 +31,9 @@ def read_model(path: Path) -> onnx.ModelProto:
             f"its external data must be whole, plain files in the model's own folder: {error}"
         ) from None
     return model
+
+
+def write_model(model: onnx.ModelProto, path: Path) -> None:
+    data = model.SerializeToString()
+    with whole_file(path) as draft:
+        draft.write_bytes(gzip.compress(data, 1, mtime=0) if path.suffix == ".gz" else data)

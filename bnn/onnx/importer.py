@@ -14,6 +14,7 @@ from bnn.onnx.builder import Side
 from bnn.onnx.check import Disagreement, check, seeded_images
 from bnn.onnx.conversion import convert
 from bnn.onnx.files import read_model
+from bnn.onnx.pixels import notice_stuck_thresholds
 from bnn.onnx.translation import Layout
 
 
@@ -23,17 +24,21 @@ def import_model(
     pixels: PixelScale | None = None,
     layout: Layout | None = None,
     sign_zero: Side | None = None,
+    uint8: bool = False,
     images: np.ndarray | None = None,
 ) -> Network:
     """Convert an ONNX or QONNX model, and check it on `images` or on seeded inputs.
 
     `pixels` records how pictures are scaled for the graph. `layout` says how they are laid out,
-    where no convolution shows it. `sign_zero` is what a bare Sign makes of 0.
+    where no convolution shows it. `sign_zero` is what a bare Sign makes of 0. With `uint8`, the
+    network takes the pixels themselves, and their scale is folded into its first layers.
     """
     with naming("the model" if isinstance(model, onnx.ModelProto) else model):
         proto = model if isinstance(model, onnx.ModelProto) else read_model(Path(model))
-        conversion = convert(proto, pixels, layout, sign_zero)
+        conversion = convert(proto, pixels, layout, sign_zero, uint8)
         check(conversion, seeded_images(conversion.network) if images is None else images)
+    if pixels:
+        notice_stuck_thresholds(conversion.network)
     return conversion.network
 
 

@@ -93,6 +93,11 @@ def without_border(builder: Builder, node: Node, x: Activation) -> Picture:
     expected = places(shape)[top :: max(down, 1), left :: max(across, 1), chosen[:, 0, 0]]
     expected = expected[: rows.shape[1], : rows.shape[2]].transpose(2, 0, 1)
     if not np.array_equal(planes[real], expected):
+        if height * width == 1:
+            raise ModelError(
+                "its input comes from a dense layer, or from constants that differ from pixel to "
+                "pixel (such as a mean image), and only a dense layer can read those"
+            )
         raise ModelError(
             f"its input is a {shape_text(shape)} picture (height, width, channels) rearranged or "
             "mirrored across rows and columns, which only a dense layer can read"

@@ -1,6 +1,6 @@
 """Small rewrites of a graph. Each returns a new graph that computes the same scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,10 @@ from bnn.onnx.graph import Graph, Node
 from bnn.onnx.operators import evaluate
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_BROADCASTS = ("Add", "Sub", "Mul", "Div", "Where", "Greater", "GreaterOrEqual", "Less", "Equal")
+_BROADCASTS = (
+    *("Add", "Sum", "Sub", "Mul", "Div", "Max", "Min", "Where"),
+    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"),
+)
 
 
 def tidy(graph: Graph) -> Graph:
@@ -21,6 +24,8 @@ def tidy(graph: Graph) -> Graph:
         drop_unused,
         lower_channels_last,
         fold_constants,
+        drop_dropout,
+        merge_duplicates,
         free_batch,
         lower_im2col,
         lower_masked_assignment,
@@ -42,9 +47,45 @@ def drop_unused(graph: Graph) -> Graph:
 
 
 def drop_identities(graph: Graph) -> Graph:
-    """Identity, and Dropout, which does nothing once training is over."""
-    passive = ("Identity", "Dropout", "DebugMarker")
+    passive = ("Identity", "DebugMarker")
     return _bypassing(graph, lambda node: node.inputs[0] if node.op in passive else None)
+
+
+def drop_dropout(graph: Graph) -> Graph:
+    """Dropout does nothing once training is over."""
+
+    def unchanged(node: Node) -> str | None:
+        if node.op != "Dropout":
+            return None
+        if len(node.inputs) > 2 and graph.constants.get(node.inputs[2], np.False_).any():
+            raise ModelError(
+                "it is in training mode, so the scores are random; call model.eval() before "
+                "exporting, and give F.dropout training=self.training"
+            )
+        return node.inputs[0]
+
+    return _bypassing(graph, unchanged)
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Compute once what a model spells twice, so that later rewrites can see that it cancels."""
+    first: dict[Hashable, str] = {}
+    same: dict[str, str] = {}
+
+    def identity(name: str) -> Hashable:
+        value = graph.constants.get(name)
+        if value is None or value.size > 1:
+            return same.get(name, name)
+        return value.dtype, value.shape, value.tobytes()
+
+    def earlier(node: Node) -> str | None:
+        if len(node.outputs) > 1 or any(type(a) is np.ndarray for a in node.attributes.values()):
+            return None
+        key = node.op, *map(identity, node.inputs), repr(sorted(node.attributes.items()))
+        same[node.output] = first.setdefault(key, node.output)
+        return None if same[node.output] == node.output else same[node.output]
+
+    return _bypassing(graph, earlier)
 
 
 def drop_closing_choice(graph: Graph) -> Graph:
@@ -81,9 +122,10 @@ def free_batch(graph: Graph) -> Graph:
 
     def for_one_image(node: Node, place: int, name: str) -> str:
         value = graph.constants.get(name, np.empty(0))
+        broadcast = node.op in _BROADCASTS or (node.op, place) == ("Gemm", 2)
         if node.op in ("Reshape", "Expand") and place == 1 and value[:1].tolist() == [batch]:
             value = np.array([1, *value[1:]], np.int64)
-        elif node.op in _BROADCASTS and value.shape[:1] == (batch,) and (value == value[0]).all():
+        elif broadcast and value.shape[:1] == (batch,) and (value == value[0]).all():
             value = value[:1]
         else:
             return name
@@ -104,13 +146,22 @@ def lower_channels_last(graph: Graph) -> Graph:
 
     def lowered(node: Node) -> Sequence[Node]:
         (source, *rest), op = node.inputs, node.op.removesuffix("NHWC")
-        if op != "Conv":
-            return _channels_first(node, source, node.becoming(op, *rest, **node.attributes))
-        turned = f"{node.output}/weights"
-        return [
-            node.becoming("Transpose", rest[0], output=turned, perm=[0, 3, 1, 2]),
-            *_channels_first(node, source, node.becoming(op, turned, *rest[1:], **node.attributes)),
-        ]
+        if op == "BatchNormalization":  # nothing tells its rank, so it works on rows of channels
+            rows, normal, shape = (f"{node.output}/{role}" for role in ("rows", "normal", "shape"))
+            return [
+                node.becoming("Flatten", source, output=rows, axis=-1),
+                node.becoming(op, rows, *rest, output=normal, **node.attributes),
+                node.becoming("Shape", source, output=shape),
+                node.becoming("Reshape", normal, shape),
+            ]
+        rank = 2 + len(node.get("kernel_shape", (1, 1)))
+        turning = []
+        if op == "Conv":
+            turned = f"{node.output}/weights"
+            turning = [node.becoming("Transpose", rest[0], output=turned, perm=_to_front(rank))]
+            rest[0] = turned
+        inner = node.becoming(op, *rest, **node.attributes)
+        return [*turning, *_channels_first(node, source, inner, rank)]
 
     return _replacing(graph, ["ConvNHWC", "MaxPoolNHWC", "BatchNormalizationNHWC"], lowered)
 
@@ -198,6 +249,8 @@ def drop_straight_through(graph: Graph) -> Graph:
             for first, second in (total.inputs, total.inputs[::-1]):
                 if second == node.inputs[1]:
                     return first
+        if node.op == "Sub" and (difference := graph.made_by(node.inputs[1], "Sub")):
+            return difference.inputs[1] if difference.inputs[0] == node.inputs[0] else None
         return None
 
     return drop_unused(_bypassing(graph, hard))
@@ -225,11 +278,15 @@ def _replacing(graph: Graph, ops: Sequence[str], by: Callable[[Node], Sequence[N
     return graph.with_nodes(nodes)
 
 
-def _channels_first(node: Node, source: str, inner: Node) -> list[Node]:
+def _channels_first(node: Node, source: str, inner: Node, rank: int = 4) -> list[Node]:
     """Nodes that apply `inner`, which lacks its first input, to an NHWC tensor."""
     before, after = f"{node.output}/before", f"{node.output}/after"
     return [
-        node.becoming("Transpose", source, output=before, perm=[0, 3, 1, 2]),
+        node.becoming("Transpose", source, output=before, perm=_to_front(rank)),
         replace(inner, inputs=(before, *inner.inputs), outputs=(after,)),
-        node.becoming("Transpose", after, perm=[0, 2, 3, 1]),
+        node.becoming("Transpose", after, perm=[0, *range(2, rank), 1]),
     ]
+
+
+def _to_front(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]

@@ -156,6 +156,8 @@ def _moved(node: Node, x: Activation, constants: list[Any]) -> list[Activation]:
     """Let the operator itself rearrange the index."""
     fill = x.fill
     if node.op == "Pad":
+        if (mode := node.get("mode", "constant")) != "constant":
+            raise ModelError(f"its mode is {mode!r}; only padding with 0, +1 or -1 is supported")
         pads = np.abs(node.setting("pads", constants, 0, ()))
         if np.prod(np.add(x.index.shape[-2:], pads.max()), dtype=float) > MAX_ELEMENTS:
             raise ModelError(f"the padded input holds more than {MAX_ELEMENTS:,} values")

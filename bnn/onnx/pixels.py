@@ -1,0 +1,75 @@
+"""How pictures reach a graph: scaling them inside it, and noticing a scale that can't be right."""
+
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto
+
+from bnn import layers, reference
+from bnn.data.fitting import scaled
+from bnn.errors import notices
+from bnn.network import INPUT, Input, Network, PixelScale
+from bnn.onnx.graph import Graph, Node
+
+_PICTURES, _DARKEST, _OVEREXPOSED = 16, 4, (-128, 384)
+_STUCK_SHARE = 0.98  # of a channel's values
+_MOST_STUCK = 0.75  # of the channels
+
+
+def scaling_pixels(graph: Graph, given: Input, scale: PixelScale) -> Graph:
+    """The graph for uint8 pixels, which it scales in the float32 steps that `bnn run` takes."""
+
+    def per_channel(numbers: tuple[float, ...]) -> np.ndarray:
+        spread = np.repeat if given.layout == "NCHW" else np.tile
+        return spread(numbers, given.value.size // len(numbers)).reshape(given.shape)
+
+    steps: list[tuple[str, float | np.ndarray]] = []
+    if (scale.low, scale.high) != (0, 255):
+        steps = [("Div", 255), ("Mul", scale.high - scale.low), ("Add", scale.low)]
+    steps += [("Sub", per_channel(scale.mean)), ("Div", per_channel(scale.std))]
+    pixels = f"{graph.input.name}/pixels"
+    nodes = [Node(pixels, "Cast", (pixels,), (f"{pixels}/0",), {"to": TensorProto.FLOAT})]
+    constants = {}
+    for place, (op, operand) in enumerate(steps, 1):
+        if np.any(operand != (1 if op in ("Mul", "Div") else 0)):
+            constants[name := f"{pixels}/{place}/by"] = np.asarray(operand, np.float32)
+            nodes.append(Node(pixels, op, (nodes[-1].output, name), (f"{pixels}/{place}",)))
+    nodes[-1] = replace(nodes[-1], outputs=(graph.input.name,))
+    taking = replace(graph.input, name=pixels, dtype="uint8")
+    return replace(graph.with_nodes([*nodes, *graph.nodes], **constants), input=taking)
+
+
+def notice_stuck_thresholds(network: Network) -> None:
+    """Warn if pictures barely move the first thresholds, as when they come on the wrong scale."""
+    if first := _stuck_layer(network):
+        notices.warning(
+            "Layer %s (%s) gives nearly the same values for every picture; "
+            "check --input-range, --mean and --std.",
+            first.name,
+            first.type,
+        )
+
+
+def _stuck_layer(network: Network) -> layers.Layer | None:
+    given = network.input
+    first = next((each for each in network.layers if isinstance(each, layers.Thresholded)), None)
+    if first is None:
+        return None
+    # Noise at every brightness and contrast. Too wide a range leaves only black distinct from
+    # white, so the darkest pixels are left out.
+    rng, count = np.random.default_rng(0), min(_PICTURES, reference.chunk_size(network))
+    ends = rng.uniform(*_OVEREXPOSED, (2, count))
+    ends[:, 0] = _OVEREXPOSED
+    darkest, brightest = np.sort(ends, axis=0)[..., None]
+    pixels = rng.uniform(darkest, brightest, (count, given.value.size))
+    images = pixels.clip(_DARKEST, 255).astype(np.uint8)
+    if given.pixels:
+        images = scaled(images, given.pixels, given.layout)
+    results = {INPUT: given.to_nhwc(images).astype(np.float32)}
+    for layer in network.layers[: network.layers.index(first) + 1]:
+        results[layer.name] = reference.evaluate(layer, [results[name] for name in layer.inputs])
+    levels = results[first.name].reshape(-1, network.values[first.name].channels)
+    if len(levels) < _PICTURES:  # too few values to tell
+        return None
+    usual = (levels == np.median(levels, axis=0)).mean(axis=0)
+    return first if (usual >= _STUCK_SHARE).mean() >= _MOST_STUCK else None
