@@ -256,3 +256,20 @@ def test_memory_does_not_grow_with_the_file(tmp_path, request):
     command = [sys.executable, "-c", PEAK_MEMORY, path]
     growth_kib = subprocess.check_output(command, cwd=request.config.rootpath)
     assert int(growth_kib) < 50_000
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+def test_pictures_of_0_and_1_are_refused_as_predict_refuses_them(tmp_path, caplog, dtype):
+    bits = pixels(4, 5) % 2
+    path = put(tmp_path, "a.npy", saved(np.save, bits.astype(dtype)))
+    with pytest.raises(DataError, match="multiply by 255"):
+        read(path)
+    assert_array_equal(read(path, network((20,)))[0], bits.reshape(-1, 20))
+    assert not caplog.text
+    assert_array_equal(read(put(tmp_path, "b.npy", saved(np.save, bits)))[0][..., 0], bits)
+    assert "all but black" in caplog.text
+
+
+def test_one_image_may_have_a_lone_label(tmp_path):
+    path = put(tmp_path, "a.npz", saved(np.savez, image=pixels(4, 5)[0], label=2))
+    assert read(path)[1] == [2]

@@ -110,3 +110,8 @@ def test_a_bad_picture_is_named(tmp_path, content, message):
     put(tmp_path, "b.png", content)
     with pytest.raises(DataError, match=rf"b\.png .*{message}"):
         read(tmp_path)
+
+
+def test_32_bit_values_are_refused_rather_than_made_black(tmp_path):
+    with pytest.raises(DataError, match="no known range"):
+        read(put(tmp_path, "a.tif", picture(ONE.astype(np.int32), "TIFF")))

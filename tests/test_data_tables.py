@@ -89,6 +89,7 @@ def changed(rows, line, column, cell):
         (changed(HEADED, 2, 3, ""), "line 2, column 3: an empty cell"),
         (changed(ROWS, 1, 3, "oops"), "line 1, column 3: 'oops'"),
         (changed(ROWS, 1, 21, ""), "column 21 is empty in the first row, but not in line 2"),
+        (changed(HEADED, 3, 4, "\uff11"), "line 3, column 4"),
         (changed(HEADED, 3, 9, "1e99"), "line 3, column 9"),
         (changed(HEADED, 3, 1, "hat"), "line 3: the label 'hat' is none of"),
         (changed(HEADED, 3, 1, '"1'), "line 3 has an unclosed quote"),
@@ -106,3 +107,26 @@ def changed(rows, line, column, cell):
 def test_faults_are_named(tmp_path, content, message):
     with pytest.raises(DataError, match=message):
         read(put(tmp_path, "a.csv", content))
+
+
+BLANK_CORNERS = np.c_[np.zeros(7, int), VALUES[:, 1:-1], np.zeros(7, int)]
+
+
+@pytest.mark.parametrize("extra", [np.arange(7), LABELS + 1, np.arange(3), LABELS * 50 + 100])
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_index_or_strange_labels_dont_make_a_corner_the_label(tmp_path, extra, order):
+    rows = np.c_[extra, BLANK_CORNERS[: len(extra)]][:, ::order]
+    with pytest.raises(DataError, match="add a header row"):
+        read(put(tmp_path, "a.csv", text(rows)))
+
+
+def test_classes_that_are_numbers_are_names_with_a_header_and_without(tmp_path):
+    rows, model = np.c_[LABELS + 1, VALUES], network(classes=("1", "2", "3"))
+    for content in (text(rows), text([HEADED[0], *rows])):
+        assert read(put(tmp_path, "a.csv", content), model)[1] == LABELS.tolist()
+
+
+def test_beside_a_label_y_is_a_value(tmp_path):
+    path = put(tmp_path, "a.csv", "x,y,label\n5,1,2\n6,0,1\n")
+    images, labels = read(path, network((2,)))
+    assert (images.tolist(), labels) == ([[5, 1], [6, 0]], [2, 1])

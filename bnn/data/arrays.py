@@ -24,13 +24,15 @@ from bnn.values import shape_text
 
 GZIP_MAGIC = b"\x1f\x8b"
 NPY_MAGIC = b"\x93NUMPY"
+ZIP_MAGIC = b"PK\x03\x04"
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MAX_LABEL_BYTES = 1 << 30
 _MAX_DEFLATE_RATIO = 1032
 
 # The names of images in an .npz, in order of preference, and of the labels that go with each.
 _NPZ_NAMES = {
-    "images": ("labels",),
+    "images": ("labels", "label", "targets", "y"),
+    "image": ("label", "labels"),
     "test_images": ("test_labels",),
     "x_test": ("y_test",),
     "x": ("y", "labels"),
@@ -183,20 +185,22 @@ def _from_header(name: str, opener: Callable[[], AbstractContextManager[IO[bytes
             f"{name} holds {dtype} values, not plain numbers (pickled objects are never loaded); "
             "stack the images into one numeric array and save that"
         )
-    if not 1 <= len(shape) <= 8 or min(shape) < 1:
+    shape = shape or (1,)  # such as a lone image's label
+    if len(shape) > 8 or min(shape) < 1:
         raise DataError(f"{name} holds no images: its shape is {list(shape)}")
     return StoredArray(name, opener, header.tell(), shape, dtype, "F" if by_column else "C")
 
 
-def read_array(path: Path) -> Source:
+def read_array(path: Path, labelled: bool = True) -> Source:
     """An .npy or IDX file, with the labels of the file that is named to match."""
     source = stored_array(path).source(path)
     partner = path.name.replace("images", "labels").replace("idx3", "idx1").removesuffix(".gz")
-    if "images" not in path.name:
+    if not labelled or "images" not in path.name:
         return source
     for labels in (path.with_name(partner), path.with_name(partner + ".gz")):
         if labels.is_file():
-            return replace(source, labels=stored_array(labels).whole(), files=(path, labels))
+            found = stored_array(labels).whole()
+            return replace(source, labels=found, labels_file=labels, files=(path, labels))
     return source
 
 
@@ -215,7 +219,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
         raise damaged(path, error) from None
 
 
-def read_npz(path: Path) -> Source:
+def read_npz(path: Path, labelled: bool = True) -> Source:
     with _archive(path) as archive:
         members = {
             member.filename.removesuffix(".npy").lower(): member
@@ -237,7 +241,7 @@ def read_npz(path: Path) -> Source:
         )
     images = (known or list(members))[0]
     labels = [name for name in _NPZ_NAMES.get(images, ()) if name in members]
-    if not labels and len(members) > 1:
+    if labelled and not labels and len(members) > 1:
         notices.warning("%s: no array is named `labels`, so there is no accuracy", path)
     source = replace(array(images).source(path), title=str(path))
-    return replace(source, labels=array(labels[0]).whole()) if labels else source
+    return replace(source, labels=array(labels[0]).whole()) if labelled and labels else source

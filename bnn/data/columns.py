@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,7 @@ from bnn.errors import DataError, notices
 DELIMITERS = ";,\t "
 MAX_TITLE_LINES = 50
 MAX_EXTRA_COLUMNS = 64
-_NAME_HEADINGS = ("filename", "file", "path", "name", "image", "id", "imageid")
+NAME_HEADINGS = ("filename", "file", "path", "name", "image", "id", "imageid")
 _INDEX_HEADINGS = ("index", "unnamed0", "")
 _SMALLEST_PLAIN_HEADER = 8  # with fewer values, a title or a row could look like a header
 
@@ -47,6 +47,12 @@ def number(cell: str, delimiter: str) -> float | None:
         return float(with_decimal_point(cell, delimiter))
     except ValueError:
         return None
+
+
+def column_headed(header: list[str], choices: Sequence[str]) -> int | None:
+    """The column of the earliest choice that the header has."""
+    headings = [plain(cell) for cell in header]
+    return next((headings.index(choice) for choice in choices if choice in headings), None)
 
 
 def _numbers(row: list[str], delimiter: str) -> list[float]:
@@ -109,10 +115,9 @@ def _assign(
     blank = sorted(set(range(len(row))) - set(values))
     label = name = None
     if header and len(values) > size:
-        known = [(plain(headings[at]), at) for at in values]
-        label = next((at for heading, at in known if heading in HEADINGS), None)
-        marks = [at for one in _NAME_HEADINGS + _INDEX_HEADINGS for h, at in known if h == one]
-        name = next((at for at in marks if plain(headings[at]) in _NAME_HEADINGS), None)
+        label = column_headed(headings[: len(row)], HEADINGS)
+        name = column_headed(headings[: len(row)], NAME_HEADINGS)
+        marks = {at for at in values if plain(headings[at]) in NAME_HEADINGS + _INDEX_HEADINGS}
         values = [at for at in values if at != label and at not in marks]
     if series := _numbered_series({at: headings[at] for at in values}, size):
         if others := [repr(headings[at]) for at in sorted(set(values) - set(series))]:

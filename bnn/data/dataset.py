@@ -28,8 +28,8 @@ class DataSet:
         self._count = min(source.shape[0], limit or source.shape[0])
         if self._count > MAX_IMAGES:
             raise DataError(
-                f"{source.title} has {self._count:,} images, past the limit of {MAX_IMAGES:,} "
-                "for one run; split it, or use --limit"
+                f"{source.title}: {self._count:,} images are past the limit of {MAX_IMAGES:,} "
+                "for one run; take fewer with --limit"
             )
         self._source, self._fit = source, Fitter(source, network.input)
         self.network = network
@@ -46,8 +46,9 @@ class DataSet:
         if self.network.score_count == 1:
             notices.warning("the model gives a single score, so there is no accuracy")
             return None
-        labels = one_each(self._source.labels, self._source.shape[0], self.title)[: len(self)]
-        return Classes(self.network).indices(labels, lambda at: f"{self.title}, image {at}")
+        title = str(self._source.labels_file or self.title)
+        labels = one_each(self._source.labels, self._source.shape[0], title)[: len(self)]
+        return Classes(self.network).indices(labels, lambda at: f"{title}, image {at}")
 
     def chunks(self, batch: int = 1) -> Iterator[np.ndarray]:
         """All the images in order, in whole batches where the source allows."""

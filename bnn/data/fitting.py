@@ -76,6 +76,17 @@ class Fitter:
                 f"{self.title} holds just 0 and 1, which as pixels are all but black; "
                 "multiply by 255, or save an array of floats, which pass unscaled"
             )
+        elif wanted.dtype == "uint8" and not is_flat(wanted) and _first_range(source) == (0, 1):
+            self._doubt_faint_pixels(source)
+
+    def _doubt_faint_pixels(self, source: Source) -> None:
+        """A model may have been trained on integers 0 and 1. `predict` draws the same line."""
+        faint = f"{self.title} holds values from 0 to 1, which as pixels are all but black"
+        if source.dtype.kind in "bf":
+            raise DataError(
+                f"{faint}; multiply by 255 and round, or save as uint8 if the model expects 0 and 1"
+            )
+        notices.warning("%s; multiply by 255, unless the model expects 0 and 1", faint)
 
     def _refuse_pixels(self, source: Source) -> None:
         """With no range on record, integers pass only if they are plainly not pictures."""
@@ -135,12 +146,12 @@ class Fitter:
         return np.ascontiguousarray(block.reshape(count, channels, -1).transpose(0, 2, 1))
 
 
-def _first_range(source: Source) -> tuple[int, int]:
-    """The least and the greatest of the first integers. Formats made for pictures span 0..255."""
+def _first_range(source: Source) -> tuple[float, float]:
+    """The least and the greatest of the first values. Formats made for pictures span 0..255."""
     if source.layout or source.is_random:
         return 0, 255
     first = next(source.blocks(min(source.shape[0], _PEEKED_IMAGES), _PEEKED_IMAGES))()
-    return int(first.min()), int(first.max())
+    return float(first.min()), float(first.max())
 
 
 def _is_identity(scale: PixelScale) -> bool:

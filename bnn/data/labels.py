@@ -3,16 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
-from bnn.data import arrays
-from bnn.data.source import reading
 from bnn.errors import DataError
 from bnn.network import Network
 
-HEADINGS = {"label", "labels", "class", "classname", "target", "y", "category"}
+# In order of preference: beside `label`, a column `y` is a coordinate.
+HEADINGS = ("label", "labels", "class", "classname", "target", "category", "y")
 UNKNOWN = -1
 
 
@@ -80,20 +78,3 @@ def one_each(labels: np.ndarray, count: int, title: str) -> np.ndarray:
     if labels.ndim == 2 and labels.dtype.kind in "biuf" and ((labels != 0).sum(axis=1) == 1).all():
         return labels.argmax(axis=1)
     raise DataError(f"{title}: the labels have shape {list(labels.shape)}; give one for each image")
-
-
-def read_labels(path: Path) -> np.ndarray:
-    """An .npy or IDX file, or text with a label on each line."""
-    with reading(path), arrays.open_bytes(path) as stream:
-        if arrays.is_array(stream.read(8)):
-            return arrays.stored_array(path).whole()
-        stream.seek(0)
-        octets = stream.read(arrays.MAX_LABEL_BYTES // 8)
-        if stream.read(1):
-            raise DataError(f"{path} is too large for labels as text; save them as .npy")
-    try:
-        lines = octets.decode("utf-8-sig").splitlines()
-    except UnicodeError:
-        raise DataError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    labels = [label for line in lines if (label := line.strip(' \t,;"'))]
-    return np.array(labels[1:] if labels and plain(labels[0]) in HEADINGS else labels, object)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from bnn.data import arrays, cifar, named
 from bnn.data.dataset import DataSet
-from bnn.data.labels import plain, read_labels
+from bnn.data.label_files import read_labels
+from bnn.data.labels import Classes, plain
 from bnn.data.source import Source, expanded, reading
 from bnn.errors import DataError
 from bnn.network import Network
@@ -39,13 +40,14 @@ def open_data(
     with reading(source):
         # A file of labels is checked against every row, so then a table is read to its end.
         found = _named(source, network, limit, prefer_sample) or _read(
-            source, network, None if labels else limit, training
+            source, network, None if labels else limit, training, labelled=labels is None
         )
         if labels is not None:
             if found.is_random:
                 raise DataError("random images have no labels; leave out --labels")
             path = expanded(labels)
-            found = replace(found, labels=read_labels(path), files=(*found.files, path))
+            given = read_labels(path, Classes(network), found.names)
+            found = replace(found, labels=given, labels_file=path, files=(*found.files, path))
         if keep_planes and found.layout == "NCHW":
             network = network.taking_planes()
         return DataSet(found, network, limit)
@@ -66,32 +68,35 @@ def _named(
     return None
 
 
-def _read(source: str | Path, network: Network, limit: int | None, training: bool) -> Source:
+def _read(
+    source: str | Path, network: Network, limit: int | None, training: bool, labelled: bool
+) -> Source:
+    """Unless `labelled`, the source's own labels are left unread, so they can do no harm."""
     path = expanded(source)
     if not str(source) or not path.exists():
         close = [name for name in named.NAMES if plain(name).startswith(plain(str(source)))]
         names = ", ".join(close[:1] or named.NAMES)
         raise DataError(f"no file or folder is named {str(source)!r}; by name, try {names}")
     if path.is_dir():
-        return _read_folder(path, network, training)
+        return _read_folder(path, network, training, labelled)
     if not path.is_file():
         raise DataError(f"{path} is a pipe or a device; save the data to a file first")
-    return _read_file(path, network, limit)
+    return _read_file(path, network, limit, labelled)
 
 
-def _read_folder(folder: Path, network: Network, training: bool) -> Source:
+def _read_folder(folder: Path, network: Network, training: bool, labelled: bool) -> Source:
     for pattern in _TRAINING_FILES if training else _TEST_FILES:
         found = sorted(path for path in folder.glob(pattern) if path.is_file())
         if found and pattern.endswith(".bin"):
             return cifar.read_batches(str(folder), found)
         if found:
-            return _read_file(found[0], network, None)
+            return _read_file(found[0], network, None, labelled)
     from bnn.data import pictures
 
-    return pictures.read_folder(folder, network)
+    return pictures.read_folder(folder, network, labelled)
 
 
-def _read_file(path: Path, network: Network, limit: int | None) -> Source:
+def _read_file(path: Path, network: Network, limit: int | None, labelled: bool) -> Source:
     """Formats that have a signature are known by it, whatever the file is called."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if not (length := path.stat().st_size):
@@ -102,9 +107,9 @@ def _read_file(path: Path, network: Network, limit: int | None) -> Source:
     with arrays.open_bytes(path) as stream:
         start = stream.read(512)
     if arrays.is_array(start):
-        return arrays.read_array(path)
-    if start.startswith(b"PK\x03\x04"):
-        return arrays.read_npz(path)
+        return arrays.read_array(path, labelled)
+    if start.startswith(arrays.ZIP_MAGIC):
+        return arrays.read_npz(path, labelled)
     if start[257:262] == b"ustar":
         return cifar.read_archive(path)
     if path.suffix.lower() == ".bin":
@@ -114,7 +119,7 @@ def _read_file(path: Path, network: Network, limit: int | None) -> Source:
     if suffix in TABLE_SUFFIXES:
         from bnn.data import tables
 
-        return tables.read_table(path, network, limit)
+        return tables.read_table(path, network, limit, labelled)
     from bnn.data import pictures
 
     if suffix in pictures.SUFFIXES:

@@ -40,10 +40,10 @@ def read_picture(path: Path, network: Network) -> Source:
     return replace(source, names=[path.name], files=(path,))
 
 
-def read_folder(folder: Path, network: Network) -> Source:
+def read_folder(folder: Path, network: Network, labelled: bool = True) -> Source:
     names = list_pictures(folder)
     source = _source(str(folder), len(names), lambda index: folder / names[index], network)
-    labels = _folder_labels(folder, names, Classes(network))
+    labels = _folder_labels(folder, names, Classes(network)) if labelled else None
     # Tiny pictures spend their time in Python, where threads only queue for the interpreter.
     parallel = (folder / names[len(names) // 2]).stat().st_size > _TINY_FILE_BYTES
     return replace(source, labels=labels, names=names, files=(folder,), parallel=parallel)
@@ -147,6 +147,11 @@ class _Decoder:
                     raise Image.DecompressionBombError
                 if picture.mode == "F":
                     raise DataError(f"{path} holds floats of no known range; save it with 8 bits")
+                if picture.mode == "I" and picture.format == "TIFF":
+                    raise DataError(
+                        f"{path} holds signed or 32-bit values of no known range; "
+                        "save it with 8 bits"
+                    )
                 pixels = np.asarray(self._converted(picture, changes))
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
             raise DataError(f"{path} is past the limit of {MAX_PIXELS:,} pixels") from None

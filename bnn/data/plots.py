@@ -31,7 +31,7 @@ STYLE: dict[Any, Any] = {
 
 
 def check_plot_path(path: PathLike, data: DataSet | None = None) -> None:
-    check_output_path(path, (".png", ".svg", ".pdf", ".jpg"), data)
+    check_output_path(path, (".png", ".svg", ".pdf", ".jpg", ".jpeg"), data)
     require("matplotlib", "plot")
 
 

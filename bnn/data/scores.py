@@ -32,7 +32,11 @@ def check_output_path(path: PathLike, suffixes: Collection[str], data: DataSet |
     path = Path(path)
     if path.suffix.lower() not in suffixes:
         raise DataError(f"can't write {path}: its name must end in {' or '.join(suffixes)}")
-    if data and path.exists() and any(path.samefile(file) for file in _inputs(path, data)):
+    try:
+        exists = path.exists()
+    except OSError as error:
+        raise DataError(f"can't write {path}: {error.strerror}; choose another place") from None
+    if data and exists and any(path.samefile(file) for file in _inputs(path, data)):
         raise DataError(f"{path} is one of the inputs; write to another file")
     home = next(folder for folder in path.absolute().parents if folder.exists())
     if path.is_dir() or not home.is_dir() or not os.access(home, os.W_OK):

@@ -38,6 +38,7 @@ class Source:
     block_size: int = MAX_IMAGES  # slow readers ask for small blocks, to keep every thread busy
     parallel: bool = True  # whether several threads get through its blocks faster than one
     is_random: bool = False
+    labels_file: Path | None = None  # if they have one of their own
 
 
 def spans(count: int, size: int) -> Iterator[tuple[int, int]]:

@@ -27,7 +27,7 @@ _BLOCK_VALUES = 1 << 20
 _ROWS_TO_FIND_LABELS = 1000
 
 
-def read_table(path: Path, network: Network, limit: int | None) -> Source:
+def read_table(path: Path, network: Network, limit: int | None, labelled: bool = True) -> Source:
     size, classes = math.prod(network.input.shape), Classes(network)
     store = _Store()
     labels, ends, names = [], [], []
@@ -42,15 +42,16 @@ def read_table(path: Path, network: Network, limit: int | None) -> Source:
             store.append(values)
             if undecided:
                 ends.append(values[:, [0, -1]])
-            if columns.label is not None and network.score_count > 1:
+            if labelled and columns.label is not None and network.score_count > 1:
                 labels.append(_labels(path, block, texts[columns.label], classes))
             if columns.name is not None:
                 names += [name.strip() for name in texts[columns.name]]
     kept = slice(None)
     if undecided:
-        both = np.concatenate(ends)
-        is_first = _label_is_first(path, both, classes)
-        labels, kept = [both[:, 0 if is_first else 1]], slice(1, None) if is_first else slice(-1)
+        both = np.concatenate(ends).T
+        as_labels = [_as_written(column, classes) for column in both]
+        end = _label_end(path, both, as_labels, classes)
+        labels, kept = [as_labels[end]], slice(-1) if end else slice(1, None)
 
     def blocks(count: int, most: int) -> Iterator[Block]:
         for values in store:
@@ -136,7 +137,9 @@ def _fault(path: Path, block: list[Line], columns: Columns) -> DataError:
             )
         for column in columns.values:
             value = number(row[column], columns.delimiter)
-            if value is None or not abs(value) <= float(np.finfo(np.float32).max):
+            # Python reads other scripts' digits, and 1_000; NumPy doesn't.
+            is_plain = row[column].strip().isascii() and "_" not in row[column]
+            if value is None or not is_plain or not abs(value) <= float(np.finfo(np.float32).max):
                 cell = repr(row[column][:40]) if row[column].strip() else "an empty cell"
                 return DataError(
                     f"{path}, line {at}, column {column + 1}: {cell} is not a plain number; "
@@ -149,19 +152,30 @@ def _labels(path: Path, block: list[Line], texts: np.ndarray, classes: Classes) 
     return classes.indices(texts, lambda row: f"{path}, line {block[row][0]}")
 
 
-def _label_is_first(path: Path, ends: np.ndarray, classes: Classes) -> bool:
-    """Tell a column of labels from a corner pixel, which is out of range or else nearly blank."""
-    possible = [classes.lookup(column).min() != UNKNOWN for column in ends.T]
-    if all(possible):
-        zeros = (ends == 0).mean(axis=0)
-        possible = [zeros[end] <= 0.75 and zeros[1 - end] >= 0.95 for end in (0, 1)]
-    if sum(possible) != 1:
+def _as_written(numbers: np.ndarray, classes: Classes) -> np.ndarray:
+    """The classes of these cells as text, as they would be under a heading."""
+    distinct, places = np.unique(numbers, return_inverse=True)
+    return classes.lookup(distinct.astype(str))[places]
+
+
+def _label_end(path: Path, ends: np.ndarray, as_labels: list[np.ndarray], classes: Classes) -> int:
+    """0 for the first column, and 1 for the last. The other is a corner pixel.
+
+    A blank corner passes for class 0, so a column that is mostly 0 is never taken for the label:
+    the extra one may be an index, or labels that aren't the model's.
+    """
+    zeros = (ends == 0).mean(axis=1)
+    in_range = [found.min() != UNKNOWN for found in as_labels]
+    counts_rows = ends.shape[1] > 2 and (np.diff(ends) == 1).all(axis=1).any()
+    could_be_pixel = [not in_range[end] or zeros[end] >= 0.95 for end in (0, 1)]
+    possible = [in_range[end] and zeros[end] <= 0.75 and could_be_pixel[1 - end] for end in (0, 1)]
+    if sum(possible) != 1 or counts_rows:
         raise DataError(
             f"{path} has one column more than the model takes, but neither the first nor the last "
             f"is plainly {classes.described()}; add a header row that calls that column label or id"
         )
     notices.warning("%s: the %s column is the label", path, "first" if possible[0] else "last")
-    return bool(possible[0])
+    return 0 if possible[0] else 1
 
 
 class _Store:
