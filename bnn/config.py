@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from bnn.errors import BnnError, ConfigError
+from bnn.errors import BnnError, ConfigError, notices
 from bnn.files import PathLike, shipped_dir, whole_file
 from bnn.layers import LAYER_TYPES, Layer
 from bnn.model_files import DESCRIPTION, WEIGHTS, load_model
@@ -34,7 +34,8 @@ SHIPPED_PREFIX = "shipped:"  # `model: shipped:fashion` holds wherever the packa
 class Config:
     """`data` is a data set's name or a path; `data_origin` is the file and line that gave it.
 
-    `placed` is false until a config or an option has chosen the devices.
+    `placed` is false until a config or an option has chosen the devices. `gpu_origins` has the
+    file and line that first asks for each GPU.
     """
 
     network: Network
@@ -46,6 +47,7 @@ class Config:
     model_dir: Path | None = None
     data_origin: str = field(default="", compare=False)
     placed: bool = True
+    gpu_origins: dict[str, str] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def on_cpu(network: Network, model_dir: Path | None = None) -> "Config":
@@ -113,12 +115,17 @@ def _is_file(path: Path) -> bool:
 def _read_config(document: Document, random_weights: bool) -> Config:
     if "model" not in document.data and {"version", "input"} <= document.data.keys():
         raise document.error((), f"this describes a model; name it {DESCRIPTION}, in a folder")
+    if stray := next((key for key in document.data if key in _PlacementKeys.model_fields), None):
+        raise document.error((stray,), f"{stray} belongs under `default:`, or in a layer's entry")
     keys = document.parse(_ConfigKeys)
     default = document.parse(_PlacementKeys, "default")
     entries = [document.parse(_EntryKeys, "layers", i) for i in range(len(keys.layers or ()))]
     home = Path(os.path.realpath(document.path)).parent
     if keys.model.lower().startswith(SHIPPED_PREFIX):
-        model_dir = shipped_dir() / "models" / keys.model[len(SHIPPED_PREFIX) :].lower()
+        models = shipped_dir() / "models"
+        names = sorted(path.parent.name for path in models.glob(f"*/{DESCRIPTION}"))
+        with document.blame("model"):
+            model_dir = models / choose("shipped model", keys.model[len(SHIPPED_PREFIX) :], names)
     else:
         model_dir = _beside(home, keys.model)
     model_dir = model_dir.parent if model_dir.name == DESCRIPTION else model_dir
@@ -138,6 +145,16 @@ def _read_config(document: Document, random_weights: bool) -> Config:
                 _check_match(entry, layer, index)
                 placements.append(_placement(entry, default))
         _check_count(document, len(entries), network)
+    gpu_origins: dict[str, str] = {}
+    for index, placement in enumerate(placements):
+        own = ("layers", index) if entries and entries[index].device else ("default",)
+        if placement.on_gpu:
+            gpu_origins.setdefault(placement.device, document.where((*own, "device")))
+    if idle := [
+        i for i, each in enumerate(placements) if each.kernel != "auto" and not each.on_gpu
+    ]:
+        where = document.where(("layers", idle[0], "kernel"))
+        notices.warning("%s: kernel has no effect, as that layer is on the CPU.", where)
     data = keys.data or _usual_data(model_dir)
     if data:
         data = data.lower() if data.lower() in DATA_NAMES else str(_beside(home, data))
@@ -150,6 +167,7 @@ def _read_config(document: Document, random_weights: bool) -> Config:
         keys.precision,
         model_dir,
         document.where(("data",)),
+        gpu_origins=gpu_origins,
     )
 
 
@@ -216,24 +234,34 @@ def override(
         precision = None if precision is None else choose("precision", precision, PRECISIONS)
     except BnnError as error:
         raise ConfigError(str(error)) from None
+    if kernel and profile:
+        Placement(profile=profile, kernel=kernel)  # refuses a pair that no device could run
     any_on_gpu = any((device or old.device) != CPU for old in config.placements)
 
-    def moved(old: Placement) -> Placement:
+    def moved(layer: Layer, old: Placement) -> Placement:
         on_gpu = (device or old.device) != CPU
-        return Placement(
-            device or old.device,
-            profile if profile and (on_gpu or not any_on_gpu) else old.profile,
-            kernel or old.kernel if on_gpu else "auto",
-            old.fuse and fuse,
-        )
+        try:
+            return Placement(
+                device or old.device,
+                profile if profile and (on_gpu or not any_on_gpu) else old.profile,
+                kernel or old.kernel if on_gpu else "auto",
+                old.fuse and fuse,
+            )
+        except ConfigError:
+            kept = f"profile {old.profile}" if kernel else f"kernel {old.kernel!r}"
+            raise ConfigError(
+                f"kernel 'tensor' needs profile XYZ, but the config gives layer {layer.name} "
+                f"{kept}; add {'--profile XYZ' if kernel else '--kernel auto'}"
+            ) from None
 
     return replace(
         config,
-        placements=tuple(map(moved, config.placements)),
+        placements=tuple(map(moved, config.network.layers, config.placements)),
         threads=config.threads if threads is None else _count("threads", threads, MAX_THREADS),
         batch=config.batch if batch is None else _count("batch", batch, MAX_BATCH),
         precision=precision or config.precision,
         placed=config.placed or device is not None,
+        gpu_origins={} if device else config.gpu_origins,
     )
 
 

@@ -16,6 +16,7 @@ import bnn
 from bnn import reference
 from bnn.cli import measuring
 from bnn.data import open_data
+from bnn.errors import DeviceError
 from bnn.report.output import with_prefix
 from bnn.report.timings import layers_json, timing_table
 from bnn.scheduler import devices
@@ -244,3 +245,45 @@ def test_an_interrupt_while_writing_leaves_nothing(tmp_path, name):
         process.send_signal(number)
         assert (process.communicate()[1], process.wait()) == (b"", 128 + number)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["run", "verify", "sweep", "tune"])
+def test_a_configs_missing_gpu_is_refused_with_its_line(command, tmp_path, monkeypatch, name):
+    def open_gpu(device):
+        if device != "gpu:0":
+            raise DeviceError(f"there is no {device}")
+
+    monkeypatch.setattr(devices, "open_gpu", open_gpu)
+    entries = ["  - {}\n"] * 10
+    entries[1] = "  - {device: 'gpu:3'}\n"
+    for text, line in ("default: {device: gpu:3}", 2), ("layers:\n" + "".join(entries), 4):
+        (tmp_path / "a.yaml").write_text(f"model: shipped:fashion\n{text}")
+        done = command(f"{name} a.yaml")
+        assert (done.status, done.err) == (2, f"error: a.yaml, line {line}: there is no gpu:3\n")
+    assert command(f"{name} a.yaml --device gpu:3").err == "error: there is no gpu:3\n"
+
+
+@pytest.mark.parametrize("name", ["run", "verify"])
+def test_options_for_the_gpu_get_a_notice_on_the_cpu(command, name):
+    line = f"{name} fashion_cpu --data random --limit 1"
+    assert command(f"{line} --kernel auto").err == ""
+    done = command(f"{line} --kernel tensor --precision fp16")
+    assert done.status == 0
+    assert "--kernel has no effect" in done.err and "fp16 has no effect" in done.err
+
+
+def test_a_tilde_in_an_output_is_the_home_folder(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    done = command("run fashion_cpu --data random --limit 1 --output=~/a.npy --trace=~/a.json")
+    assert done.status == 0
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a.json", "a.npy", "home"]
+
+
+def test_an_output_name_that_is_too_long_is_bad_input(command):
+    assert command(f"run fashion_cpu --data random --output {'a' * 300}.csv").status == 2
+
+
+def test_verify_says_when_the_weights_are_random(command):
+    line = "verify fashion_cpu --data random --limit 1 --random-weights"
+    assert "with random weights" in command(line).out
+    assert json.loads(command(f"{line} --json").out)["random_weights"] is True

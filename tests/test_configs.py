@@ -206,3 +206,35 @@ def test_a_written_config_reads_back_and_moves_with_its_model(read, tmp_path, da
         assert replace(again, network=config.network) == config
     moved = Path(shutil.move(home, tmp_path / "moved"))
     assert load_config(moved / "deep" / "tuned.yaml", True).model_dir == moved / "net"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("model: net\ndevice: gpu", "line 2: device belongs under `default:`"),
+        ("model: shipped:fashon", "line 1: unknown shipped model 'fashon'; did you mean 'fashion'"),
+    ],
+)
+def test_near_misses_get_their_mend(read, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"profile": "X"}, "layer Out kernel 'tensor'; add --kernel auto"),
+        ({"kernel": "tensor"}, "layer L1 profile XZ; add --profile XYZ"),
+        ({"kernel": "tensor", "profile": "X", "device": "cpu"}, "needs profile XYZ, not X"),
+    ],
+)
+def test_tensor_outside_xyz_names_the_way_out(read, options, message):
+    with pytest.raises(ConfigError, match=message):
+        override(read(CONFIG), **options)
+
+
+def test_a_cpu_layers_own_kernel_gets_a_notice(read, caplog):
+    read(CONFIG + "default: {kernel: popcount}")
+    assert not caplog.text
+    read(CONFIG.replace("device: cpu", "device: cpu, kernel: tensor"))
+    assert "line 5: kernel has no effect" in caplog.text

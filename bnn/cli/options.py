@@ -1,11 +1,22 @@
 """Arguments that several commands take."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 NET_HELP = "A config, a model folder, or a shipped config's name, such as fashion_xyz."
+
+
+def output_option(metavar: str, help_text: str) -> Any:
+    """A path to write. The shell leaves the ~ in --output=~/x, which would make a folder of it."""
+
+    def expanded(path: Path | None) -> Path | None:
+        return path and Path(os.path.expanduser(path))  # noqa: PTH111
+
+    return Option(metavar=metavar, help=help_text, callback=expanded)
+
 
 NetArgument = Annotated[str, Argument(metavar="NET", help=NET_HELP)]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -45,9 +56,11 @@ ThreadsOption = Annotated[
     int | None, Option("--threads", metavar="N", help="CPU threads. By default, one for each core.")
 ]
 PrecisionOption = Annotated[
-    str | None, Option("--precision", metavar="P", help="fp32 or fp16, for layers with floats.")
+    str | None, Option("--precision", metavar="P", help="fp32 or fp16, for the GPU's floats.")
 ]
 LabelsOption = Annotated[
     Path | None,
-    Option("--labels", metavar="FILE", help="Labels for --data: .npy, IDX, or one on each line."),
+    Option(
+        "--labels", metavar="FILE", help="Labels for --data: .npy, IDX, CSV, or one on each line."
+    ),
 ]

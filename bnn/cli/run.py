@@ -1,6 +1,5 @@
 """The run command."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -23,20 +22,21 @@ def run(
     no_fuse: Annotated[bool, Option("--no-fuse", help="Run each layer on its own.")] = False,
     random_weights: options.RandomWeightsFlag = False,
     output: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the scores, as .csv or .npy.")
+        Path | None, options.output_option("FILE", "Write the scores, as .csv or .npy.")
     ] = None,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Draw a confusion matrix and sample predictions.")
+        Path | None,
+        options.output_option("FILE", "Draw a confusion matrix and sample predictions."),
     ] = None,
     trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Write one batch's timings as a Chrome trace.")
+        Path | None, options.output_option("FILE", "Write one batch's timings as a Chrome trace.")
     ] = None,
     as_json: options.JsonFlag = False,
 ) -> None:
     """Classify images; print accuracy, speed and each layer's time."""
-    from bnn.api import load, on_this_machine
     from bnn.cli.images import open_images
     from bnn.cli.measuring import classify, latencies
+    from bnn.cli.placing import load_for, placed_here
     from bnn.config import load_config, override
     from bnn.data.plots import check_plot_path, write_plot
     from bnn.data.scores import check_output_path, check_scores_path, write_scores
@@ -50,7 +50,7 @@ def run(
     if (output or plot) and data is None and config.data is None:
         raise DataError(f"{net} names no images to classify; give some with --data")
     # Bad devices, data and paths are all refused before any kernel compiles.
-    config = on_this_machine(config, fall_back=device is None)
+    config = placed_here(config, fall_back=device is None)
     images = open_images(config, data, limit, labels)
     if random_weights:
         images.labels = None  # so that no accuracy is printed or drawn
@@ -60,7 +60,7 @@ def run(
         check_plot_path(plot, images)
     if trace:
         check_output_path(trace, (".json", ".trace"), images)
-    with load(replace(config, network=images.network), kernel=kernel) as loaded:
+    with load_for(images, config, kernel) as loaded:
         classified = classify(loaded, images)
         if output:
             write_scores(output, classified.scores, images)

@@ -40,7 +40,7 @@ def sweep(
     net: options.NetArgument,
     batch: BatchesOption = None,
     output: Annotated[
-        Path | None, Option(metavar="DIR", help="Write sweep.csv, JSON and pictures here.")
+        Path | None, options.output_option("DIR", "Write sweep.csv, JSON and pictures here.")
     ] = None,
     budget: Annotated[
         float, Option(metavar="MS", help="Time a slower layer on fewer images, and scale.")
@@ -66,7 +66,7 @@ def sweep(
         check_output_path(output / "sweep.csv", [".csv"], None)
     with _study(config, device, data, fresh) as study:
         found = sweeping.sweep(study, batches, budget)
-    result = _context(net, study) | sweep_json(found)
+    result = _context(net, study, random_weights) | sweep_json(found)
     if output:
         _write_sweep(output, found, result, config.model_dir.name if config.model_dir else net)
     print_json(result) if as_json else print_text(sweep_text(found))
@@ -105,7 +105,7 @@ def tune(
         Option(metavar="N", help="The batch size; for throughput, a list to choose from."),
     ] = None,
     output: Annotated[
-        Path | None, Option(metavar="FILE.yaml", help="Write the fastest placement as a config.")
+        Path | None, options.output_option("FILE.yaml", "Write the fastest placement as a config.")
     ] = None,
     objective: Annotated[
         str | None,
@@ -154,10 +154,11 @@ def tune(
         limit = f" within {max_latency:g} ms" if max_latency else ""
         comment = [f"Tuned for {objective}{limit} by bnn {own_version()}, on:"]
         comment += [f"  {study.hardware(each, threads)}" for each in ("cpu", study.gpu) if each]
+        comment += ["Measured with --random-weights."] * random_weights
         tuned = replace(config, placements=setup.placements, batch=found.chosen.batch)
         write_config(replace(tuned, threads=threads), output, "\n".join(comment + verdict(found)))
     if as_json:
-        result = _context(net, replace(study, threads=threads))
+        result = _context(net, replace(study, threads=threads), random_weights)
         result |= {"objective": objective, "output": output and str(output)}
         print_json(result | tuning_json(config.network, found))
     else:
@@ -200,6 +201,7 @@ def _batches(text: str | None) -> list[int] | None:
 
 def _gpu(config: "Config", device: str | None) -> str | None:
     """The GPU that was asked for, else the config's, else the first, if there is one."""
+    from bnn.cli.placing import check_gpu
     from bnn.profiles import CPU, device_label, parse_device
     from bnn.scheduler import devices
 
@@ -211,7 +213,7 @@ def _gpu(config: "Config", device: str | None) -> str | None:
         notices.warning("No usable GPU, so only the CPU is measured: %s.", problem)
         return None
     gpu = device or next((each.device for each in config.placements if each.on_gpu), "gpu:0")
-    devices.open_gpu(gpu)
+    devices.open_gpu(gpu) if device else check_gpu(config, gpu)
     return gpu
 
 
@@ -240,12 +242,13 @@ def _study(config: "Config", device: str | None, data: str, fresh: bool) -> Iter
         )
 
 
-def _context(net: str, study: "Study") -> dict[str, Any]:
+def _context(net: str, study: "Study", random_weights: bool) -> dict[str, Any]:
     from bnn.kernels.cores import available_cores
     from bnn.report.machine import describe_machine
 
     return {
         "net": net,
+        "random_weights": random_weights,
         "threads": study.threads or available_cores(),
         "precision": study.precision,
         "new_measurements": study.cache.added,

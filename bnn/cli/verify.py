@@ -33,8 +33,8 @@ def verify(
     from dataclasses import replace
 
     from bnn import verification
-    from bnn.api import load, on_this_machine
     from bnn.cli.images import open_images
+    from bnn.cli.placing import load_for, placed_here
     from bnn.config import DATA_NAMES, load_config, override
     from bnn.errors import DataError, notices
     from bnn.report.output import print_json, print_text, progress_bar
@@ -42,7 +42,7 @@ def verify(
 
     config = load_config(net, random_weights)
     config = override(config, device, profile, kernel, threads, batch, precision=precision)
-    config = on_this_machine(config, fall_back=False)
+    config = placed_here(config, fall_back=False)
     if limit is None and (data or "random").lower() == "random":
         limit = _DEFAULT_IMAGES
     try:
@@ -52,8 +52,8 @@ def verify(
             raise
         notices.warning("%s\nChecking random images instead.", error)
         images = open_images(config, "random", limit)
-    config, done = replace(config, network=images.network), 0
-    with load(config, kernel=kernel) as loaded, progress_bar(len(images)) as advance:
+    done = 0
+    with load_for(images, config, kernel) as loaded, progress_bar(len(images)) as advance:
         for chunk in images.chunks():
             verdict = verification.verify(loaded, chunk, advance)
             if found := verdict.mismatch:
@@ -62,7 +62,10 @@ def verify(
             done += len(chunk)
     verdict = replace(verdict, images=len(images))
     if as_json:
-        print_json(verdict_json(net, images.title, loaded, verdict))
+        print_json(
+            verdict_json(net, images.title, loaded, verdict) | {"random_weights": random_weights}
+        )
     else:
-        print_text(verdict_text(net, images.title, loaded, verdict))
+        name = net + " with random weights" * random_weights
+        print_text(verdict_text(name, images.title, loaded, verdict))
     raise typer.Exit(1 if verdict.mismatch else 0)
