@@ -63,5 +63,15 @@ def on_this_machine(config: Config, fall_back: bool) -> Config:
         moved = tuple(replace(each, device=CPU, kernel="auto") for each in config.placements)
         return replace(config, placements=moved)
     for gpu in gpus:
-        devices.open_gpu(gpu)
+        check_gpu(config, gpu)
     return config
+
+
+def check_gpu(config: Config, gpu: str) -> None:
+    """Refuse a GPU that the machine lacks, with the config's line if that asked for it."""
+    try:
+        devices.open_gpu(gpu)
+    except DeviceError as error:
+        if gpu not in config.gpu_origins:
+            raise
+        raise DeviceError(f"{config.gpu_origins[gpu]}: {error}") from None

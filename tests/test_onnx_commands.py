@@ -37,7 +37,7 @@ def test_import_writes_a_model_and_says_what_stayed_float(command, graph):
     result = command("import m.onnx --output out --classes a,b,c,d")
     assert result.status == 0
     assert "BatchNormalization, GreaterOrEqual, Where" in result.out
-    assert "L1 conv, L5 scale (L1: integer when the input is uint8)" in result.out
+    assert "L1 conv, L5 scale (L1: integer when fed uint8; see --uint8)" in result.out
     assert "--input-range" in result.err
     with bnn.load("out/config.yaml", device="cpu") as net:
         assert net.network.classes == tuple("abcd")

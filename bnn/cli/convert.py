@@ -23,7 +23,9 @@ T = TypeVar("T")
 
 def import_command(
     file: Annotated[Path, Argument(metavar="FILE.onnx", help="An ONNX or QONNX model.")],
-    output: Annotated[Path, Option(metavar="DIR", help="The folder for the model and its config.")],
+    output: Annotated[
+        Path, options.output_option("DIR", "The folder for the model and its config.")
+    ],
     input_range: Annotated[
         str | None,
         Option(metavar="LO,HI", help="What pixels 0 and 255 become at the input, such as 0,1."),
@@ -112,7 +114,7 @@ def import_command(
 
 def export_command(
     net: options.NetArgument,
-    output: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
+    output: Annotated[Path, options.output_option("FILE.onnx", "The file to write.")],
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace the file if it exists.")
     ] = False,

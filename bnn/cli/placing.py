@@ -1,30 +1,12 @@
-"""Where a command's layers run."""
+"""Loading the net that a command runs."""
 
 from dataclasses import replace
 
-from bnn.api import load, on_this_machine
+from bnn.api import load
 from bnn.config import Config
 from bnn.data import DataSet
-from bnn.errors import DeviceError, notices
-from bnn.scheduler import devices
+from bnn.errors import notices
 from bnn.scheduler.net import Net
-
-
-def check_gpu(config: Config, gpu: str) -> None:
-    """Refuse a GPU that the machine lacks, with the config's line if that asked for it."""
-    try:
-        devices.open_gpu(gpu)
-    except DeviceError as error:
-        if gpu not in config.gpu_origins:
-            raise
-        raise DeviceError(f"{config.gpu_origins[gpu]}: {error}") from None
-
-
-def placed_here(config: Config, fall_back: bool) -> Config:
-    if config.gpu_origins and not devices.gpu_problem():
-        for gpu in config.gpu_origins:
-            check_gpu(config, gpu)
-    return on_this_machine(config, fall_back)
 
 
 def load_for(images: DataSet, config: Config, kernel: str | None) -> Net:

@@ -34,9 +34,10 @@ def run(
     as_json: options.JsonFlag = False,
 ) -> None:
     """Classify images; print accuracy, speed and each layer's time."""
+    from bnn.api import on_this_machine
     from bnn.cli.images import open_images
     from bnn.cli.measuring import classify, latencies
-    from bnn.cli.placing import load_for, placed_here
+    from bnn.cli.placing import load_for
     from bnn.config import load_config, override
     from bnn.data.plots import check_plot_path, write_plot
     from bnn.data.scores import check_output_path, check_scores_path, write_scores
@@ -50,7 +51,7 @@ def run(
     if (output or plot) and data is None and config.data is None:
         raise DataError(f"{net} names no images to classify; give some with --data")
     # Bad devices, data and paths are all refused before any kernel compiles.
-    config = placed_here(config, fall_back=device is None)
+    config = on_this_machine(config, fall_back=device is None)
     images = open_images(config, data, limit, labels)
     if random_weights:
         images.labels = None  # so that no accuracy is printed or drawn

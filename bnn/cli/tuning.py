@@ -201,7 +201,7 @@ def _batches(text: str | None) -> list[int] | None:
 
 def _gpu(config: "Config", device: str | None) -> str | None:
     """The GPU that was asked for, else the config's, else the first, if there is one."""
-    from bnn.cli.placing import check_gpu
+    from bnn.api import check_gpu
     from bnn.profiles import CPU, device_label, parse_device
     from bnn.scheduler import devices
 

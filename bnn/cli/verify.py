@@ -33,8 +33,9 @@ def verify(
     from dataclasses import replace
 
     from bnn import verification
+    from bnn.api import on_this_machine
     from bnn.cli.images import open_images
-    from bnn.cli.placing import load_for, placed_here
+    from bnn.cli.placing import load_for
     from bnn.config import DATA_NAMES, load_config, override
     from bnn.errors import DataError, notices
     from bnn.report.output import print_json, print_text, progress_bar
@@ -42,7 +43,7 @@ def verify(
 
     config = load_config(net, random_weights)
     config = override(config, device, profile, kernel, threads, batch, precision=precision)
-    config = placed_here(config, fall_back=False)
+    config = on_this_machine(config, fall_back=False)
     if limit is None and (data or "random").lower() == "random":
         limit = _DEFAULT_IMAGES
     try:

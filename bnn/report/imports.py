@@ -118,7 +118,7 @@ def _floats_text(floats: list[dict[str, Any]]) -> str:
     if counts := Counter(layer["type"] for layer in floats if layer not in named):
         text += "; " * bool(named) + ", ".join(f"{count} {kind}" for kind, count in counts.items())
     if quicker := [layer["name"] for layer in floats if layer["integer_for_uint8"]]:
-        text += f" ({', '.join(quicker)}: integer when the input is uint8)"
+        text += f" ({', '.join(quicker)}: integer when fed uint8; see --uint8)"
     return text or "no layer"
 
 
