@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from bnn.errors import BnnError, ConfigError, notices
-from bnn.files import PathLike, shipped_dir, whole_file
+from bnn.files import PathLike, expanded, shipped_dir, whole_file
 from bnn.layers import LAYER_TYPES, Layer
 from bnn.model_files import DESCRIPTION, WEIGHTS, load_model
 from bnn.network import Network
@@ -87,7 +87,7 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(net: PathLike, random_weights: bool = False) -> Config:
     """Read a config, a model folder (which places nothing), or the shipped config of this name."""
-    path = Path(os.path.expanduser(net))  # noqa: PTH111  (pathlib's raises for an unknown user)
+    path = expanded(net)
     shipped = shipped_configs()
     if path.name in (DESCRIPTION, WEIGHTS) and _is_file(path):
         path = path.parent
@@ -181,7 +181,7 @@ def _usual_data(model_dir: Path) -> str | None:
 
 def _beside(home: Path, text: str) -> Path:
     """A path that a config gives. Windows' separators mean the same everywhere."""
-    return Path(os.path.realpath(home / os.path.expanduser(text.replace("\\", "/"))))  # noqa: PTH111
+    return Path(os.path.realpath(home / expanded(text.replace("\\", "/"))))
 
 
 def _check_match(entry: _EntryKeys, layer: Layer, index: int) -> None:

@@ -20,9 +20,14 @@ DISTRIBUTION = "bnn-engine"
 PathLike = str | os.PathLike[str]
 
 
+def expanded(path: PathLike) -> Path:
+    """The path with its leading ~ spelled out. That of an unknown user stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises for such a user)
+
+
 def cache_dir() -> Path:
     """The folder for compiled kernels and downloads. It may not exist yet."""
-    return Path(os.environ.get("BNN_CACHE_DIR") or platformdirs.user_cache_dir("bnn")).expanduser()
+    return expanded(os.environ.get("BNN_CACHE_DIR") or platformdirs.user_cache_dir("bnn"))
 
 
 def shipped_dir() -> Path:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -13,6 +13,10 @@ from bnn.values import Shape, Value, whole_numbers
 
 INPUT = "input"  # the name by which a layer reads the network's input
 MAX_LAYERS = 4096
+MOST_COLOURS = 4  # an axis that is longer is not a picture's channels
+
+InputType = Literal["uint8", "float32"]
+AxisOrder = Literal["NHWC", "NCHW"]
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ class Input:
     """
 
     shape: tuple[int, ...]
-    dtype: Literal["uint8", "float32"] = "uint8"
-    layout: Literal["NHWC", "NCHW"] = "NHWC"
+    dtype: InputType = "uint8"
+    layout: AxisOrder = "NHWC"
     pixels: PixelScale | None = None
     view: tuple[int, ...] = ()
 
@@ -44,7 +48,7 @@ class Input:
         object.__setattr__(self, "shape", whole_numbers(self.shape, "the input's shape"))
         if len(self.view):
             object.__setattr__(self, "view", whole_numbers(self.view, "the input's view"))
-        for name, choices in (("dtype", ("uint8", "float32")), ("layout", ("NHWC", "NCHW"))):
+        for name, choices in (("dtype", get_args(InputType)), ("layout", get_args(AxisOrder))):
             given = getattr(self, name)
             if not isinstance(given, str) or given not in choices:
                 raise ModelError(
@@ -134,8 +138,11 @@ class Network:
         return layer.operations(self.values[layer.inputs[0]], self.values[layer.name])
 
     def taking_bytes(self) -> "Network":
-        """The same network for uint8 input, whose first sums are then exact integers."""
-        return replace(self, input=replace(self.input, dtype="uint8"))
+        """The same network for uint8 input, unless its sums could then overflow as integers."""
+        try:
+            return replace(self, input=replace(self.input, dtype="uint8"))
+        except ModelError:
+            return self
 
     def taking_planes(self) -> "Network":
         """The same network for NCHW images, if it takes pictures."""

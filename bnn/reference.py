@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bnn import layers
-from bnn.network import INPUT, Network
+from bnn.network import INPUT, Input, Network
 from bnn.values import Window
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -36,10 +36,14 @@ def chunk_size(network: Network) -> int:
     return max(1, _CHUNK_ELEMENTS // max(sizes))
 
 
+def input_values(taken: Input, images: np.ndarray) -> np.ndarray:
+    """The images as the first layer sees them."""
+    return taken.to_nhwc(images).astype(np.int64 if taken.dtype == "uint8" else np.float32)
+
+
 def activations(network: Network, images: np.ndarray) -> dict[str, np.ndarray]:
     """The input and every layer's output, by name."""
-    dtype = np.int64 if network.input.dtype == "uint8" else np.float32
-    found = {INPUT: network.input.to_nhwc(images).astype(dtype)}
+    found = {INPUT: input_values(network.input, images)}
     for layer in network.layers:
         found[layer.name] = evaluate(layer, [found[name] for name in layer.inputs])
     return found

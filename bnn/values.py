@@ -104,3 +104,7 @@ def whole_numbers(given: object, name: str, count: int | None = None) -> tuple[i
 
 def shape_text(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

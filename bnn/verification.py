@@ -108,8 +108,7 @@ class _Run:
             if tensor.buffer not in (self.plan.input, self.plan.scores)
         }
         found[last] = self.scores[start:stop].reshape(-1, *self.network.values[last].shape)
-        given = self.network.input.to_nhwc(self.images[start:stop])
-        found[INPUT] = given.astype(np.int64 if self.network.input.dtype == "uint8" else np.float32)
+        found[INPUT] = reference.input_values(self.network.input, self.images[start:stop])
         return found
 
 

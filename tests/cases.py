@@ -23,8 +23,7 @@ class Builder:
             self.images = self.rng.integers(0, 256, (count, *shape), dtype=np.uint8)
         else:
             self.images = self.rng.normal(size=(count, *shape)).astype(np.float32)
-        given = self.input.to_nhwc(self.images)
-        self.outputs = {INPUT: given.astype(np.int64 if dtype == "uint8" else np.float32)}
+        self.outputs = {INPUT: reference.input_values(self.input, self.images)}
         self.layers = []
         self.last = INPUT
 

@@ -8,16 +8,15 @@ from typer import Argument, Option
 
 from bnn.cli import options
 from bnn.errors import BnnError, ModelError
-from bnn.files import require
+from bnn.files import expanded, require
 
 if TYPE_CHECKING:
-    from bnn.network import PixelScale
+    from bnn.network import AxisOrder, PixelScale
     from bnn.onnx.builder import Side
-    from bnn.onnx.translation import Layout
 
 CONFIG = "config.yaml"
 _SIDES: dict[str, "Side"] = {"+1": 1, "1": 1, "-1": -1}
-_LAYOUTS: dict[str, "Layout"] = {"NCHW": "NCHW", "NHWC": "NHWC"}
+_LAYOUTS: dict[str, "AxisOrder"] = {"NCHW": "NCHW", "NHWC": "NHWC"}
 T = TypeVar("T")
 
 
@@ -99,7 +98,7 @@ def import_command(
             images = open_data(data, network, limit or image_count(network))
             scores = check(conversion, images.head(len(images)))
             accuracy = images.accuracy(scores)
-            data = data if data.lower() in DATA_NAMES else str(Path(data).expanduser().resolve())
+            data = data if data.lower() in DATA_NAMES else str(expanded(data).resolve())
 
     save_model(network, output, overwrite)
     config = override(replace(Config.on_cpu(network, output), data=data), device="gpu")

@@ -1,21 +1,18 @@
 """Arguments that several commands take."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from bnn.files import expanded
 
 NET_HELP = "A config, a model folder, or a shipped config's name, such as fashion_xyz."
 
 
 def output_option(metavar: str, help_text: str) -> Any:
     """A path to write. The shell leaves the ~ in --output=~/x, which would make a folder of it."""
-
-    def expanded(path: Path | None) -> Path | None:
-        return path and Path(os.path.expanduser(path))  # noqa: PTH111
-
-    return Option(metavar=metavar, help=help_text, callback=expanded)
+    return Option(metavar=metavar, help=help_text, callback=lambda path: path and expanded(path))
 
 
 NetArgument = Annotated[str, Argument(metavar="NET", help=NET_HELP)]

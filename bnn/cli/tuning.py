@@ -90,9 +90,10 @@ def _write_sweep(folder: Path, found: "Sweep", result: dict[str, Any], model: st
         notices.warning("There are no pictures, as %s", error)
         return
     from bnn.report.sweep_plots import write_plots
+    from bnn.values import counted
 
     hardware, threads = result["hardware"], result["threads"]
-    machine = f"{threads} CPU thread{'s' * (threads > 1)}"
+    machine = counted(threads, "CPU thread")
     if found.gpu:
         machine = f"{hardware['gpus'][gpu_ordinal(found.gpu)]['name']} and {machine}"
     write_plots(folder, found, f"{model} on {machine}")

@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from bnn.data.source import Layout, Source
+from bnn.data.source import Source
 from bnn.errors import DataError, ModelError, notices
-from bnn.network import Input, PixelScale
+from bnn.network import MOST_COLOURS, AxisOrder, Input, PixelScale
 from bnn.values import shape_text
 
-_MOST_COLOURS = 4
 _PEEKED_IMAGES = 64
 # Resampling overshoots a little. Values much further out are on another scale.
 _RANGE_SLACK = 0.5
@@ -20,19 +19,21 @@ def is_flat(wanted: Input) -> bool:
     return len(wanted.view or wanted.shape) == 1
 
 
-def stored_layout(shape: tuple[int, ...], wanted: Input, known: Layout | None) -> Layout | None:
+def stored_layout(
+    shape: tuple[int, ...], wanted: Input, known: AxisOrder | None
+) -> AxisOrder | None:
     """The layout in which an image of this shape is the network's input, if there is one."""
     if math.prod(shape) != math.prod(wanted.shape):
         return None
     if shape == wanted.shape and not known:
         return wanted.layout
     if is_flat(wanted):
-        if len(shape) == 3 and min(shape[0], shape[2]) <= _MOST_COLOURS:
-            return known or ("NHWC" if shape[2] <= _MOST_COLOURS else "NCHW")
+        if len(shape) == 3 and min(shape[0], shape[2]) <= MOST_COLOURS:
+            return known or ("NHWC" if shape[2] <= MOST_COLOURS else "NCHW")
         return wanted.layout
     height, width, channels = wanted.image_shape
     forms = {"NHWC": (height, width, channels), "NCHW": (channels, height, width)}
-    either: tuple[Layout, ...] = (wanted.layout, "NHWC", "NCHW")
+    either: tuple[AxisOrder, ...] = (wanted.layout, "NHWC", "NCHW")
     for layout in (known,) if known else either:
         if _squeezed(shape) == _squeezed(forms[layout]):
             return layout
@@ -158,7 +159,7 @@ def _is_identity(scale: PixelScale) -> bool:
     return (scale.low, scale.high, *set(scale.mean), *set(scale.std)) == (0, 255, 0, 1)
 
 
-def scaled(pixels: np.ndarray, scale: PixelScale, layout: Layout) -> np.ndarray:
+def scaled(pixels: np.ndarray, scale: PixelScale, layout: AxisOrder) -> np.ndarray:
     """Scale in float32, one step at a time, so that values round as they do in torchvision."""
     values = pixels.astype(np.float32)
     if (scale.low, scale.high) != (0, 255):

@@ -7,8 +7,9 @@ from bnn.data import arrays, cifar, named
 from bnn.data.dataset import DataSet
 from bnn.data.label_files import read_labels
 from bnn.data.labels import Classes, plain
-from bnn.data.source import Source, expanded, reading
+from bnn.data.source import Source, reading
 from bnn.errors import DataError
+from bnn.files import expanded
 from bnn.network import Network
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt"}

@@ -12,6 +12,7 @@ from bnn.data.scores import check_output_path, class_names
 from bnn.errors import DataError
 from bnn.files import PathLike, require, whole_file
 from bnn.network import Input
+from bnn.values import counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -43,7 +44,7 @@ def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
 
     guesses = scores.argmax(axis=1)
     names = [short(name, 16) for name in class_names(data.network)]
-    summary = f"{len(data):,} image{'s' * (len(data) > 1)}"
+    summary = counted(len(data), "image")
     if (accuracy := data.accuracy(scores)) is not None:
         summary = f"accuracy {accuracy:.2%} on {summary}"
     with rc_context(STYLE), whole_file(path) as draft, warnings.catch_warnings():

@@ -1,7 +1,6 @@
 """What every reader yields: images as they are stored, a block at a time."""
 
 import errno
-import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,18 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tarfile import TarError
-from typing import Literal
 from zipfile import BadZipFile
 
 import numpy as np
 
 from bnn.errors import DataError, RunError
+from bnn.network import AxisOrder
 
 MAX_IMAGES = 100_000_000
 
 # Calling a block gives its images. Work that needs no order waits until then, for any thread to do.
 Block = Callable[[], np.ndarray]
-Layout = Literal["NHWC", "NCHW"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Source:
     blocks: Callable[[int, int], Iterator[Block]]
     labels: np.ndarray | None = None  # as stored: numbers, one-hot rows or class names
     names: Sequence[str] | None = None
-    layout: Layout | None = None  # where the format settles it
+    layout: AxisOrder | None = None  # where the format settles it
     files: Sequence[Path] = ()
     block_size: int = MAX_IMAGES  # slow readers ask for small blocks, to keep every thread busy
     parallel: bool = True  # whether several threads get through its blocks faster than one
@@ -57,10 +55,6 @@ def ready(images: np.ndarray) -> Block:
 def in_memory(title: str, images: np.ndarray, labels: np.ndarray | None = None) -> Source:
     blocks = by_range(lambda start, stop: images[start:stop])
     return Source(title, images.shape, images.dtype, blocks, labels)
-
-
-def expanded(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises for an unknown user)
 
 
 @contextmanager

@@ -1,25 +1,41 @@
 """Compiled kernels on disk, for the CPU and the GPU alike."""
 
 import hashlib
+import platform
 from contextlib import suppress
+from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 
+from bnn import packing, values
 from bnn.errors import BnnError
 from bnn.files import cache_dir, whole_file
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_COMPILERS = (
+    *("numpy", "numba", "llvmlite", "numba-cuda"),
+    *("nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12"),
+)
+# The sources that both back ends' kernels are built on.
+_SHARED = (*Path(__file__).parent.glob("*.py"), Path(packing.__file__), Path(values.__file__))
+
+
+@cache
+def compiler_versions() -> list[str]:
+    found = [f"{name} {each.version}" for name in _COMPILERS for each in distributions(name=name)]
+    return [f"python {platform.python_version()}", *found]
 
 
 class KernelCache:
-    """Bytes by key, for as long as the sources in `package_dir` and the `versions` stay the same.
+    """Bytes by key, while a back end's sources in `package_dir` and the compilers stay the same.
 
-    `versions` name whatever else shapes the code, such as the compilers and the target. The cache
-    only saves time: an entry that is damaged, or can't be read or written, is simply a miss.
+    `versions` name whatever else shapes the code, such as the target. The cache only saves time:
+    an entry that is damaged, or can't be read or written, is simply a miss.
     """
 
     def __init__(self, package_dir: Path, *versions: str) -> None:
-        sources = [path.read_bytes() for path in sorted(package_dir.rglob("*.py"))]
-        self._salt = _digest(*sources, *(version.encode() for version in versions))
+        sources = (path.read_bytes() for path in sorted([*package_dir.rglob("*.py"), *_SHARED]))
+        self._salt = _digest(*sources, repr((versions, compiler_versions())).encode())
         self._folder = cache_dir() / "kernels" / f"{package_dir.name}-{self._salt.hex()[:16]}"
 
     def get(self, key: str) -> bytes | None:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from bnn.packing import WORD_BITS, round_up, unpack_bits
+from bnn.packing import WORD_BITS, pack_bits, round_up, unpack_bits
 from bnn.values import NO_MARGINS, Margins, Shape
 
 Element = Literal["bit", "uint8", "int16", "int32", "float16", "float32"]
@@ -86,6 +86,17 @@ class Layout:
     def zero(self) -> int:
         """The value that a stored zero, and so the halo, stands for."""
         return -1 if self.element == "bit" else self.offset
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """A row of bytes for each NHWC image, in a layout that a layer's result can have."""
+        (top, left, _, _), (height, width, channels) = self.halo, self.shape
+        is_bits = self.element == "bit"
+        stored = np.zeros((len(values), *self.stored_shape), "int8" if is_bits else self.element)
+        stored[:, top : top + height, left : left + width, :channels] = values - self.offset
+        if self.planar:
+            stored = stored.transpose(0, 3, 1, 2)
+        stored = pack_bits(stored) if is_bits else np.ascontiguousarray(stored)
+        return stored.reshape(len(values), -1).view(np.uint8)
 
     def decode(self, raw: np.ndarray) -> np.ndarray:
         """Turn the bytes of whole images into NHWC values: int64, or float32."""

@@ -29,6 +29,11 @@ class Tensor:
     buffer: Buffer
     layout: Layout
 
+    @staticmethod
+    def new(device: str, layout: Layout) -> "Tensor":
+        """All of a buffer of its own."""
+        return Tensor(Buffer(device, layout), layout)
+
 
 @dataclass(frozen=True, eq=False)
 class Dot:
@@ -127,10 +132,7 @@ class Threshold:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """`layers` are the network's layers that it computes: none for a copy or a repack.
-
-    Where `bits` has no `threshold`, positive numbers set their bit.
-    """
+    """`layers` are the network's layers that it computes: none for a copy or a repack."""
 
     operation: Operation
     placement: Placement
@@ -154,3 +156,16 @@ class Step:
     def shape(self) -> Shape:
         """The shape of one image's output."""
         return self.writes[0].layout.shape
+
+    @property
+    def yields_floats(self) -> bool:
+        """Whether the operation's numbers, before any stage, are floats and not integers."""
+        is_mean = isinstance(self.operation, Pool) and self.operation.mean
+        return self.source.layout.is_float or is_mean or isinstance(self.operation, Softmax)
+
+    def comparison(self, of_floats: bool) -> Threshold:
+        """What sets the step's bits: its `threshold`, or else being positive."""
+        least_positive = np.finfo(np.float32).smallest_subnormal if of_floats else 1
+        channels = self.shape[2]
+        positive = Threshold(np.full(channels, least_positive), np.zeros(channels, bool))
+        return self.threshold or positive

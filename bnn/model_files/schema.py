@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from bnn import layers
 from bnn.errors import ModelError
+from bnn.network import AxisOrder, InputType
 from bnn.values import MAX_ELEMENTS, MAX_REACH, NO_MARGINS, Pair, Shape, Value, Window
 from bnn.yaml_files import Schema, one_of
 
@@ -67,8 +68,8 @@ class ModelKeys(Schema):
 
 class InputKeys(Schema):
     shape: Annotated[tuple[Count, ...], OneOrMore]
-    dtype: Annotated[Literal["uint8", "float32"], one_of("dtype", ("uint8", "float32"))] = "uint8"
-    layout: Annotated[Literal["NHWC", "NCHW"], one_of("layout", ("NHWC", "NCHW"))] = "NHWC"
+    dtype: Annotated[InputType, one_of("dtype", get_args(InputType))] = "uint8"
+    layout: Annotated[AxisOrder, one_of("layout", get_args(AxisOrder))] = "NHWC"
     view: tuple[Count, Count, Count] | None = None
     pixels: dict[str, Any] | None = None
 

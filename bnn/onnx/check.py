@@ -91,8 +91,7 @@ def _compare(
     conversion: Conversion, images: np.ndarray, tensors: Mapping[str, np.ndarray], first: int
 ) -> np.ndarray:
     network, (output,) = conversion.network, conversion.source.outputs
-    given = network.input.to_nhwc(images)
-    results = {INPUT: given.astype(np.int64 if network.input.dtype == "uint8" else np.float32)}
+    results = {INPUT: reference.input_values(network.input, images)}
     slacks = {INPUT: np.zeros((len(images), 1, 1, 1))}
 
     def require(agree: np.ndarray, ours: np.ndarray, name: str, layer: layers.Layer) -> None:

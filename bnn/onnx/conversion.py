@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 import onnx
 
 from bnn.errors import ModelError
-from bnn.network import INPUT, Input, Network, PixelScale
+from bnn.network import INPUT, AxisOrder, Input, Network, PixelScale
 from bnn.onnx import rewrites
 from bnn.onnx.builder import Landmark, Side
 from bnn.onnx.graph import Graph, Node, read_graph
 from bnn.onnx.metadata import read_metadata
 from bnn.onnx.ordering import fusing_order
 from bnn.onnx.pixels import scaling_pixels
-from bnn.onnx.translation import Layout, find_input, translate
+from bnn.onnx.translation import find_input, translate
 
 _CHANNELS_LAST_PRODUCERS = ("tf2onnx", "keras", "tflite")
 
@@ -33,7 +33,7 @@ class Conversion:
 def convert(
     model: onnx.ModelProto,
     pixels: PixelScale | None = None,
-    layout: Layout | None = None,
+    layout: AxisOrder | None = None,
     sign_zero: Side | None = None,
     uint8: bool = False,
 ) -> Conversion:

@@ -6,20 +6,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, inliner, numpy_helper
 
 from bnn.errors import ModelError
+from bnn.network import InputType
 
 OLDEST_OPSET = 7  # older graphs broadcast by other rules
 _STANDARD_DOMAINS = ("", "ai.onnx")
 # QONNX's operators have moved house twice, and files name all three addresses.
 _QONNX_DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
 _CHANNELS_LAST_DOMAIN = "qonnx.custom_op.channels_last"
-_INPUT_TYPES: dict[int, Literal["uint8", "float32"]] = {
+_INPUT_TYPES: dict[int, InputType] = {
     TensorProto.UINT8: "uint8",
     TensorProto.FLOAT: "float32",
 }
@@ -84,7 +85,7 @@ class GraphInput:
     """`batch` is None where the graph takes any number of images."""
 
     name: str
-    dtype: Literal["uint8", "float32"]
+    dtype: InputType
     batch: int | None
     shape: tuple[int, ...]
 

@@ -9,20 +9,19 @@ import onnx
 
 from bnn.errors import ModelError
 from bnn.files import PathLike
-from bnn.network import Network, PixelScale
+from bnn.network import AxisOrder, Network, PixelScale
 from bnn.onnx.builder import Side
 from bnn.onnx.check import Disagreement, check, seeded_images
 from bnn.onnx.conversion import convert
 from bnn.onnx.files import read_model
 from bnn.onnx.pixels import notice_stuck_thresholds
-from bnn.onnx.translation import Layout
 
 
 def import_model(
     model: onnx.ModelProto | PathLike,
     *,
     pixels: PixelScale | None = None,
-    layout: Layout | None = None,
+    layout: AxisOrder | None = None,
     sign_zero: Side | None = None,
     uint8: bool = False,
     images: np.ndarray | None = None,

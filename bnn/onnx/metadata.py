@@ -1,20 +1,19 @@
 """What ONNX has no place for, kept in a model's free-form properties across export and import."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import onnx
 import pydantic
 
 from bnn.errors import ModelError
-from bnn.network import Network, PixelScale
+from bnn.network import AxisOrder, Network, PixelScale
 
 _KEY = "bnn"
 
 
 @dataclass(frozen=True)
 class Metadata:
-    layout: Literal["NHWC", "NCHW"] | None = None
+    layout: AxisOrder | None = None
     pixels: PixelScale | None = None
     classes: tuple[str, ...] = ()
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.network import INPUT, Input
+from bnn.network import INPUT, MOST_COLOURS, AxisOrder, Input
 from bnn.onnx import elementwise, geometry, joins, pictures, pooling, products
 from bnn.onnx.builder import PADDING, Activation, Builder, Side, SourceTensor
 from bnn.onnx.formulas import Formula
@@ -16,9 +16,6 @@ from bnn.onnx.graph import Graph, Node
 from bnn.onnx.operators import evaluate
 from bnn.values import MAX_ELEMENTS
 
-Layout = Literal["NHWC", "NCHW"]
-
-_MOST_COLOURS = 4
 _MOVES = {
     *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
     *("Slice", "Split", "Gather", "Pad", "Expand", "SpaceToDepth"),
@@ -52,11 +49,11 @@ def translate(graph: Graph, given: Input, sign_zero: Side | None) -> tuple[Build
     return builder, builder.add(layers.Flatten(), [INPUT], node) if last == INPUT else last
 
 
-def find_input(graph: Graph, stated: Layout | None, usual: Layout) -> Input:
+def find_input(graph: Graph, stated: AxisOrder | None, usual: AxisOrder) -> Input:
     """The input, laid out as the first window reads it, else as stated, else as it looks."""
     declared = graph.input
     if len(declared.shape) == 3:
-        first, last = (size <= _MOST_COLOURS for size in declared.shape[::2])
+        first, last = (size <= MOST_COLOURS for size in declared.shape[::2])
         usual = usual if first == last else "NCHW" if first else "NHWC"
     guess = Input(declared.shape, declared.dtype, stated or usual)
     walk = _Walk(graph, Input((guess.value.size,), declared.dtype), sign_zero=1)

@@ -63,24 +63,21 @@ def fits(network: Network, group: Group, layer: layers.Layer, reader_count: int)
     if isinstance(layer, layers.Flatten):
         moves_nothing = source.channels % WORD_BITS == 0 or source.shape[:2] == (1, 1)
         return source.kind != "bits" or moves_nothing
+    by_planes = isinstance(head, layers.Weighted) and needs_planes(
+        head, network.values[head.inputs[0]]
+    )
     if isinstance(layer, layers.MaxPool):
         window = layer.window
         return (
             isinstance(head, layers.Conv)
-            and not needs_planes(head, network.values[head.inputs[0]])
+            and not by_planes
             and (last is head or _only_step_follows(network, group))
             and window.size == window.stride
             and not any(window.padding)
         )
-    if isinstance(layer, layers.Add) and group.find(layers.Add):
+    # A step has one addend, and the partial sums of planes arrive as that.
+    if isinstance(layer, layers.Add) and (by_planes or group.find(layers.Add)):
         return False
-    if isinstance(head, layers.Weighted) and needs_planes(head, network.values[head.inputs[0]]):
-        # The planes' partial sums arrive as the step's one addend.
-        return (
-            isinstance(layer, POINTWISE)
-            and not isinstance(layer, layers.Add)
-            and source.kind != "bits"
-        )
     return isinstance(layer, POINTWISE) and source.kind != "bits"
 
 

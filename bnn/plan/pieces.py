@@ -9,7 +9,7 @@ from bnn.kernels.layout import Layout
 from bnn.kernels.steps import Step, Tensor
 from bnn.network import Network
 from bnn.plan.fusion import Group, fits, fuse_layers
-from bnn.plan.planner import _new_tensor, _Planner, make_plan
+from bnn.plan.planner import Planner, make_plan
 from bnn.profiles import CPU, Placement
 
 # Longer groups are offered only whole, so that their number grows no faster than the network.
@@ -40,7 +40,7 @@ class Piece:
         return replace(self, placement=placement, steps=steps)
 
 
-class PiecePlanner(_Planner):
+class PiecePlanner(Planner):
     """Plans each piece as `make_plan` would, had its inputs been computed on the same device."""
 
     def __init__(self, network: Network, precision: str) -> None:
@@ -69,8 +69,7 @@ class PiecePlanner(_Planner):
         names = [layer.name for layer in members]
         sources = [name for layer in members for name in layer.inputs if name not in names]
         inputs = self._begin(sources, placement.device)
-        add = self._add_concat if isinstance(members[0], layers.Concat) else self._add_group
-        add(Group(placement, list(members)))
+        self._add(Group(placement, list(members)))
         outputs = {name: self.results[name] for name in names if name in self.results}
         if self._last in outputs:
             scores = self._layouts_on(placement.device)[self._last]
@@ -87,7 +86,7 @@ class PiecePlanner(_Planner):
         """Start afresh, with just these values at hand."""
         layouts = self._layouts_on(device)
         self.steps, self.copies, self.repacks = [], {}, {}
-        self.results = {name: _new_tensor(device, layouts[name]) for name in names}
+        self.results = {name: Tensor.new(device, layouts[name]) for name in names}
         return dict(self.results)
 
     def _layouts_on(self, device: str) -> dict[str, Layout]:

@@ -30,14 +30,10 @@ def make_plan(
     network: Network, placements: Sequence[Placement], home: str = CPU, precision: str = "fp32"
 ) -> Plan:
     """Plan for images that arrive on the device `home`, where the scores must end up too."""
-    return _Planner(network, home, precision).plan(placements)
+    return Planner(network, home, precision).plan(placements)
 
 
-def _new_tensor(device: str, layout: Layout) -> Tensor:
-    return Tensor(Buffer(device, layout), layout)
-
-
-class _Planner:
+class Planner:
     def __init__(self, network: Network, home: str, precision: str) -> None:
         self.network = network
         self.home = home
@@ -45,20 +41,23 @@ class _Planner:
         self.read_by = readers(network)
         self.steps: list[Step] = []
         given = Layout.dense(network.input.image_shape, network.input.dtype)
-        self.results = {INPUT: _new_tensor(home, replace(given, planar=network.input.planar))}
+        self.results = {INPUT: Tensor.new(home, replace(given, planar=network.input.planar))}
         self.copies: dict[tuple[Buffer, str], Buffer] = {}
         self.repacks: dict[tuple[Tensor, Layout], Tensor] = {}
 
     def plan(self, placements: Sequence[Placement]) -> Plan:
         for group in fuse_layers(self.network, placements):
-            if isinstance(group.members[0], layers.Concat):
-                self._add_concat(group)
-            else:
-                self._add_group(group)
+            self._add(group)
         last = self.results[self.network.layers[-1].name]
         scores = self._repacked(last, Layout.dense(last.layout.shape, "float32"), placements[-1])
         scores = self._moved(scores, self.home)
         return Plan(tuple(self.steps), self.results[INPUT].buffer, scores.buffer, self.results)
+
+    def _add(self, group: Group) -> None:
+        if isinstance(group.members[0], layers.Concat):
+            self._add_concat(group)
+        else:
+            self._add_fused(group)
 
     def _floats(self, placement: Placement) -> Element:
         return "float16" if self.precision == "fp16" and placement.on_gpu else "float32"
@@ -71,7 +70,7 @@ class _Planner:
             return self._moved(self._moved(tensor, CPU), device)
         buffer = tensor.buffer
         if (buffer, device) not in self.copies:
-            copy = _new_tensor(device, buffer.layout)
+            copy = Tensor.new(device, buffer.layout)
             gpu = Placement(buffer.device if device == CPU else device)
             self.steps.append(Step(steps.Copy(), gpu, Tensor(buffer, buffer.layout), value=copy))
             self.copies[buffer, device] = copy.buffer
@@ -82,7 +81,7 @@ class _Planner:
         if tensor.layout == layout:
             return tensor
         if (tensor, layout) not in self.repacks:
-            target = self.repacks[tensor, layout] = _new_tensor(placement.device, layout)
+            target = self.repacks[tensor, layout] = Tensor.new(placement.device, layout)
             self.steps.append(_writing(Step(steps.Map(), placement, tensor), target))
         return self.repacks[tensor, layout]
 
@@ -104,7 +103,7 @@ class _Planner:
         if not self.read_by[name] and value.kind != "bits":
             layout = Layout.dense(value.shape, "float32")
         layout = storage.with_halo_for(layout, self.read_by[name])
-        self.results[name] = _new_tensor(placement.device, layout)
+        self.results[name] = Tensor.new(placement.device, layout)
         return self.results[name]
 
     def _add_concat(self, group: Group) -> None:
@@ -116,7 +115,7 @@ class _Planner:
         floats = storage.float_element(parts, self._floats(group.placement))
         layout = storage.stored_layout(joined, floats)
         sources = [self._fetched(name, group.placement) for name in layer.inputs]
-        whole = self.results[layer.name] = _new_tensor(group.placement.device, layout)
+        whole = self.results[layer.name] = Tensor.new(group.placement.device, layout)
         first = 0
         for source in sources:
             part = Tensor(
@@ -127,7 +126,7 @@ class _Planner:
             )
             first += source.layout.shape[2]
 
-    def _add_group(self, group: Group) -> None:
+    def _add_fused(self, group: Group) -> None:
         head, placement = group.members[0], group.placement
         source = self.network.values[head.inputs[0]]
         operation = lowering.operation(head, source)
@@ -203,7 +202,7 @@ class _Planner:
         if source.kind != "bits":
             layout = replace(Layout.dense(source.shape, "bit"), halo=dot.window.padding)
             for index in planes:
-                planes[index] = _new_tensor(device, layout)
+                planes[index] = Tensor.new(device, layout)
                 stages = (steps.Plane(index, source.low),)
                 self.steps.append(
                     replace(step, operation=steps.Map(), stages=stages, bits=planes[index])
@@ -222,7 +221,7 @@ class _Planner:
             )
             term_step = self._with_operand(term_step, Value(source.shape, "bits"))
             if term is not terms[-1]:
-                partial = _new_tensor(device, sums)
+                partial = Tensor.new(device, sums)
                 self.steps.append(replace(term_step, value=partial))
         return term_step
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bnn.errors import ModelError, notices
+from bnn.errors import notices
 from bnn.layers import Layer, Weighted
 from bnn.network import INPUT, Network
 from bnn.report.output import facts, table, with_prefix
@@ -29,7 +29,7 @@ def import_json(
     accuracy: float | None,
 ) -> dict[str, Any]:
     """`origins` holds the name and the operator of the source's nodes behind each layer."""
-    as_bytes = _float_layers(network.taking_bytes()) if _may_take_bytes(network) else None
+    as_bytes = _float_layers(network.taking_bytes())
     floats = _float_layers(network)
     layers = [
         {
@@ -38,7 +38,7 @@ def import_json(
             "shape": list(network.values[layer.name].shape),
             "arithmetic": _arithmetic(network, layer),
             "float": layer.name in floats,
-            "integer_for_uint8": as_bytes is not None and layer.name in floats - as_bytes,
+            "integer_for_uint8": layer.name in floats - as_bytes,
             "nodes": [{"name": name, "op": op} for name, op in dict.fromkeys(origins[layer.name])],
         }
         for layer in network.layers
@@ -50,14 +50,6 @@ def import_json(
         "check": {"images": checked, "data": data, "accuracy": accuracy},
         "layers": layers,
     }
-
-
-def _may_take_bytes(network: Network) -> bool:
-    try:
-        network.taking_bytes()
-    except ModelError:
-        return False
-    return True
 
 
 def _float_layers(network: Network) -> set[str]:

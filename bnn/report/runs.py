@@ -10,6 +10,7 @@ from bnn.profiles import CPU
 from bnn.report.output import facts, milliseconds
 from bnn.report.timings import layers_json, steps_json, timing_table
 from bnn.scheduler.timing import Timings
+from bnn.values import counted
 
 _PERCENTILES = (50, 90, 99)
 
@@ -62,7 +63,7 @@ class RunReport:
         speed += f", in batches of {self.timings.batch:,}"
         if any(layer.device == CPU for layer in self.timings):
             threads = self.threads or available_cores()
-            speed += f", on {threads} CPU thread{'s' * (threads > 1)}"
+            speed += f", on {counted(threads, 'CPU thread')}"
         latency = ", ".join(f"{p} {milliseconds(ms)}" for p, ms in self._percentiles().items())
         apart = f"{self.compile_seconds:.2f} s to compile or load kernels, "
         apart += f"{self.reading_seconds:.2f} s waiting for data"

@@ -10,6 +10,7 @@ from bnn.report.sweeps import cell, failure_lines, outcome_json, three_digits
 from bnn.tuning.measurements import Measurement
 from bnn.tuning.search import spans_of
 from bnn.tuning.tuner import Finalist, Race, Tuning
+from bnn.values import counted
 
 
 def gains(race: Race) -> dict[str, float | None]:
@@ -33,14 +34,14 @@ def verdict(tuning: Tuning) -> list[str]:
         changes = sum(a.device != b.device for a, b in pairwise(placements))
         where = (
             f"A mix is best: {on_gpu} of {len(placements)} layers on the GPU, with "
-            f"{changes} change{'s' * (changes > 1)} of device."
+            f"{counted(changes, 'change')} of device."
         )
     speed = (
         f"A batch of {race.batch:,} takes {cell(winner.outcome)} ms end to end: "
         f"{race.images_per_second:,.0f} images/s."
     )
     if threads := winner.setup.threads:
-        where += f" The CPU does best on {threads} thread{'s' * (threads > 1)}."
+        where += f" The CPU does best on {counted(threads, 'thread')}."
     ratios = [f"{gain:.2f}x {name}" for name, gain in gains(race).items() if gain]
     return [where, speed, *([f"Its speed is {', '.join(ratios)}."] if ratios else [])]
 

@@ -5,8 +5,11 @@ from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from bnn.errors import DeviceError
 from bnn.files import install_command
+from bnn.kernels.alignment import aligned_zeros
 from bnn.kernels.backend import Program, Segment
 from bnn.profiles import CPU, gpu_ordinal
 
@@ -54,6 +57,11 @@ def describe_gpus() -> list[dict[str, object]]:
     from bnn.kernels.cuda.device import device_count
 
     return [open_gpu(f"gpu:{ordinal}").describe() for ordinal in range(device_count())]
+
+
+def host_zeros(size: int, user: str) -> np.ndarray:
+    """Host memory for the device `user` to work on. A GPU reaches only pinned memory."""
+    return aligned_zeros(size) if user == CPU else open_gpu(user).allocate_pinned(size)
 
 
 def make_program(segment: Segment, threads: int | None) -> Program:

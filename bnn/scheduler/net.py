@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from bnn.errors import BnnError, ConfigError, DataError, ModelError
+from bnn.errors import BnnError, ConfigError, DataError
 from bnn.kernels.cores import available_cores
 from bnn.network import Network
 from bnn.plan.planner import make_plan
@@ -153,10 +153,7 @@ class Net:
 
     @cached_property
     def _byte_network(self) -> Network:
-        try:
-            return self.network.taking_bytes()
-        except ModelError:  # its sums could overflow as integers
-            return self.network
+        return self.network.taking_bytes()
 
     def bind(
         self,

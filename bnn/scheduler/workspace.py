@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from bnn.kernels.cuda.memory import Allocation
     from bnn.kernels.cuda.program import GpuRunner
 
-_CACHE_LINE = 64
-
 
 class Workspace:
     """A runner for each segment, and the buffers between them, for up to `capacity` images.
@@ -58,11 +56,8 @@ class Workspace:
         size = self.capacity * buffer.layout.image_bytes
         if buffer.device != CPU:
             self._gpu[buffer] = devices.open_gpu(buffer.device).allocate(size)
-        elif user != CPU:
-            self._host[buffer] = devices.open_gpu(user).allocate_pinned(size)
         else:
-            block = np.zeros(size + _CACHE_LINE, np.uint8)
-            self._host[buffer] = block[-block.ctypes.data % _CACHE_LINE :][:size]
+            self._host[buffer] = devices.host_zeros(size, user)
 
     def _staging(self, buffer: Buffer, shape: tuple[int, ...]) -> np.ndarray | None:
         if buffer not in self._host:

@@ -5,7 +5,6 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass
 from functools import cache
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,11 @@ import numpy as np
 
 from bnn.errors import notices
 from bnn.files import cache_dir
+from bnn.kernels.cache import compiler_versions
 from bnn.kernels.steps import Tensor
 from bnn.tuning.measurements import Measurement
 
 _TIMED_CODE = ("kernels", "plan", "scheduler", "tuning")
-_COMPILERS = ("numba", "llvmlite", "numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
 
 
 def digest(*parts: object) -> str:
@@ -42,8 +41,7 @@ def outline(thing: object) -> object:
 def source_digest() -> str:
     package = Path(__file__).parent.parent
     sources = [path for name in _TIMED_CODE for path in sorted((package / name).rglob("*.py"))]
-    versions = [(name, each.version) for name in _COMPILERS for each in distributions(name=name)]
-    return digest(*(path.read_bytes() for path in sources), versions)
+    return digest(*(path.read_bytes() for path in sources), compiler_versions())
 
 
 class MeasurementCache:

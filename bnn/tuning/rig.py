@@ -4,16 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnn.kernels.layout import Layout
 from bnn.kernels.steps import Buffer
-from bnn.packing import pack_bits
 from bnn.plan.pieces import Piece
 from bnn.profiles import CPU
 from bnn.scheduler import devices
 from bnn.tuning.study import Study, repeated
 from bnn.verification import first_mismatch
-
-_CACHE_LINE = 64
 
 
 class Memory:
@@ -31,11 +27,7 @@ class Memory:
                 self._gpu.write(repeated(samples, count).reshape(-1).data)  # type: ignore[arg-type]
             self.address = self._gpu.address
             return
-        if user == CPU:
-            block = np.zeros(size + _CACHE_LINE, np.uint8)
-            self._host = block[-block.ctypes.data % _CACHE_LINE :][:size]
-        else:
-            self._host = devices.open_gpu(user).allocate_pinned(size)
+        self._host = devices.host_zeros(size, user)
         for index, sample in enumerate(() if samples is None else samples):
             self._host.reshape(count, -1)[index :: len(samples)] = sample  # type: ignore[arg-type]
         self.address = self._host.ctypes.data
@@ -43,18 +35,6 @@ class Memory:
     def image(self, index: int) -> np.ndarray:
         start, stop = index * self._image_bytes, (index + 1) * self._image_bytes
         return self._gpu.read(start, stop) if self._gpu else self._host[start:stop]
-
-
-def encode(layout: Layout, values: np.ndarray) -> np.ndarray:
-    """A row of bytes for each NHWC image, in a layout that a layer's result can have."""
-    (top, left, _, _), (height, width, channels) = layout.halo, layout.shape
-    is_bits = layout.element == "bit"
-    stored = np.zeros((len(values), *layout.stored_shape), "int8" if is_bits else layout.element)
-    stored[:, top : top + height, left : left + width, :channels] = values - layout.offset
-    if layout.planar:
-        stored = stored.transpose(0, 3, 1, 2)
-    stored = pack_bits(stored) if is_bits else np.ascontiguousarray(stored)
-    return stored.reshape(len(values), -1).view(np.uint8)
 
 
 class Rig:
@@ -66,7 +46,7 @@ class Rig:
         self._given: dict[str, np.ndarray] = {}
         self._accepted: set[tuple[int, bytes]] = set()
         for name, tensor in piece.inputs.items():
-            rows = encode(tensor.layout, study.expected[name])
+            rows = tensor.layout.encode(study.expected[name])
             self._given[name] = tensor.layout.decode(rows.reshape(-1))
             device = piece.placement.device
             self._inputs[tensor.buffer] = Memory(tensor.buffer, device, capacity, rows)

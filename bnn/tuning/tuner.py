@@ -17,6 +17,7 @@ from bnn.tuning.races import Setup, Track
 from bnn.tuning.search import Costs, Option, placements_of, shortest_paths, spans_of
 from bnn.tuning.study import Study, ascending, each_notice_once
 from bnn.tuning.sweep import moves
+from bnn.values import counted
 
 ALL_CPU, ALL_GPU, HYBRID = "all CPU", "all GPU", "hybrid"
 THROUGHPUT_BATCHES = tuple(1 << power for power in range(13))
@@ -185,7 +186,7 @@ def _race(study: Study, parts: _Parts, track: Track, batch: int) -> Race:
     on_cpu.sort(key=lambda name: predicted[name] or 0)
     for name in (name for name in on_cpu if name in (on_cpu[0], ALL_CPU)):
         for threads in _fewer_threads(study):
-            variant = f"{name}, {threads} thread{'s' * (threads > 1)}"
+            variant = f"{name}, {counted(threads, 'thread')}"
             entries[variant], predicted[variant] = Setup(named[name], threads), None
 
     # Of setups that run alike, the first stands for all.

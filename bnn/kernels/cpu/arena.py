@@ -1,7 +1,7 @@
 """Where a segment's private buffers lie in a thread's working memory."""
 
+from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.backend import Segment, share_buffers
-from bnn.kernels.cpu.records import CACHE_LINE
 from bnn.kernels.layout import Layout
 from bnn.kernels.steps import Buffer
 from bnn.packing import round_up

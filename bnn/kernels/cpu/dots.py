@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arithmetic import Arithmetic, fastest
 from bnn.kernels.cpu.passes import BLOCK_VALUES, MAX_BLOCK_PIXELS, DotPlan, PassPlan, grid, wrapped
-from bnn.kernels.cpu.records import CACHE_LINE, LANES, DotArguments
+from bnn.kernels.cpu.records import LANES, DotArguments
 from bnn.kernels.cpu.selection import plan_selection
 from bnn.kernels.cpu.targets import Target
 from bnn.kernels.cpu.weights import TiledWeights, nibble_tables, register_runs, tiled_weights

@@ -28,20 +28,16 @@ def cast(is_float: bool, to_float: bool) -> list[PassPlan]:
     return [] if is_float == to_float else [PassPlan(kernel)]
 
 
-def finish(step: Step, is_float: bool) -> list[PassPlan]:
-    """The passes after the first, which has left floats or integers in the block."""
-    passes = []
+def finish(step: Step) -> list[PassPlan]:
+    """The passes after those that leave the operation's numbers in the block."""
+    passes, is_float = [], step.yields_floats
     for stage in step.stages:
         if not isinstance(stage, steps.Affine):
             passes += cast(is_float, not isinstance(stage, steps.Plane))
         passes.append(_stage_pass(step, stage, is_float))
         is_float = not isinstance(stage, steps.Levels | steps.Plane)
     if step.bits:
-        channels = step.shape[2]
-        positive = np.nextafter(np.float32(0), np.float32(1)) if is_float else 1
-        threshold = step.threshold or steps.Threshold(
-            np.full(channels, positive), np.zeros(channels)
-        )
+        threshold = step.comparison(is_float)
         to_float = is_float or threshold.bound.dtype.kind == "f"
         passes += cast(is_float, to_float)
         is_float = to_float

@@ -1,10 +1,8 @@
 """Kernels as machine code in this process: from the disk cache, or compiled on first use."""
 
 import os
-import platform
 import threading
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 from llvmlite import binding as llvm
@@ -51,8 +49,7 @@ def target_machine(target: Target) -> llvm.TargetMachine:
 
 @cache
 def _disk() -> KernelCache:
-    versions = version("numba"), version("llvmlite"), platform.python_version()
-    return KernelCache(Path(__file__).parent, *versions, llvm.get_process_triple())
+    return KernelCache(Path(__file__).parent, llvm.get_process_triple())
 
 
 def _link(code: bytes, target: Target) -> llvm.ExecutionEngine:

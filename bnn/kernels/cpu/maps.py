@@ -52,7 +52,7 @@ def _fetching(step: Step) -> RoutinePlan:
     if source.planar:
         distances = np.arange(source.shape[2]) * source.strides[3]
         return _gathering(step, pixel_places(source), distances)
-    passes = [access("elements.fetch", step.source), *finish(step, source.is_float)]
+    passes = [access("elements.fetch", step.source), *finish(step)]
     return plain_routine("map", passes, step.shape[2])
 
 
@@ -64,7 +64,7 @@ def _gathering(step: Step, places: np.ndarray, distances: Any) -> RoutinePlan:
 
 def _one_by_one(step: Step, kernel: Any, arguments: Any, places: np.ndarray) -> RoutinePlan:
     reader = PassPlan(kernel, arguments, step.source.buffer, places)
-    passes, channels = [reader, *finish(step, step.source.layout.is_float)], step.shape[2]
+    passes, channels = [reader, *finish(step)], step.shape[2]
     return plain_routine("map", passes, channels, _ELEMENT_COST * channels)
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.backend import Segment
 from bnn.kernels.cores import available_cores
 from bnn.kernels.cpu import records
 from bnn.kernels.cpu.arena import lay_out_arena
 from bnn.kernels.cpu.loader import kernel_address
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
-from bnn.kernels.cpu.records import CACHE_LINE, MAX_THREADS, Store
+from bnn.kernels.cpu.records import MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
 from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_step
 from bnn.kernels.cpu.targets import PORTABLE, chosen_target, processor_name

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bnn.kernels.alignment import CACHE_LINE, aligned_zeros
 from bnn.packing import WORD_BITS
 
 # Passes work through a block's channels this many at a time: one word of bits.
 LANES = WORD_BITS
-CACHE_LINE = 64
 
 
 class Block(NamedTuple):
@@ -226,12 +226,6 @@ class Output(NamedTuple):
 
 def record_bytes(kind: type[tuple[int, ...]]) -> int:
     return 8 * len(kind._fields)  # type: ignore[attr-defined]
-
-
-def aligned_zeros(size: int) -> np.ndarray:
-    """Bytes that start on a cache line."""
-    memory = np.zeros(size + CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
 
 
 class Store:

@@ -39,7 +39,7 @@ def plan_routine(step: Step, target: Target, few_pixels: bool = False) -> Routin
 
 def _dot_routine(step: Step, dot: steps.Dot, target: Target, few_pixels: bool) -> RoutinePlan:
     plan = plan_dot(dot, step.source, target, few_pixels)
-    passes = [plan.reader, *finish(step, step.source.layout.is_float)]
+    passes = [plan.reader, *finish(step)]
     routine = plain_routine(plan.name, passes, step.shape[2], plan.cost)
     return replace(
         routine,
@@ -73,15 +73,13 @@ def _pool_routine(step: Step, pool: steps.Pool) -> RoutinePlan:
     )
     channels = step.shape[2]
     cost = PASS_COST * window.taps * ceil_div(channels, LANES)
-    return plain_routine(
-        "pool", [reader, *finish(step, pool.mean or layout.is_float)], channels, cost
-    )
+    return plain_routine("pool", [reader, *finish(step)], channels, cost)
 
 
 def _softmax_routine(step: Step, log: bool) -> RoutinePlan:
     layout = step.source.layout
     passes = [access("elements.fetch", step.source), *cast(layout.is_float, True)]
-    passes += [PassPlan(("stages.softmax",), Operands(number=log)), *finish(step, True)]
+    passes += [PassPlan(("stages.softmax",), Operands(number=log)), *finish(step)]
     routine = plain_routine("softmax", passes, layout.shape[2], 4 * layout.shape[2])
     width = round_up(routine.channels, LANES)
     pixels = max(1, min(routine.block_pixels, BLOCK_VALUES // width))

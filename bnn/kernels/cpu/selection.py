@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.passes import DotPlan, PassPlan, grid
-from bnn.kernels.cpu.records import CACHE_LINE, LANES, SelectionArguments
+from bnn.kernels.cpu.records import LANES, SelectionArguments
 from bnn.kernels.cpu.targets import Target
 from bnn.kernels.cpu.weights import word_offsets
 from bnn.kernels.layout import Layout

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from bnn.kernels.alignment import aligned_zeros
 from bnn.kernels.cpu import records
 from bnn.kernels.cpu.loader import kernel_address
-from bnn.kernels.cpu.records import Member, Post, Store, aligned_zeros
+from bnn.kernels.cpu.records import Member, Post, Store
 from bnn.kernels.cpu.targets import PORTABLE
 
 # Every kernel takes the addresses of two records. ctypes releases the GIL while it runs.

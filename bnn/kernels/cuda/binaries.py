@@ -7,18 +7,14 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib.metadata import distributions
 from pathlib import Path
 
-from bnn import packing, values
 from bnn.errors import RunError
-from bnn.kernels import layout, operands
 from bnn.kernels.cache import KernelCache
 from bnn.kernels.cores import available_cores
 from bnn.kernels.cuda.specs import Spec
 
 Job = tuple[Spec, tuple[int, int]]
-_COMPILERS = ("numba", "numba-cuda", "numpy", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
 _WORTH_PROCESSES = 4  # each takes about as long to start as a kernel does to compile
 
 
@@ -34,13 +30,7 @@ def cubins(specs: Sequence[Spec], capability: tuple[int, int]) -> list[bytes]:
 
 @cache
 def _cache() -> KernelCache:
-    versions = [
-        f"{name} {each.version}" for name in _COMPILERS for each in distributions(name=name)
-    ]
-    shared = [
-        Path(str(module.__file__)).read_text() for module in (packing, values, layout, operands)
-    ]
-    return KernelCache(Path(__file__).parent, *versions, *shared)
+    return KernelCache(Path(__file__).parent)
 
 
 def _compile(jobs: list[Job]) -> list[bytes]:

@@ -50,15 +50,9 @@ def written_layout(layout: Layout) -> Layout:
     return replace(layout, shape=shape, halo=(layout.halo[0], 0, layout.halo[2], 0), span=1)
 
 
-def yields_floats(step: steps.Step) -> bool:
-    operation = step.operation
-    is_mean = isinstance(operation, steps.Pool) and operation.mean
-    return step.source.layout.is_float or is_mean or isinstance(operation, steps.Softmax)
-
-
 def folds_threshold(step: steps.Step) -> bool:
     """Whether the bounds go into a Dot's border terms, which leaves only a sign to look at."""
-    plain = not (step.stages or step.value or yields_floats(step))
+    plain = not (step.stages or step.value or step.yields_floats)
     return isinstance(step.operation, steps.Dot) and plain
 
 
@@ -69,15 +63,15 @@ def make_ending(step: steps.Step) -> tuple[Ending, Tables]:
     stages = tuple(_stage(stage, tables) for stage in step.stages)
     bounds, masks = None, 0
     if step.bits:
-        is_float = yields_floats(step) or bool(stages)
-        threshold = _threshold(step, is_float)
+        is_float = step.yields_floats or bool(stages)
+        threshold = step.comparison(is_float)
         masks = tables.add(pack_bits(tables.rows(~threshold.flip, np.int8, 1)))
         if not folds_threshold(step):
             kind, spare = (np.float32, np.nan) if is_float else (np.int32, _NEVER)
             bounds = tables.add(tables.rows(threshold.bound, kind, spare))
     ending = Ending(
         shape=shape,
-        is_float=yields_floats(step),
+        is_float=step.yields_floats,
         row_bytes=4 * tables.padded,
         stages=stages,
         addend=step.addend.layout if step.addend else None,
@@ -87,13 +81,6 @@ def make_ending(step: steps.Step) -> tuple[Ending, Tables]:
         masks=masks,
     )
     return ending, tables
-
-
-def _threshold(step: steps.Step, is_float: bool) -> steps.Threshold:
-    least_positive = np.finfo(np.float32).smallest_subnormal if is_float else 1
-    channels = step.shape[2]
-    positive = steps.Threshold(np.full(channels, least_positive), np.zeros(channels, bool))
-    return step.threshold or positive
 
 
 def _stage(stage: steps.Stage, tables: Tables) -> StageSpec:
@@ -127,7 +114,7 @@ def make_product(step: steps.Step, tables: Tables) -> tuple[Product, np.ndarray]
         source.element, window_walk(dot, source), dot.pool, rows, columns, short_signs
     )
     if folds_threshold(step):
-        return product, tables.rows(bias - _threshold(step, False).bound, np.int32, -1)
+        return product, tables.rows(bias - step.comparison(of_floats=False).bound, np.int32, -1)
     return product, tables.rows(bias, np.float32 if source.is_float else np.int32)
 
 

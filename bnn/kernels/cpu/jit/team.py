@@ -5,11 +5,11 @@ start at once, so a thread that is late, or has lost its core, holds up nobody; 
 job's memory only while it holds a claim, which keeps the job from ending.
 """
 
+from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.primitives import atomic, atomic_load, call, entry, pause, record
 from bnn.kernels.cpu.records import (
     ASLEEP,
-    CACHE_LINE,
     JOB,
     LOCKS,
     OPEN,
