@@ -47,7 +47,16 @@ def load(
         precision=precision,
     )
     config = on_this_machine(config, fall_back and device is None)
+    if not any(placement.on_gpu for placement in config.placements):
+        _notice_gpu_options(kernel, config.precision)
     return Net(config.network, config.placements, config.threads, config.batch, config.precision)
+
+
+def _notice_gpu_options(kernel: str | None, precision: str) -> None:
+    if kernel and kernel.strip().lower() != "auto":
+        notices.warning("The choice of kernel has no effect, as every layer runs on the CPU.")
+    if precision != "fp32":
+        notices.warning("%s has no effect, as every layer runs on the CPU.", precision)
 
 
 def on_this_machine(config: Config, fall_back: bool) -> Config:

@@ -83,7 +83,7 @@ def subject(name: str) -> tuple[bnn.Network, Any]:
     if name in networks.SHIPPED:
         network = bnn.load_model(Path(__file__).parents[1] / "models" / name)
     else:
-        network = networks.NETWORKS[name]()
+        network = networks.UNTUNED[name]()
     # fp16 rounds long sums, so it is in float64 that the peer must prove to be the same network.
     few = networks.images(network, 2)
     exact = gpu_peer.chain_forward(network, torch.float64, "cpu")(torch.from_numpy(few))

@@ -23,7 +23,7 @@ import typer
 from networks import images as seeded_images
 
 from bnn import layers
-from bnn.cli import run_app
+from bnn.cli import run_script
 from bnn.config import load_config
 from bnn.network import Input, Network
 from bnn.profiles import CPU, Placement
@@ -41,7 +41,6 @@ HOPELESS = 2.0  # times the tuned net's time
 FINALISTS, TURNS, TURN_MS = 3, 15, 5.0
 
 Rivals = Mapping[str, tuple[Placement, ...]]
-app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
 class Check(NamedTuple):
@@ -152,7 +151,6 @@ def all_checks(folder: Path) -> Iterator[Check]:
         yield from gaps("small", network, gpu, every_assignment(network, gpu), 1.05)
 
 
-@app.command(help=__doc__)
 def main(
     cache: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the cache in this new folder.")
@@ -176,4 +174,4 @@ def main(
 
 
 if __name__ == "__main__":
-    run_app(app)
+    run_script(main, __doc__)

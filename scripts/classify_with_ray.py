@@ -19,7 +19,7 @@ import numpy as np
 import typer
 
 import bnn
-from bnn.cli import options, run_app
+from bnn.cli import options, run_script
 from bnn.config import Config, load_config, override
 from bnn.data.pictures import list_pictures, load_pictures
 from bnn.files import require, whole_file
@@ -242,6 +242,4 @@ def main(
 
 
 if __name__ == "__main__":
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command()(main)
-    run_app(app)
+    run_script(main)

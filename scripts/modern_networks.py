@@ -238,8 +238,6 @@ def main(
 
 
 if __name__ == "__main__":
-    from bnn.cli import run_app
+    from bnn.cli import run_script
 
-    commands = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    commands.command()(main)
-    run_app(commands)
+    run_script(main)

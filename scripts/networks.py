@@ -1,4 +1,4 @@
-"""Seeded binary networks for benchmarks: the two shipped topologies, and others nobody tuned for.
+"""Seeded binary networks for benchmarks, in shapes that nobody tuned for.
 
 Weights are random. Each threshold is near the median of what its channel sees, as after training,
 so about half of all bits are set.
@@ -67,17 +67,6 @@ class _Stack:
         return Network(self.input, self.layers)
 
 
-def fashion() -> Network:
-    return _Stack((28, 28, 1)).conv(64, pool=True).conv(64, pool=True).classify(2048)
-
-
-def cifar10() -> Network:
-    stack = _Stack((32, 32, 3))
-    for channels in (128, 256, 512):
-        stack.conv(channels).conv(channels, pool=True)
-    return stack.classify(1024)
-
-
 def mlp() -> Network:
     return _Stack((28, 28, 1)).classify(1024, 1024, 1024)
 
@@ -110,8 +99,7 @@ def image224() -> Network:
     return stack.conv(128, 1).classify(1024, classes=1000)
 
 
-SHIPPED: dict[str, Callable[[], Network]] = {"fashion": fashion, "cifar10": cifar10}
+SHIPPED = ("fashion", "cifar10")
 UNTUNED: dict[str, Callable[[], Network]] = {
     build.__name__: build for build in (mlp, odd_channels, five_by_five, strided, image64, image224)
 }
-NETWORKS = SHIPPED | UNTUNED

@@ -10,23 +10,20 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from networks import SHIPPED
 
-from bnn.cli import run_app
+from bnn.cli import run_script
 from bnn.files import whole_file
 
-NETWORKS = ("fashion", "cifar10")
 BATCHES = ",".join(str(1 << power) for power in range(11))
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
-
-@app.command(help=__doc__)
 def main(
     output: Annotated[Path, typer.Option(metavar="DIR")] = Path("study"),
     batch: Annotated[str, typer.Option(metavar="N,...")] = BATCHES,
 ) -> None:
     worst = 0
-    for name in NETWORKS:
+    for name in SHIPPED:
         folder, started = output / name, time.perf_counter()
         sweep = ["sweep", f"{name}_xyz", "--batch", batch, "--output", str(folder)]
         done = subprocess.run([sys.executable, "-m", "bnn", *sweep], stdout=subprocess.PIPE)
@@ -39,4 +36,4 @@ def main(
 
 
 if __name__ == "__main__":
-    run_app(app)
+    run_script(main, __doc__)

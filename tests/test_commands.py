@@ -269,7 +269,7 @@ def test_options_for_the_gpu_get_a_notice_on_the_cpu(command, name):
     assert command(f"{line} --kernel auto").err == ""
     done = command(f"{line} --kernel tensor --precision fp16")
     assert done.status == 0
-    assert "--kernel has no effect" in done.err and "fp16 has no effect" in done.err
+    assert "kernel has no effect" in done.err and "fp16 has no effect" in done.err
 
 
 def test_a_tilde_in_an_output_is_the_home_folder(command, tmp_path, monkeypatch):

@@ -213,3 +213,8 @@ def test_a_bit_may_differ_only_within_the_tolerance_of_its_threshold(distance, a
     network = bnn.Network(bnn.Input((1,), "float32"), chain)
     found = {"input": np.ones((1, 1, 1, 1), np.float32), "L2": np.ones((1, 1, 1, 1), int)}
     assert (first_mismatch(network, found) is None) == allowed
+
+
+def test_a_kernel_asked_for_on_the_cpu_gets_a_notice(caplog):
+    bnn.load("fashion_cpu", kernel="popcount").close()
+    assert "kernel has no effect" in caplog.text

@@ -3,13 +3,14 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from io import TextIOWrapper
 from typing import Annotated, NoReturn
 
 import typer
 
-from bnn.cli import convert, info, run, tuning, verify
+from bnn.cli import exporting, importing, info, run, sweep, tune, verify
 from bnn.errors import BnnError, RunError
 from bnn.report.output import print_text, show_notices
 
@@ -24,10 +25,10 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("verify")(verify.verify)
-app.command("sweep")(tuning.sweep)
-app.command("tune")(tuning.tune)
-app.command("import")(convert.import_command)
-app.command("export")(convert.export_command)
+app.command("sweep")(sweep.sweep)
+app.command("tune")(tune.tune)
+app.command("import")(importing.import_command)
+app.command("export")(exporting.export_command)
 app.command("info")(info.info)
 
 
@@ -52,10 +53,19 @@ def _all_commands(
 
 
 def main() -> NoReturn:
-    run_app(app, "bnn")
+    _run_app(app, "bnn")
 
 
-def run_app(commands: typer.Typer, name: str | None = None) -> NoReturn:
+def run_script(command: Callable[..., None], help_text: str | None = None) -> NoReturn:
+    """Run a script's one command, which then fails as bnn's own do."""
+    script = typer.Typer(
+        add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    script.command(help=help_text)(command)
+    _run_app(script)
+
+
+def _run_app(commands: typer.Typer, name: str | None = None) -> NoReturn:
     """Run a command, and turn its failure into a short message and an exit status."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, TextIOWrapper):

@@ -34,16 +34,18 @@ def run(
     as_json: options.JsonFlag = False,
 ) -> None:
     """Classify images; print accuracy, speed and each layer's time."""
-    from bnn.api import on_this_machine
+    from dataclasses import replace
+
+    from bnn.api import load, on_this_machine
     from bnn.cli.images import open_images
     from bnn.cli.measuring import classify, latencies
-    from bnn.cli.placing import load_for
     from bnn.config import load_config, override
-    from bnn.data.plots import check_plot_path, write_plot
-    from bnn.data.scores import check_output_path, check_scores_path, write_scores
     from bnn.errors import DataError
     from bnn.report.output import print_json, print_text
+    from bnn.report.paths import check_output_path
+    from bnn.report.run_plot import check_plot_path, write_plot
     from bnn.report.runs import RunReport
+    from bnn.report.scores import check_scores_path, write_scores
     from bnn.report.trace import write_trace
 
     config = load_config(net, random_weights)
@@ -61,7 +63,8 @@ def run(
         check_plot_path(plot, images)
     if trace:
         check_output_path(trace, (".json", ".trace"), images)
-    with load_for(images, config, kernel) as loaded:
+    config = replace(config, network=images.network)
+    with load(config, kernel=kernel) as loaded:
         classified = classify(loaded, images)
         if output:
             write_scores(output, classified.scores, images)

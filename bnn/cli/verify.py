@@ -33,9 +33,8 @@ def verify(
     from dataclasses import replace
 
     from bnn import verification
-    from bnn.api import on_this_machine
+    from bnn.api import load, on_this_machine
     from bnn.cli.images import open_images
-    from bnn.cli.placing import load_for
     from bnn.config import DATA_NAMES, load_config, override
     from bnn.errors import DataError, notices
     from bnn.report.output import print_json, print_text, progress_bar
@@ -54,7 +53,8 @@ def verify(
         notices.warning("%s\nChecking random images instead.", error)
         images = open_images(config, "random", limit)
     done = 0
-    with load_for(images, config, kernel) as loaded, progress_bar(len(images)) as advance:
+    config = replace(config, network=images.network)
+    with load(config, kernel=kernel) as loaded, progress_bar(len(images)) as advance:
         for chunk in images.chunks():
             verdict = verification.verify(loaded, chunk, advance)
             if found := verdict.mismatch:

@@ -1,12 +1,10 @@
 """A sweep's pictures: a heat map of layers by candidates, and throughput against batch size."""
 
 import math
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
@@ -14,8 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter, NullFormatter, NullLocator
 
-from bnn.data.plots import FAINT, INK, STYLE, short
-from bnn.files import whole_file
+from bnn.report.figures import FAINT, INK, drawing, short
 from bnn.report.sweeps import arrangement_label, cell, fastest
 from bnn.tuning.measurements import Measurement, Outcome
 from bnn.tuning.sweep import HYBRID, UNIFORM, ByBatch, Sweep
@@ -42,12 +39,9 @@ _LINES = {
 
 
 def write_plots(folder: Path, sweep: Sweep, title: str) -> None:
-    with rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        for name, draw in (("heatmap.png", _heat_map), ("throughput.png", _throughput)):
-            with whole_file(folder / name) as draft:
-                figure = draw(sweep, short(title, 100))
-                figure.savefig(draft, dpi=130, bbox_inches="tight", pad_inches=0.2)
+    for name, draw in (("heatmap.png", _heat_map), ("throughput.png", _throughput)):
+        with drawing(folder / name) as figure:
+            draw(figure, sweep, short(title, 100))
 
 
 def _shown_batches(batches: list[int]) -> list[int]:
@@ -68,11 +62,11 @@ def _shown_layers(sweep: Sweep) -> list[str]:
     return [name for name in names if name in kept]
 
 
-def _heat_map(sweep: Sweep, title: str) -> Figure:
+def _heat_map(figure: Figure, sweep: Sweep, title: str) -> None:
     batches, names = _shown_batches(sweep.batches), _shown_layers(sweep)
     types = {layer.name: layer.type for layer in sweep.network.layers}
     width = max(7.5, 2.2 + 0.53 * len(sweep.candidates) * len(batches))
-    figure = Figure(figsize=(width, 2.0 + 0.27 * len(names)), layout="constrained")
+    figure.set_size_inches(width, 2.0 + 0.27 * len(names))
     cut = f" (the {len(names)} slowest layers)" if len(names) < len(types) else ""
     figure.suptitle(f"{title}\nMilliseconds for each layer alone{cut}", size=11)
     panels = figure.subplots(1, len(batches), sharey=True, squeeze=False)[0]
@@ -92,7 +86,6 @@ def _heat_map(sweep: Sweep, title: str) -> Figure:
     bar.outline.set_visible(False)
     note = "A frame marks each row's fastest.   ~ was timed on fewer images, and scaled."
     figure.supxlabel(note, size=8, color=FAINT)
-    return figure
 
 
 def _draw_cells(axes: Axes, grid: list[list[Outcome]]) -> Any:
@@ -117,9 +110,9 @@ def _draw_cells(axes: Axes, grid: list[list[Outcome]]) -> Any:
     return image
 
 
-def _throughput(sweep: Sweep, title: str) -> Figure:
+def _throughput(figure: Figure, sweep: Sweep, title: str) -> None:
     arrangements = (UNIFORM, HYBRID) if sweep.gpu else (UNIFORM,)
-    figure = Figure(figsize=(2.6 + 4.9 * len(arrangements), 5.2), layout="constrained")
+    figure.set_size_inches(2.6 + 4.9 * len(arrangements), 5.2)
     figure.suptitle(f"{title}\nThroughput end to end, from host memory and back", size=11)
     panels = figure.subplots(1, len(arrangements), sharey=True, squeeze=False)[0]
     for axes, arrangement in zip(panels, arrangements, strict=True):
@@ -146,7 +139,6 @@ def _throughput(sweep: Sweep, title: str) -> Figure:
         label = "scaled from\nfewer images"
         handles.append(Line2D([], [], ls="", marker="o", mfc="white", mec=FAINT, label=label))
     figure.legend(handles=handles, loc="outside right center", frameon=False)
-    return figure
 
 
 def _draw_line(axes: Axes, label: str, found: ByBatch) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bnn.data.scores import as_text
 from bnn.files import whole_file
 from bnn.profiles import device_label
 from bnn.report.output import table
+from bnn.report.spreadsheets import as_text
 from bnn.tuning.candidates import Candidate
 from bnn.tuning.measurements import Failure, Measurement, Outcome
 from bnn.tuning.sweep import DOWNLOAD, HYBRID, UNIFORM, UPLOAD, Sweep

@@ -10,11 +10,12 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from bnn.data import DataSet, open_data
-from bnn.data import scores as score_files
-from bnn.data.plots import check_plot_path, confusion, write_plot
-from bnn.data.scores import as_text, check_scores_path, write_scores
 from bnn.data.source import in_memory
 from bnn.errors import DataError, RunError
+from bnn.report import scores as score_files
+from bnn.report.run_plot import check_plot_path, confusion, write_plot
+from bnn.report.scores import check_scores_path, write_scores
+from bnn.report.spreadsheets import as_text
 from tests.data_cases import CLASSES, LABELS, network, picture, pixels, put, saved
 
 GREY = pixels(4, 5)

@@ -1,15 +1,15 @@
-"""Configs: a model, and the place where each of its layers runs."""
+"""Finding and reading a config file, with errors that name the line."""
 
-import operator
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from bnn.errors import BnnError, ConfigError, notices
-from bnn.files import PathLike, expanded, shipped_dir, whole_file
+from bnn.config.settings import DATA_NAMES, MAX_BATCH, MAX_THREADS, SHIPPED_PREFIX, Config
+from bnn.errors import ConfigError, notices
+from bnn.files import PathLike, expanded, shipped_dir
 from bnn.layers import LAYER_TYPES, Layer
 from bnn.model_files import DESCRIPTION, WEIGHTS, load_model
 from bnn.network import Network
@@ -18,42 +18,10 @@ from bnn.profiles import (
     KERNELS,
     PRECISIONS,
     Placement,
-    device_label,
     parse_device,
     parse_profile,
 )
-from bnn.yaml_files import Document, Schema, brief, choose, inline, one_of, parsed_by, suggest
-
-MAX_BATCH = 1 << 24
-MAX_THREADS = 1024
-DATA_NAMES = ("fashion-mnist", "fashion-mnist-sample", "cifar10", "random")
-SHIPPED_PREFIX = "shipped:"  # `model: shipped:fashion` holds wherever the package is installed
-
-
-@dataclass(frozen=True)
-class Config:
-    """`data` is a data set's name or a path; `data_origin` is the file and line that gave it.
-
-    `placed` is false until a config or an option has chosen the devices. `gpu_origins` has the
-    file and line that first asks for each GPU.
-    """
-
-    network: Network
-    placements: tuple[Placement, ...]
-    data: str | None = None
-    batch: int | None = None
-    threads: int | None = None
-    precision: str = "fp32"
-    model_dir: Path | None = None
-    data_origin: str = field(default="", compare=False)
-    placed: bool = True
-    gpu_origins: dict[str, str] = field(default_factory=dict, compare=False)
-
-    @staticmethod
-    def on_cpu(network: Network, model_dir: Path | None = None) -> "Config":
-        """The config of a model that comes without one."""
-        placements = (Placement(),) * len(network.layers)
-        return Config(network, placements, model_dir=model_dir, placed=False)
+from bnn.yaml_files import Document, Schema, brief, choose, one_of, parsed_by, suggest
 
 
 class _PlacementKeys(Schema):
@@ -213,90 +181,3 @@ def _placement(entry: _EntryKeys, default: _PlacementKeys) -> Placement:
         entry.kernel or (device != CPU and default.kernel) or "auto",
         next((fuse for fuse in (entry.fuse, default.fuse) if fuse is not None), True),
     )
-
-
-def override(
-    config: Config,
-    device: str | None = None,
-    profile: str | None = None,
-    kernel: str | None = None,
-    threads: int | None = None,
-    batch: int | None = None,
-    fuse: bool = True,
-    precision: str | None = None,
-) -> Config:
-    """Apply the options. `device` moves every layer; `kernel` then sets the GPU's layers, and
-    `profile` sets those too, or all layers where none is on a GPU."""
-    device = None if device is None else parse_device(str(device))
-    profile = None if profile is None else parse_profile(str(profile))
-    try:
-        kernel = None if kernel is None else choose("kernel", kernel, KERNELS)
-        precision = None if precision is None else choose("precision", precision, PRECISIONS)
-    except BnnError as error:
-        raise ConfigError(str(error)) from None
-    if kernel and profile:
-        Placement(profile=profile, kernel=kernel)  # refuses a pair that no device could run
-    any_on_gpu = any((device or old.device) != CPU for old in config.placements)
-
-    def moved(layer: Layer, old: Placement) -> Placement:
-        on_gpu = (device or old.device) != CPU
-        try:
-            return Placement(
-                device or old.device,
-                profile if profile and (on_gpu or not any_on_gpu) else old.profile,
-                kernel or old.kernel if on_gpu else "auto",
-                old.fuse and fuse,
-            )
-        except ConfigError:
-            kept = f"profile {old.profile}" if kernel else f"kernel {old.kernel!r}"
-            raise ConfigError(
-                f"kernel 'tensor' needs profile XYZ, but the config gives layer {layer.name} "
-                f"{kept}; add {'--profile XYZ' if kernel else '--kernel auto'}"
-            ) from None
-
-    return replace(
-        config,
-        placements=tuple(map(moved, config.network.layers, config.placements)),
-        threads=config.threads if threads is None else _count("threads", threads, MAX_THREADS),
-        batch=config.batch if batch is None else _count("batch", batch, MAX_BATCH),
-        precision=precision or config.precision,
-        placed=config.placed or device is not None,
-        gpu_origins={} if device else config.gpu_origins,
-    )
-
-
-def _count(name: str, value: Any, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value <= most:
-        raise ConfigError(f"{name} must be a whole number from 1 to {most:,}, not {brief(value)}")
-    return operator.index(value)
-
-
-def write_config(config: Config, path: PathLike, comment: str = "") -> None:
-    """Write a config that `load_config` reads back, replacing any file at `path`."""
-    if config.model_dir is None:
-        raise ConfigError("a config needs a model folder; save the network with save_model first")
-    home = Path(os.path.realpath(path)).parent
-
-    def relative(target: PathLike) -> str:
-        return Path(os.path.relpath(os.path.realpath(target), home)).as_posix()
-
-    keys: dict[str, Any] = {"model": relative(config.model_dir), "data": config.data}
-    if config.model_dir.is_relative_to(Path(__file__).resolve().parent):
-        keys["model"] = SHIPPED_PREFIX + config.model_dir.name
-    if config.data and config.data.lower() not in DATA_NAMES:
-        keys["data"] = f"./{relative(config.data)}".replace("./../", "../", 1)
-    keys |= {"batch": config.batch, "threads": config.threads}
-    keys["precision"] = None if config.precision == "fp32" else config.precision
-    lines = [f"# {line}".rstrip() for line in comment.splitlines()]
-    lines += [f"{key}: {inline(value)}" for key, value in keys.items() if value is not None]
-    lines.append("layers:")
-    for layer, placement in zip(config.network.layers, config.placements, strict=True):
-        entry: dict[str, Any] = {"name": layer.name, "type": layer.type}
-        entry |= {"device": device_label(placement.device), "profile": placement.profile}
-        if placement.kernel != "auto":
-            entry["kernel"] = placement.kernel
-        if not placement.fuse:
-            entry["fuse"] = False
-        lines.append(f"  - {inline(entry)}")
-    with whole_file(path) as draft:
-        draft.write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -1,17 +1,18 @@
 """One picture of a run: a confusion matrix beside a sheet of sample predictions."""
 
 import math
-import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bnn.data.dataset import DataSet
-from bnn.data.scores import check_output_path, class_names
 from bnn.errors import DataError
-from bnn.files import PathLike, require, whole_file
+from bnn.files import PathLike, require
 from bnn.network import Input
+from bnn.report.figures import INK, drawing, short
+from bnn.report.paths import check_output_path
+from bnn.report.scores import class_names
 from bnn.values import counted
 
 if TYPE_CHECKING:
@@ -21,14 +22,7 @@ if TYPE_CHECKING:
 SHEET_COLUMNS, SHEET_ROWS = 6, 5
 MAX_CLASSES = 50  # past this, the matrix keeps the classes with the most mistakes
 _MAX_COUNTED_CLASSES = 20  # past this, cells are too small for their counts
-INK, FAINT, _BLUE, _WRONG = "#1f2933", "#6b7785", "#2f6fb0", "#c2410c"
-STYLE: dict[Any, Any] = {
-    "font.size": 9,
-    "text.color": INK,
-    "axes.labelcolor": FAINT,
-    "text.parse_math": False,  # a dollar in a name is a dollar
-    "text.usetex": False,
-}
+_BLUE, _WRONG = "#2f6fb0", "#c2410c"
 
 
 def check_plot_path(path: PathLike, data: DataSet | None = None) -> None:
@@ -39,17 +33,13 @@ def check_plot_path(path: PathLike, data: DataSet | None = None) -> None:
 def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
     """Without labels, a count of each predicted class stands in for the matrix."""
     check_plot_path(path, data)
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
     guesses = scores.argmax(axis=1)
     names = [short(name, 16) for name in class_names(data.network)]
     summary = counted(len(data), "image")
     if (accuracy := data.accuracy(scores)) is not None:
         summary = f"accuracy {accuracy:.2%} on {summary}"
-    with rc_context(STYLE), whole_file(path) as draft, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(13, 6.8), layout="constrained")
+    with drawing(path) as figure:
+        figure.set_size_inches(13, 6.8)
         figure.suptitle(f"{short(Path(data.title).name, 70)}: {summary}", size=13, weight="bold")
         left, right = figure.subfigures(1, 2, wspace=0.04, squeeze=False)[0]
         if data.labels is None:
@@ -57,12 +47,6 @@ def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
         else:
             _draw_confusion(left, guesses, data.labels, names)
         _draw_sheet(right, guesses, data, names)
-        figure.savefig(draft, dpi=130, bbox_inches="tight", pad_inches=0.2)
-
-
-def short(text: str, most: int) -> str:
-    text = "".join(letter if letter.isprintable() else "?" for letter in text)
-    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-(most // 2) :]}"
 
 
 def _largest(counts: np.ndarray) -> np.ndarray:

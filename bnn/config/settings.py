@@ -1,0 +1,40 @@
+"""A config as data, and the limits of its settings."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bnn.network import Network
+from bnn.profiles import (
+    Placement,
+)
+
+MAX_BATCH = 1 << 24
+MAX_THREADS = 1024
+DATA_NAMES = ("fashion-mnist", "fashion-mnist-sample", "cifar10", "random")
+SHIPPED_PREFIX = "shipped:"  # `model: shipped:fashion` holds wherever the package is installed
+
+
+@dataclass(frozen=True)
+class Config:
+    """`data` is a data set's name or a path; `data_origin` is the file and line that gave it.
+
+    `placed` is false until a config or an option has chosen the devices. `gpu_origins` has the
+    file and line that first asks for each GPU.
+    """
+
+    network: Network
+    placements: tuple[Placement, ...]
+    data: str | None = None
+    batch: int | None = None
+    threads: int | None = None
+    precision: str = "fp32"
+    model_dir: Path | None = None
+    data_origin: str = field(default="", compare=False)
+    placed: bool = True
+    gpu_origins: dict[str, str] = field(default_factory=dict, compare=False)
+
+    @staticmethod
+    def on_cpu(network: Network, model_dir: Path | None = None) -> "Config":
+        """The config of a model that comes without one."""
+        placements = (Placement(),) * len(network.layers)
+        return Config(network, placements, model_dir=model_dir, placed=False)
