@@ -1,14 +1,16 @@
 """A Dot's pass: its weights, laid out for the chosen arithmetic, and its tables."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
+from bnn.kernels.cpu.arguments import (
+    DotArguments,
+)
 from bnn.kernels.cpu.arithmetic import Arithmetic, fastest
 from bnn.kernels.cpu.passes import BLOCK_VALUES, MAX_BLOCK_PIXELS, DotPlan, PassPlan, grid, wrapped
-from bnn.kernels.cpu.records import LANES, DotArguments
+from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.selection import plan_selection
 from bnn.kernels.cpu.targets import Target
 from bnn.kernels.cpu.weights import TiledWeights, nibble_tables, register_runs, tiled_weights
@@ -48,10 +50,9 @@ def _plan_tiles(dot: Dot, source: Tensor, arithmetic: Arithmetic, cost: float) -
     )
     has_borders = len(biases) > 1 or bool((spans != (0, words)).any())
     row_bytes, column_bytes = 4 * walk.down * rows, 4 * walk.across * columns
-    arguments: Any = DotArguments
     reader = PassPlan(
         ("dot.dot", arithmetic.name, arithmetic.rows, arithmetic.lanes, has_borders),
-        arguments(
+        DotArguments(
             weights=weights.packed,
             weight_bytes=weights.packed[0].nbytes,
             words=words,

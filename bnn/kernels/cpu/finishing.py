@@ -1,12 +1,18 @@
 """What follows a step's first pass: its stages, and the passes that store its results."""
 
-from typing import Any
-
 import numpy as np
 
 from bnn.kernels import steps
+from bnn.kernels.cpu.arguments import (
+    AccessArguments,
+    AffineArguments,
+    EvenLevelsArguments,
+    LeakArguments,
+    LevelsArguments,
+    PlaneArguments,
+    ThresholdArguments,
+)
 from bnn.kernels.cpu.passes import PassPlan, channel_row, pixel_places
-from bnn.kernels.cpu.records import Operands
 from bnn.kernels.steps import Step, Tensor
 from bnn.packing import pack_bits
 
@@ -15,8 +21,8 @@ _FEW_LEVELS = 64  # comparing with this many bounds costs no more than a guess
 
 def access(kernel: str, tensor: Tensor) -> PassPlan:
     layout = tensor.layout
-    operands = Operands(offset=layout.offset)
-    return PassPlan((kernel, layout.element), operands, tensor.buffer, pixel_places(layout))
+    arguments = AccessArguments(layout.offset)
+    return PassPlan((kernel, layout.element), arguments, tensor.buffer, pixel_places(layout))
 
 
 def _dtype(is_float: bool) -> str:
@@ -41,10 +47,10 @@ def finish(step: Step) -> list[PassPlan]:
         to_float = is_float or threshold.bound.dtype.kind == "f"
         passes += cast(is_float, to_float)
         is_float = to_float
-        flips: Any = pack_bits(threshold.flip)
-        operands = Operands(channel_row(threshold.bound, _dtype(is_float)), flips)
+        bounds = channel_row(threshold.bound, _dtype(is_float))
+        arguments = ThresholdArguments(bounds, pack_bits(threshold.flip))
         kernel = ("elements.put_bits", _dtype(is_float))
-        passes.append(PassPlan(kernel, operands, step.bits.buffer, pixel_places(step.bits.layout)))
+        passes.append(PassPlan(kernel, arguments, step.bits.buffer, pixel_places(step.bits.layout)))
     if step.value:
         passes += [
             *cast(is_float, step.value.layout.is_float),
@@ -56,14 +62,14 @@ def finish(step: Step) -> list[PassPlan]:
 def _stage_pass(step: Step, stage: steps.Stage, is_float: bool) -> PassPlan:
     match stage:
         case steps.Affine(scale, shift):
-            operands = Operands(channel_row(scale), channel_row(shift))
-            return PassPlan(("stages.affine", _dtype(is_float)), operands)
+            arguments = AffineArguments(channel_row(scale), channel_row(shift))
+            return PassPlan(("stages.affine", _dtype(is_float)), arguments)
         case steps.Leak(slope):
-            return PassPlan(("stages.leak",), Operands(channel_row(slope)))
+            return PassPlan(("stages.leak",), LeakArguments(channel_row(slope)))
         case steps.Levels():
             return _levels_pass(stage)
         case steps.Plane(index, low):
-            return PassPlan(("stages.plane",), Operands(number=index, offset=low))
+            return PassPlan(("stages.plane",), PlaneArguments(index, low))
     assert step.addend
     return access("stages.residual", step.addend)
 
@@ -79,9 +85,9 @@ def _levels_pass(stage: steps.Levels) -> PassPlan:
             at, below = ((x - origin) * slope for x in (bounds, np.nextafter(bounds, -np.inf)))
         numbers = np.arange(count)
         if ((at >= numbers - 1) & (below < numbers + 1) & np.isfinite(slope)).all():
-            rows: Any = np.c_[stage.sign, origin, slope, bounds].astype(np.float32)
-            operands = Operands(rows, stride=rows[0].nbytes, number=count, offset=stage.low)
-            return PassPlan(("stages.even_levels",), operands)
+            rows = np.c_[stage.sign, origin, slope, bounds].astype(np.float32)
+            even = EvenLevelsArguments(rows, rows[0].nbytes, count, stage.low)
+            return PassPlan(("stages.even_levels",), even)
     rows = channel_row(bounds.T)
-    operands = Operands(channel_row(stage.sign), rows, rows[0].nbytes, count, stage.low)
-    return PassPlan(("stages.levels",), operands)
+    arguments = LevelsArguments(channel_row(stage.sign), rows, rows[0].nbytes, count, stage.low)
+    return PassPlan(("stages.levels",), arguments)

@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 
 from bnn.kernels import steps
+from bnn.kernels.cpu.arguments import (
+    GatherArguments,
+    JoinArguments,
+    SpreadArguments,
+)
 from bnn.kernels.cpu.finishing import access, finish
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, pixel_places, plain_routine
-from bnn.kernels.cpu.records import LANES, Operands, SpreadArguments
+from bnn.kernels.cpu.records import LANES
 from bnn.kernels.layout import Layout
 from bnn.kernels.steps import Step, Tensor
 from bnn.packing import ceil_div
@@ -56,10 +61,10 @@ def _fetching(step: Step) -> RoutinePlan:
     return plain_routine("map", passes, step.shape[2])
 
 
-def _gathering(step: Step, places: np.ndarray, distances: Any) -> RoutinePlan:
+def _gathering(step: Step, places: np.ndarray, distances: np.ndarray) -> RoutinePlan:
     source = step.source.layout
-    operands = Operands(distances, number=step.writes[0].layout.offset, offset=source.offset)
-    return _one_by_one(step, ("elements.gather", source.element), operands, places)
+    arguments = GatherArguments(distances, step.writes[0].layout.offset, source.offset)
+    return _one_by_one(step, ("elements.gather", source.element), arguments, places)
 
 
 def _one_by_one(step: Step, kernel: Any, arguments: Any, places: np.ndarray) -> RoutinePlan:
@@ -80,9 +85,8 @@ def _flatten_routine(step: Step) -> RoutinePlan:
         size = math.prod(source.shape)
         return map_routine(replace(step, source=_seen(step.source, shape=(1, 1, size), slots=size)))
     if step.bits:
-        distances: Any = places
-        operands = Operands(distances, stride=len(places), number=channels)
-        return _one_by_one(in_words(step), ("elements.join_bits",), operands, np.zeros(1, int))
+        arguments = JoinArguments(places, len(places), channels)
+        return _one_by_one(in_words(step), ("elements.join_bits",), arguments, np.zeros(1, int))
     if source.planar:
         distances = np.add.outer(np.arange(len(places)), source.strides[3] * np.arange(channels))
         return _gathering(step, places[:1], distances.ravel())

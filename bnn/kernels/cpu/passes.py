@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bnn.kernels.cpu.records import LANES, Operands
+from bnn.kernels.cpu.arguments import (
+    NoArguments,
+)
+from bnn.kernels.cpu.records import LANES
 from bnn.kernels.layout import ELEMENT_BITS, Layout
 from bnn.kernels.steps import Buffer
 from bnn.packing import ceil_div, pad_axis, round_up
@@ -21,7 +24,7 @@ class PassPlan:
     """A kernel by name and constants, its arguments (arrays stand for addresses), its tensor."""
 
     kernel: tuple[Any, ...]
-    arguments: tuple[Any, ...] = field(default_factory=Operands)
+    arguments: tuple[Any, ...] = field(default_factory=NoArguments)
     buffer: Buffer | None = None
     places: np.ndarray | None = None  # for each pixel of one image, its distance in bytes
 
@@ -87,6 +90,6 @@ def wrapped(table: np.ndarray, image_bytes: int = 0, reach: int = MAX_BLOCK_PIXE
     return (table[positions].T + images * image_bytes).T.astype(np.int64)
 
 
-def channel_row(numbers: np.ndarray, dtype: Any = np.float32) -> Any:
+def channel_row(numbers: np.ndarray, dtype: str = "float32") -> np.ndarray:
     """Numbers for each channel along the last axis, filled up to whole rows of lanes."""
     return pad_axis(numbers.astype(dtype), -1, LANES)

@@ -1,11 +1,14 @@
 """A step as passes: one fills a block, one for each stage transforms it, and the last store it."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from bnn.kernels import steps
+from bnn.kernels.cpu.arguments import (
+    PoolArguments,
+    SoftmaxArguments,
+)
 from bnn.kernels.cpu.dots import plan_dot
 from bnn.kernels.cpu.finishing import access, cast, finish
 from bnn.kernels.cpu.maps import in_words, map_routine
@@ -19,7 +22,7 @@ from bnn.kernels.cpu.passes import (
     plain_routine,
     wrapped,
 )
-from bnn.kernels.cpu.records import LANES, Operands, PoolArguments
+from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.targets import Target
 from bnn.kernels.steps import Step
 from bnn.packing import ceil_div, round_up
@@ -64,7 +67,7 @@ def _pool_routine(step: Step, pool: steps.Pool) -> RoutinePlan:
     rows, columns = (count.ravel() for count in np.meshgrid(*counts, indexing="ij"))
     divisors = np.full_like(rows, window.taps) if pool.count_padding else rows * columns
     row_step, column_step = (in_bytes(layout, stride) for stride in layout.strides[1:3])
-    windows: Any = wrapped(np.stack([rows, columns, divisors], axis=1))
+    windows = wrapped(np.stack([rows, columns, divisors], axis=1))
     reader = PassPlan(
         ("pools.pool", layout.element, kind),
         PoolArguments(windows, row_step, column_step, layout.offset),
@@ -79,7 +82,7 @@ def _pool_routine(step: Step, pool: steps.Pool) -> RoutinePlan:
 def _softmax_routine(step: Step, log: bool) -> RoutinePlan:
     layout = step.source.layout
     passes = [access("elements.fetch", step.source), *cast(layout.is_float, True)]
-    passes += [PassPlan(("stages.softmax",), Operands(number=log)), *finish(step)]
+    passes += [PassPlan(("stages.softmax",), SoftmaxArguments(log)), *finish(step)]
     routine = plain_routine("softmax", passes, layout.shape[2], 4 * layout.shape[2])
     width = round_up(routine.channels, LANES)
     pixels = max(1, min(routine.block_pixels, BLOCK_VALUES // width))

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
+from bnn.kernels.cpu.arguments import (
+    SelectionArguments,
+)
 from bnn.kernels.cpu.passes import DotPlan, PassPlan, grid
-from bnn.kernels.cpu.records import LANES, SelectionArguments
+from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.targets import Target
 from bnn.kernels.cpu.weights import word_offsets
 from bnn.kernels.layout import Layout
@@ -119,10 +121,9 @@ def _plan(dot: Dot, source: Tensor, target: Target, sweep: _Sweep, cost: float) 
     starts = 16 * size + 2 * list_bytes
     counts = starts + 16 * (columns + 1)
     column = grid(4 * walk.row_step * np.arange(sweep.rows), 4 * np.arange(sweep.depth))
-    arguments: Any = SelectionArguments
     reader = PassPlan(
         ("selection.select",),
-        arguments(
+        SelectionArguments(
             weights=weights,
             weight_bytes=weights[0].nbytes,
             channels=channels,

@@ -6,6 +6,11 @@ bias holds the rest of the dot product.
 
 from typing import Any
 
+from bnn.kernels.cpu.arguments import (
+    DotArguments,
+    Span,
+    TileWork,
+)
 from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import BYTE, WORD
 from bnn.kernels.cpu.jit.number_products import add_halves, in_parts
@@ -25,23 +30,30 @@ from bnn.kernels.cpu.jit.primitives import (
     store,
     view,
 )
-from bnn.kernels.cpu.records import DotArguments, Span, TileWork
 
 TABLE, WORDS = Tile("uint8", 16), Tile("uint32", 16)
 
 
-def _word_counts(sums: Tile, masked: bool) -> Any:
-    """XOR, count and add. A mask leaves out the channels of other groups."""
+def _comparer(sums: Tile, masked: bool) -> Any:
+    """A function that gives one word's differing bits. A mask leaves out other groups' channels."""
     size = 4 * sums.lanes * (1 + masked)
+
+    def differing(windows: Any, work: TileWork, word: int) -> Any:
+        row = work.weights + word * size
+        bits = load(WORD, windows + entry(work.offsets, word)) ^ load(sums, row)
+        return bits & load(sums, row + size // 2) if masked else bits
+
+    return inline(differing)
+
+
+def _word_counts(sums: Tile, masked: bool) -> Any:
+    """XOR, count and add."""
+    differing = _comparer(sums, masked)
 
     def products(windows: Any, work: TileWork) -> Any:
         counts = full(sums, 0)
         for word in range(work.start, work.stop):
-            row = work.weights + word * size
-            differing = load(WORD, windows + entry(work.offsets, word)) ^ load(sums, row)
-            if masked:
-                differing &= load(sums, row + size // 2)
-            counts += popcount(differing)
+            counts += popcount(differing(windows, work, word))
         return -2 * counts
 
     return products
@@ -94,17 +106,13 @@ def _parity_falls(sums: Tile) -> Any:
 
 
 def _byte_counts(sums: Tile, masked: bool) -> Any:
-    """The same for processors that count only within bytes, which are then widened seldom."""
-    octets, size = Tile("uint8", 4 * sums.lanes, sums.rows), 4 * sums.lanes * (1 + masked)
+    """XOR, count and add, for processors that count only within bytes. Those widen seldom."""
+    octets, differing = Tile("uint8", 4 * sums.lanes, sums.rows), _comparer(sums, masked)
 
     def part(windows: Any, work: TileWork, start: int, stop: int) -> Any:
         counts = full(octets, 0)
         for word in range(start, stop):
-            row = work.weights + word * size
-            differing = load(WORD, windows + entry(work.offsets, word)) ^ load(sums, row)
-            if masked:
-                differing &= load(sums, row + size // 2)
-            counts += popcount(view("uint8", differing))
+            counts += popcount(view("uint8", differing(windows, work, word)))
         halves = view("uint16", counts)
         return -2 * add_halves((halves & 255) + (halves >> 8))
 

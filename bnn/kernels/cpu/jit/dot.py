@@ -7,6 +7,11 @@ the element and the processor: `bit_products` and `number_products` have the cho
 
 import numpy as np
 
+from bnn.kernels.cpu.arguments import (
+    DotArguments,
+    Span,
+    TileWork,
+)
 from bnn.kernels.cpu.jit import bit_products, number_products
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.elements import cell, place
@@ -21,7 +26,7 @@ from bnn.kernels.cpu.jit.primitives import (
     store,
     where,
 )
-from bnn.kernels.cpu.records import Block, DotArguments, Span, TileWork
+from bnn.kernels.cpu.records import Block
 from bnn.kernels.cpu.targets import Target
 
 ADDRESS = Tile("int64")

@@ -2,6 +2,13 @@
 
 from typing import Any
 
+from bnn.kernels.cpu.arguments import (
+    AccessArguments,
+    GatherArguments,
+    JoinArguments,
+    SpreadArguments,
+    ThresholdArguments,
+)
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.primitives import (
     Tile,
@@ -16,7 +23,7 @@ from bnn.kernels.cpu.jit.primitives import (
     store_some,
     view,
 )
-from bnn.kernels.cpu.records import LANES, Block, Operands, SpreadArguments
+from bnn.kernels.cpu.records import LANES, Block
 from bnn.kernels.cpu.targets import Target
 
 BYTE, WORD = Tile("uint8"), Tile("uint32")
@@ -64,7 +71,7 @@ def reader(element: str) -> Any:
 def fetch(target: Target, element: str) -> Kernel:
     read = reader(element)
 
-    def kernel(source: Operands, block: Block) -> None:
+    def kernel(source: AccessArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
             channel, count = block.channel + lane, block.channels - lane
             for pixel in range(block.pixels):
@@ -75,18 +82,18 @@ def fetch(target: Target, element: str) -> Kernel:
 
 
 def gather(target: Target, element: str) -> Kernel:
-    """Fetch scattered channels. `first` has their distances in elements; -1 yields `number`."""
+    """Fetch scattered channels, one by one."""
     held, is_bit = held_as(element), element == "bit"
     stored, number = Tile("uint8" if is_bit else element), Tile(held)
     size = stored.itemsize
 
-    def kernel(source: Operands, block: Block) -> None:
+    def kernel(source: GatherArguments, block: Block) -> None:
         for pixel in range(block.pixels):
             start = place(block, pixel)
             for lane in range(block.channels):
-                distance = entry(source.first, block.channel + lane)
+                distance = entry(source.distances, block.channel + lane)
                 if distance < 0:
-                    value = full(number, source.number)
+                    value = full(number, source.blank)
                 elif is_bit:
                     octet = convert(held, load(stored, start + (distance >> 3)))
                     value = (octet >> (distance & 7) & 1) * 2 - 1
@@ -128,22 +135,19 @@ def spread(target: Target) -> Kernel:
 
 
 def join_bits(target: Target) -> Kernel:
-    """Fetch the bits of an image's pixels, `number` from each, with no gaps between them.
+    """Fetch the bits of an image's pixels with no gaps between them, as one pixel of words."""
 
-    The image is one pixel of words; `first` has the distances to its real pixels.
-    """
-
-    def kernel(source: Operands, block: Block) -> None:
+    def kernel(source: JoinArguments, block: Block) -> None:
         for image in range(block.pixels):
-            pixel, channel = divmod(32 * block.channel, source.number)
+            pixel, channel = divmod(32 * block.channel, source.channels)
             held, count = 0, 0
             for lane in range(block.channels):
-                while count < 32 and pixel < source.stride:
-                    address = place(block, image) + entry(source.first, pixel) + 4 * (channel >> 5)
-                    taken = min(32 - (channel & 31), source.number - channel)
+                while count < 32 and pixel < source.pixels:
+                    address = place(block, image) + entry(source.places, pixel) + 4 * (channel >> 5)
+                    taken = min(32 - (channel & 31), source.channels - channel)
                     held |= scalar(convert("int64", load(WORD, address))) >> (channel & 31) << count
                     count, channel = count + taken, channel + taken
-                    if channel == source.number:
+                    if channel == source.channels:
                         pixel, channel = pixel + 1, 0
                 store(cell(block, image, lane), full(WORD, held))
                 held, count = held >> 32, count - 32
@@ -155,7 +159,7 @@ def put(target: Target, element: str) -> Kernel:
     held = Tile(held_as(element), LANES)
     size, shifted = Tile(element).itemsize, element == "uint8"
 
-    def kernel(result: Operands, block: Block) -> None:
+    def kernel(result: AccessArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
             for pixel in range(block.pixels):
                 numbers = load(held, cell(block, pixel, lane))
@@ -170,14 +174,13 @@ def put(target: Target, element: str) -> Kernel:
 
 
 def put_bits(target: Target, dtype: str) -> Kernel:
-    """Compare with the bounds in `first`, and flip the bits in `second`."""
     numbers = Tile(dtype, LANES)
 
-    def kernel(threshold: Operands, block: Block) -> None:
+    def kernel(threshold: ThresholdArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
             channel = block.channel + lane
-            bounds = load(numbers, threshold.first + 4 * channel)
-            flips = load(WORD, threshold.second + (channel >> 3))
+            bounds = load(numbers, threshold.bounds + 4 * channel)
+            flips = load(WORD, threshold.flips + (channel >> 3))
             used = (1 << min(block.channels - lane, LANES)) - 1
             for pixel in range(block.pixels):
                 passed = view("uint32", load(numbers, cell(block, pixel, lane)) >= bounds)

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from bnn.kernels.cpu.arguments import (
+    TileWork,
+)
 from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import WORD
 from bnn.kernels.cpu.jit.primitives import (
@@ -15,7 +18,6 @@ from bnn.kernels.cpu.jit.primitives import (
     multiply_add,
     view,
 )
-from bnn.kernels.cpu.records import TileWork
 
 
 def in_parts(part: Any) -> Any:

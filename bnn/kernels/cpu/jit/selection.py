@@ -9,6 +9,10 @@ Where the outputs don't fill a register, it serves a stack of windows, one above
 
 from typing import Any
 
+from bnn.kernels.cpu.arguments import (
+    Output,
+    SelectionArguments,
+)
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.elements import FOUR, INTEGERS, WORD, cell, place
 from bnn.kernels.cpu.jit.primitives import (
@@ -30,7 +34,7 @@ from bnn.kernels.cpu.jit.primitives import (
     store,
     view,
 )
-from bnn.kernels.cpu.records import LANES, Block, Output, SelectionArguments
+from bnn.kernels.cpu.records import LANES, Block
 from bnn.kernels.cpu.targets import Target
 
 AT_ONCE, CARRIES_AT_ONCE = 16, 8  # rows of weights, and of their carries

@@ -2,10 +2,20 @@
 
 import math
 
+from bnn.kernels.cpu.arguments import (
+    AccessArguments,
+    AffineArguments,
+    EvenLevelsArguments,
+    LeakArguments,
+    LevelsArguments,
+    NoArguments,
+    PlaneArguments,
+    SoftmaxArguments,
+)
 from bnn.kernels.cpu.jit.compiler import Kernel
 from bnn.kernels.cpu.jit.elements import FLOATS, INTEGERS, cell, place, reader
 from bnn.kernels.cpu.jit.primitives import Tile, convert, full, load, scalar, store, where
-from bnn.kernels.cpu.records import LANES, Block, Operands
+from bnn.kernels.cpu.records import LANES, Block
 from bnn.kernels.cpu.targets import Target
 
 FLOAT = Tile("float32")
@@ -14,7 +24,7 @@ FLOAT = Tile("float32")
 def cast(target: Target, dtype: str, result: str) -> Kernel:
     held = Tile(dtype, LANES)
 
-    def kernel(unused: Operands, block: Block) -> None:
+    def kernel(_: NoArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
             for pixel in range(block.pixels):
                 address = cell(block, pixel, lane)
@@ -26,10 +36,10 @@ def cast(target: Target, dtype: str, result: str) -> Kernel:
 def affine(target: Target, dtype: str) -> Kernel:
     held = Tile(dtype, LANES)
 
-    def kernel(stage: Operands, block: Block) -> None:
+    def kernel(stage: AffineArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
-            scale = load(FLOATS, stage.first + 4 * (block.channel + lane))
-            shift = load(FLOATS, stage.second + 4 * (block.channel + lane))
+            scale = load(FLOATS, stage.scales + 4 * (block.channel + lane))
+            shift = load(FLOATS, stage.shifts + 4 * (block.channel + lane))
             for pixel in range(block.pixels):
                 address = cell(block, pixel, lane)
                 store(address, convert("float32", load(held, address)) * scale + shift)
@@ -38,9 +48,9 @@ def affine(target: Target, dtype: str) -> Kernel:
 
 
 def leak(target: Target) -> Kernel:
-    def kernel(stage: Operands, block: Block) -> None:
+    def kernel(stage: LeakArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
-            slope = load(FLOATS, stage.first + 4 * (block.channel + lane))
+            slope = load(FLOATS, stage.slopes + 4 * (block.channel + lane))
             for pixel in range(block.pixels):
                 x = load(FLOATS, cell(block, pixel, lane))
                 store(cell(block, pixel, lane), where(x > 0, x, x * slope))
@@ -51,7 +61,7 @@ def leak(target: Target) -> Kernel:
 def residual(target: Target, element: str) -> Kernel:
     read = reader(element)
 
-    def kernel(addend: Operands, block: Block) -> None:
+    def kernel(addend: AccessArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
             channel, count = block.channel + lane, block.channels - lane
             for pixel in range(block.pixels):
@@ -63,17 +73,17 @@ def residual(target: Target, element: str) -> Kernel:
 
 
 def levels(target: Target) -> Kernel:
-    """`first` has the signs, and `second` has `number` rows of bounds. The result is integer."""
+    """Count the bounds that each float passes. The result is an integer."""
 
-    def kernel(stage: Operands, block: Block) -> None:
+    def kernel(stage: LevelsArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
             distance = 4 * (block.channel + lane)
-            sign = load(FLOATS, stage.first + distance)
+            sign = load(FLOATS, stage.signs + distance)
             for pixel in range(block.pixels):
                 x = load(FLOATS, cell(block, pixel, lane)) * sign
-                level = full(INTEGERS, stage.offset)
-                for row in range(stage.number):
-                    bounds = load(FLOATS, stage.second + row * stage.stride + distance)
+                level = full(INTEGERS, stage.low)
+                for row in range(stage.bound_count):
+                    bounds = load(FLOATS, stage.bounds + row * stage.row_bytes + distance)
                     level += convert("int32", x >= bounds)
                 store(cell(block, pixel, lane), level)
 
@@ -81,42 +91,40 @@ def levels(target: Target) -> Kernel:
 
 
 def even_levels(target: Target) -> Kernel:
-    """The same for many bounds at nearly even steps: guess the level, and correct it by one.
+    """The same for many bounds at nearly even steps: guess the level, and correct it by one."""
 
-    A channel's row of `first` has its sign, the guess's origin and slope, and `number` bounds.
-    """
-
-    def kernel(stage: Operands, block: Block) -> None:
+    def kernel(stage: EvenLevelsArguments, block: Block) -> None:
+        highest = stage.bound_count - 2
         for lane in range(block.channels):
-            row = stage.first + (block.channel + lane) * stage.stride
+            row = stage.rows + (block.channel + lane) * stage.row_bytes
             sign, origin, slope = load(FLOAT, row), load(FLOAT, row + 4), load(FLOAT, row + 8)
             for pixel in range(block.pixels):
                 x = load(FLOAT, cell(block, pixel, lane)) * sign
                 guess = (x - origin) * slope
                 guess = where(guess > 0, guess, 0)
-                guess = convert("int32", where(guess < stage.number - 2, guess, stage.number - 2))
+                guess = convert("int32", where(guess < highest, guess, highest))
                 bound = row + 12 + 4 * convert("int64", guess)
                 passed = convert("int32", x >= load(FLOAT, bound))
                 passed += convert("int32", x >= load(FLOAT, bound + 4))
-                store(cell(block, pixel, lane), guess + passed + stage.offset)
+                store(cell(block, pixel, lane), guess + passed + stage.low)
 
     return kernel
 
 
 def plane(target: Target) -> Kernel:
-    def kernel(stage: Operands, block: Block) -> None:
+    def kernel(stage: PlaneArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
             for pixel in range(block.pixels):
                 address = cell(block, pixel, lane)
-                store(address, (load(INTEGERS, address) - stage.offset) >> stage.number & 1)
+                store(address, (load(INTEGERS, address) - stage.low) >> stage.bit & 1)
 
     return kernel
 
 
 def softmax(target: Target) -> Kernel:
-    """The block holds all of a pixel's channels. `number` asks for the logarithm."""
+    """The block holds all of a pixel's channels."""
 
-    def kernel(stage: Operands, block: Block) -> None:
+    def kernel(stage: SoftmaxArguments, block: Block) -> None:
         for pixel in range(block.pixels):
             cells = range(cell(block, pixel, 0), cell(block, pixel, block.channels), 4)
             largest, total = -math.inf, 0.0
@@ -125,11 +133,11 @@ def softmax(target: Target) -> Kernel:
             for address in cells:
                 power = math.exp(scalar(load(FLOAT, address)) - largest)
                 total += power
-                if not stage.number:
+                if not stage.log:
                     store(address, full(FLOAT, power))
             log_total, share = math.log(total), 1 / total
             for address in cells:
                 x = scalar(load(FLOAT, address))
-                store(address, full(FLOAT, x - largest - log_total if stage.number else x * share))
+                store(address, full(FLOAT, x - largest - log_total if stage.log else x * share))
 
     return kernel

@@ -1,0 +1,166 @@
+"""The arguments of each kind of pass. Like all records, they reach a kernel as 64-bit integers."""
+
+from typing import Any, NamedTuple
+
+Table = Any  # an array while a pass is planned, and its address in the kernel
+
+
+class NoArguments(NamedTuple):
+    unused: int = 0  # a record has at least one field
+
+
+class AccessArguments(NamedTuple):
+    """For a pass that only reads or writes its tensor."""
+
+    offset: int  # what the layout takes off each stored byte
+
+
+class GatherArguments(NamedTuple):
+    distances: Table  # for each channel, int64 elements from its pixel; -1 yields `blank`
+    blank: int
+    offset: int
+
+
+class JoinArguments(NamedTuple):
+    places: Table  # for each of the source's pixels, int64 bytes from the start of its image
+    pixels: int
+    channels: int
+
+
+class ThresholdArguments(NamedTuple):
+    bounds: Table
+    flips: Table  # a bit for each channel
+
+
+class AffineArguments(NamedTuple):
+    scales: Table
+    shifts: Table
+
+
+class LeakArguments(NamedTuple):
+    slopes: Table
+
+
+class LevelsArguments(NamedTuple):
+    signs: Table
+    bounds: Table  # [bound_count, channels]
+    row_bytes: int
+    bound_count: int
+    low: int
+
+
+class EvenLevelsArguments(NamedTuple):
+    rows: Table  # for each channel: its sign, its guess's origin and slope, and its bounds
+    row_bytes: int
+    bound_count: int
+    low: int
+
+
+class PlaneArguments(NamedTuple):
+    bit: int
+    low: int
+
+
+class SoftmaxArguments(NamedTuple):
+    log: int
+
+
+class SpreadArguments(NamedTuple):
+    pixel_bytes: int
+    row_bytes: int
+    margin: int  # the words before the row's first pixel
+    mask: int
+
+
+class PoolArguments(NamedTuple):
+    windows: Table  # a PoolWindow for each pixel
+    row_step: int
+    column_step: int
+    offset: int
+
+
+class PoolWindow(NamedTuple):
+    """The part of a window that lies inside the image."""
+
+    rows: int
+    columns: int
+    divisor: int
+
+
+class DotArguments(NamedTuple):
+    """A window's sum is its bias plus what the arithmetic makes of its words and their weights."""
+
+    weights: Table  # [channel groups, words, ...]
+    weight_bytes: int  # for each channel group
+    words: int
+    offsets: Table  # [channel groups, words]: each word's int64 distance from the window's start
+    members: int  # how many windows a pool has
+    member_offsets: Table
+    member_stride: int  # the pixels of the two tables below
+    biases: Table  # [border classes, channels]
+    bias_offsets: Table  # [members, pixels]: int64 bytes to each window's row of biases
+    spans: Table  # [members, pixels]: the Span of each window's words that are not just padding
+    words_at_once: int  # how many words narrow accumulators can take without overflow
+    tables: Table
+    # For an inner step that reads copies of the windows:
+    runs: Table  # Spans of bytes from the window's start, each of which fits a register
+    run_count: int
+    copy_bytes: int
+
+
+class Span(NamedTuple):
+    """A part of a window."""
+
+    start: int
+    stop: int
+
+
+class TileWork(NamedTuple):
+    """What a Dot's inner step needs for one tile, besides where its windows start."""
+
+    start: int
+    stop: int
+    offsets: Table
+    weights: Table
+    words_at_once: int
+    tables: Table
+
+
+class SelectionArguments(NamedTuple):
+    """A sweep moves a stack of windows along a row of the image, or a gemm's from image to image.
+
+    Its inputs are columns, each `rows` pixels high.
+    """
+
+    weights: Table  # [channel groups, a window's columns, a column's bits] rows, and one of zeros
+    weight_bytes: int  # for each channel group
+    channels: int  # in each group
+    stack: int
+    sweeps: int  # in a block
+    sweep_step: int
+    windows: int  # in a sweep; 0 for a gemm, which has one for each of the block's pixels
+    window_columns: int
+    window_rows: int
+    stride_down: int
+    stride_across: int
+    column_step: int
+    rows: int
+    depth: int  # the words of a pixel
+    offsets: Table  # [rows, depth]: each word's int64 distance from the column's start
+    outputs: Table  # [sweeps of an image, windows, stack]: each window's Output
+    block_pixels: int
+    biases: Table
+    bit_numbers: Table  # [256, 8] uint16: the numbers of each byte's set bits, then [32]: 0 to 31
+    # Where the scratch memory's parts start.
+    lists: int
+    list_bytes: int
+    starts: int
+    counts: int
+
+
+class Output(NamedTuple):
+    """Where a window's sums go: to a pixel of the block, if `pooled` as a maximum with it."""
+
+    pixel: int
+    pooled: int
+    bias_offset: int
