@@ -65,6 +65,14 @@ def test_output_holds_the_references_scores_for_a_short_last_batch(command):
     assert "90.00%" in done.out and "ms alone" in done.out and "(in L1)" not in done.out
 
 
+def test_the_table_lists_a_flatten_that_takes_no_step(command, tmp_path):
+    chain = "[{type: flatten}, {type: gemm, channels: 3}]"
+    (tmp_path / "model.yaml").write_text(f"version: 1\ninput: {{shape: [4, 4]}}\nlayers: {chain}")
+    *_, flatten, gemm, _ = command("run . --random-weights --device cpu").out.splitlines()
+    assert flatten.split()[:6] == ["L1", "flatten", "1x1x16", "cpu", "XYZ", "view"]
+    assert gemm.startswith("L2")
+
+
 def test_speed_leaves_out_the_first_call_of_each_size(monkeypatch):
     now, seen = [0.0], set()
 

@@ -54,7 +54,9 @@ def timing_table(timings: Timings) -> str:
             place = [shape_text(step.shape), step.device, profile, step.kernel]
             share = _percent(_ratio(step.ms, total_ms))
             rows.append(["", step.kind, *place, milliseconds(step.ms), share, "", "", ""])
-        rows += [_layer_row(waiting.pop(name)) for name in step.layers if name in waiting]
+        # A flatten that moves nothing has no step, so it is listed before the next layer.
+        while waiting.keys() & step.layers:
+            rows.append(_layer_row(waiting.pop(next(iter(waiting)))))
     operations = sum(layer.operations for layer in timings)
     totals = [milliseconds(total_ms), _percent(1), _rate_text(_rate(operations, total_ms))]
     rows.append(["total", *[""] * (len(_TEXT_HEADERS) - 1), *totals, "", ""])
