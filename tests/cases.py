@@ -187,7 +187,37 @@ def branching_case(seed, tiny=False, count=3):
     return build.done()
 
 
-CASES = {"binary": binary_case, "quantized": quantized_case, "branching": branching_case}
+def dense_case(seed, tiny=False, count=3):
+    """Concats that grow, of floats, sums or bits, and every kind of layer that may read one."""
+    build = _start(seed, tiny, count)
+    sizes = TINY_CHANNELS[:4] if tiny else CHANNELS[:8]
+    activate = [build.scale, build.quantize, build.step, lambda: build][seed % 4]
+    build.conv(build.pick(sizes))
+    trunk, ends = activate().last, []
+    for _ in range(3 if tiny else 5):
+        build.step().conv(build.pick(sizes), (1, 1))
+        trunk = activate().add(layers.Concat, inputs=(trunk, build.last)).last
+        side = build.pick(["none", "none", "flatten", "pool", "conv", "add", "softmax", "concat"])
+        if side != "none":
+            {
+                "flatten": lambda: build,
+                "pool": build.random_pool,
+                "conv": lambda: build.conv(3),
+                "add": lambda: build.add(layers.Add, inputs=(build.last,) * 2),
+                "softmax": lambda: build.add(layers.Softmax),
+                "concat": lambda: build.add(layers.Concat, inputs=(build.last,) * 2),
+            }[side]()
+            ends.append(build.flatten().last)
+            build.last = trunk
+    return build.add(layers.Concat, inputs=(build.flatten().last, *ends)).done()
+
+
+CASES = {
+    "binary": binary_case,
+    "quantized": quantized_case,
+    "branching": branching_case,
+    "dense": dense_case,
+}
 
 
 def everywhere(network, device="cpu", profile="XYZ", kernel="auto"):

@@ -121,3 +121,27 @@ def test_few_bits_run_as_planes_and_more_as_bytes(levels, weights, elements):
     network, _ = cases.Builder(0, (64,)).quantize(levels).gemm(8, weights).done()
     steps = make_plan(network, placed(("cpu", 2))).steps
     assert [s.source.layout.element for s in steps if isinstance(s.operation, Dot)] == elements
+
+
+def dense_block():
+    build = cases.Builder(0, (4, 4, 3)).conv(8, kind="float")
+    for _ in range(3):
+        trunk = build.last
+        build.step().conv(8).add(layers.Concat, inputs=(trunk, build.last))
+    return build.step().done()[0]
+
+
+def channels_joined(network, placements):
+    concats = {(layer.name,) for layer in network.layers if layer.type == "concat"}
+    steps = make_plan(network, placements).steps
+    return [step.shape[2] for step in steps if step.layers in concats]
+
+
+def test_a_dense_block_copies_each_channel_once():
+    assert channels_joined(dense_block(), placed(("cpu", 11))) == [8, 8, 8, 8]
+    assert channels_joined(dense_block(), [Placement(fuse=False)] * 11) == [8, 8, 16, 8, 24, 8]
+
+
+def test_a_concat_that_another_device_reads_has_a_buffer_of_its_own():
+    placements = placed(("cpu", 4), ("gpu:0", 2), ("cpu", 5))
+    assert channels_joined(dense_block(), placements) == [8, 8, 16, 8, 8]

@@ -151,7 +151,8 @@ def test_a_wrong_result_is_named_and_exits_1(command, model, gpu, name, garbled)
 
 
 @pytest.mark.parametrize(
-    ("case", "seed"), [("binary", 5), ("quantized", 1), ("branching", 0), ("branching", 3)]
+    ("case", "seed"),
+    [("binary", 5), ("quantized", 1), ("branching", 0), ("branching", 3), ("dense", 0)],
 )
 def test_every_kind_of_network_is_swept_and_tuned(gpu, case, seed):
     network, images = CASES[case](seed, tiny=True)

@@ -24,7 +24,8 @@ class Layout:
     """Images one after another; in each, rows of pixels; in each pixel, `slots` elements.
 
     Buffers start as zeros, and no kernel writes anything else to the halo or to spare slots, so a
-    convolution reads its padding like any other pixel.
+    convolution reads its padding like any other pixel. A slice of a concat has no spare slots: the
+    others hold its neighbours, and no convolution reads it.
     """
 
     shape: Shape

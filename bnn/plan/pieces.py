@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from bnn import layers
 from bnn.kernels.backend import Segment
@@ -9,7 +10,7 @@ from bnn.kernels.layout import Layout
 from bnn.kernels.steps import Step, Tensor
 from bnn.network import Network
 from bnn.plan.fusion import Group, fits, fuse_layers
-from bnn.plan.planner import Planner, make_plan
+from bnn.plan.planner import Planner
 from bnn.profiles import CPU, Placement
 
 # Longer groups are offered only whole, so that their number grows no faster than the network.
@@ -40,12 +41,19 @@ class Piece:
         return replace(self, placement=placement, steps=steps)
 
 
+class _Storage(NamedTuple):
+    """How a whole network's plan stores each value. That of the last layer is the scores."""
+
+    layouts: dict[str, Layout]
+    extensions: dict[str, layers.Layer]
+
+
 class PiecePlanner(Planner):
     """Plans each piece as `make_plan` would, had its inputs been computed on the same device."""
 
     def __init__(self, network: Network, precision: str) -> None:
         super().__init__(network, CPU, precision)
-        self._layouts: dict[str, dict[str, Layout]] = {}
+        self._storage: dict[tuple[str, bool], _Storage] = {}
         self._last = network.layers[-1].name
 
     def spans(self) -> Iterator[tuple[int, int]]:
@@ -68,33 +76,41 @@ class PiecePlanner(Planner):
         members = tuple(self.network.layers[start:stop])
         names = [layer.name for layer in members]
         sources = [name for layer in members for name in layer.inputs if name not in names]
-        inputs = self._begin(sources, placement.device)
+        inputs = self._begin(sources, placement)
         self._add(Group(placement, list(members)))
         outputs = {name: self.results[name] for name in names if name in self.results}
         if self._last in outputs:
-            scores = self._layouts_on(placement.device)[self._last]
+            scores = self._storage_under(placement).layouts[self._last]
             outputs[self._last] = self._repacked(outputs[self._last], scores, placement)
         return Piece(members, placement, tuple(self.steps), inputs, outputs)
 
     def move(self, name: str, source: str, target: str) -> Piece:
-        inputs = self._begin([name], source)
+        inputs = self._begin([name], Placement(source, fuse=False))
         moved = self._fetched(name, Placement(target), any_layout=True)
         gpu = Placement(source if target == CPU else target)
         return Piece((), gpu, tuple(self.steps), inputs, {name: moved})
 
-    def _begin(self, names: list[str], device: str) -> dict[str, Tensor]:
+    def _begin(self, names: list[str], placement: Placement) -> dict[str, Tensor]:
         """Start afresh, with just these values at hand."""
-        layouts = self._layouts_on(device)
+        layouts, self.extensions = self._storage_under(placement)
         self.steps, self.copies, self.repacks = [], {}, {}
-        self.results = {name: Tensor.new(device, layouts[name]) for name in names}
+        self.results = {name: Tensor.new(placement.device, layouts[name]) for name in names}
         return dict(self.results)
 
-    def _layouts_on(self, device: str) -> dict[str, Layout]:
-        """How the device stores each value. That of the last layer is the scores."""
-        if device not in self._layouts:
-            flattens = (isinstance(layer, layers.Flatten) for layer in self.network.layers)
-            apart = [Placement(device, fuse=is_flatten) for is_flatten in flattens]
-            plan = make_plan(self.network, apart, device, self.precision)
-            stored = {name: tensor.layout for name, tensor in plan.results.items()}
-            self._layouts[device] = stored | {self._last: plan.scores.layout}
-        return self._layouts[device]
+    def _storage_under(self, placement: Placement) -> _Storage:
+        key = placement.device, placement.fuse
+        if key not in self._storage:
+            # Only these fuse, as they leave every layer's result in some buffer.
+            kinds = (layers.Flatten, layers.Concat) if placement.fuse else (layers.Flatten,)
+            whole = Planner(self.network, placement.device, self.precision)
+            plan = whole.plan(
+                [
+                    Placement(placement.device, fuse=isinstance(each, kinds))
+                    for each in self.network.layers
+                ]
+            )
+            layouts = {name: tensor.layout for name, tensor in plan.results.items()}
+            self._storage[key] = _Storage(
+                layouts | {self._last: plan.scores.layout}, whole.extensions
+            )
+        return self._storage[key]

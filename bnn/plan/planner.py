@@ -10,7 +10,7 @@ from bnn.kernels import steps
 from bnn.kernels.layout import Element, Layout
 from bnn.kernels.steps import Buffer, Step, Tensor
 from bnn.network import INPUT, Network
-from bnn.plan import bitplanes, lowering, storage
+from bnn.plan import bitplanes, concats, lowering, storage
 from bnn.plan.fusion import POINTWISE, Group, fuse_layers, readers
 from bnn.profiles import CPU, Placement
 from bnn.values import Value
@@ -44,8 +44,10 @@ class Planner:
         self.results = {INPUT: Tensor.new(home, replace(given, planar=network.input.planar))}
         self.copies: dict[tuple[Buffer, str], Buffer] = {}
         self.repacks: dict[tuple[Tensor, Layout], Tensor] = {}
+        self.extensions: dict[str, layers.Layer] = {}
 
     def plan(self, placements: Sequence[Placement]) -> Plan:
+        self.extensions = concats.extensions(self.network, placements, self.precision)
         for group in fuse_layers(self.network, placements):
             self._add(group)
         last = self.results[self.network.layers[-1].name]
@@ -60,7 +62,7 @@ class Planner:
             self._add_fused(group)
 
     def _floats(self, placement: Placement) -> Element:
-        return "float16" if self.precision == "fp16" and placement.on_gpu else "float32"
+        return storage.float_type(placement, self.precision)
 
     def _moved(self, tensor: Tensor, device: str) -> Tensor:
         """The tensor on `device`. Between two GPUs it travels by way of the host."""
@@ -107,23 +109,24 @@ class Planner:
         return self.results[name]
 
     def _add_concat(self, group: Group) -> None:
-        (layer,) = group.members
-        value = self.network.values[layer.name]
-        # Slices of bits would share words, so they are joined as bytes.
-        joined = replace(value, kind="integer") if value.kind == "bits" else value
-        parts = [self.network.values[name] for name in layer.inputs]
-        floats = storage.float_element(parts, self._floats(group.placement))
-        layout = storage.stored_layout(joined, floats)
-        sources = [self._fetched(name, group.placement) for name in layer.inputs]
-        whole = self.results[layer.name] = Tensor.new(group.placement.device, layout)
-        first = 0
+        (layer,), placement = group.members, group.placement
+        sources = [self._fetched(name, placement) for name in layer.inputs]
+        if self.extensions.get(layer.inputs[0]) is layer:
+            start = sources.pop(0)
+            buffer, first = start.buffer, start.layout.shape[2]
+        else:
+            widest = layer
+            while widest.name in self.extensions:
+                widest = self.extensions[widest.name]
+            layout = concats.joined_layout(self.network, widest, self._floats(placement))
+            buffer, first = Buffer(placement.device, layout), 0
+        shape = self.network.values[layer.name].shape
+        self.results[layer.name] = Tensor(buffer, replace(buffer.layout, shape=shape))
         for source in sources:
             part = Tensor(
-                whole.buffer, replace(layout, shape=source.layout.shape, first_slot=first)
+                buffer, replace(buffer.layout, shape=source.layout.shape, first_slot=first)
             )
-            self.steps.append(
-                Step(steps.Map(), group.placement, source, part, layers=(layer.name,))
-            )
+            self.steps.append(Step(steps.Map(), placement, source, part, layers=(layer.name,)))
             first += source.layout.shape[2]
 
     def _add_fused(self, group: Group) -> None:

@@ -9,6 +9,7 @@ from bnn import layers
 from bnn.kernels.layout import Element, Layout
 from bnn.kernels.steps import Dot
 from bnn.packing import round_up
+from bnn.profiles import Placement
 from bnn.values import MAX_ELEMENTS, NO_MARGINS, Value
 
 _LARGEST_HALF = int(np.finfo(np.float16).max)
@@ -23,6 +24,10 @@ def stored_layout(value: Value, floats: Element) -> Layout:
     if value.high - value.low <= 255:
         return Layout.dense(value.shape, "uint8", offset=value.low)
     return Layout.dense(value.shape, "int16" if value.magnitude < 1 << 15 else "int32")
+
+
+def float_type(placement: Placement, precision: str) -> Element:
+    return "float16" if precision == "fp16" and placement.on_gpu else "float32"
 
 
 def float_element(values: Sequence[Value], floats: Element) -> Element:

@@ -45,17 +45,21 @@ class Rig:
         self._inputs: dict[Buffer, Memory] = {}
         self._given: dict[str, np.ndarray] = {}
         self._accepted: set[tuple[int, bytes]] = set()
+        self._rows: dict[Buffer, np.ndarray] = {}
+        written = {tensor.buffer for step in piece.steps for tensor in step.writes}
         for name, tensor in piece.inputs.items():
-            rows = tensor.layout.encode(study.expected[name])
+            rows = self._rows[tensor.buffer] = tensor.layout.encode(study.expected[name])
             self._given[name] = tensor.layout.decode(rows.reshape(-1))
-            device = piece.placement.device
-            self._inputs[tensor.buffer] = Memory(tensor.buffer, device, capacity, rows)
+            if tensor.buffer not in written:  # a concat may add to its first input's buffer
+                device = piece.placement.device
+                self._inputs[tensor.buffer] = Memory(tensor.buffer, device, capacity, rows)
 
     def memory(self, count: int) -> dict[Buffer, Memory]:
         """The boundary buffers in order. Outputs are new, so no earlier result can pass a check."""
         segment = self._piece.segment
         return {
-            buffer: self._inputs.get(buffer) or Memory(buffer, segment.device, count)
+            buffer: self._inputs.get(buffer)
+            or Memory(buffer, segment.device, count, self._rows.get(buffer))
             for buffer in segment.boundary
         }
 

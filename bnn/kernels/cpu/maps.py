@@ -13,7 +13,7 @@ from bnn.kernels.cpu.arguments import (
     SpreadArguments,
 )
 from bnn.kernels.cpu.finishing import access, finish
-from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, pixel_places, plain_routine
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, pixel_places, plain_routine
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.layout import Layout
 from bnn.kernels.steps import Step, Tensor
@@ -84,12 +84,13 @@ def _flatten_routine(step: Step) -> RoutinePlan:
     if _is_dense(source):
         size = math.prod(source.shape)
         return map_routine(replace(step, source=_seen(step.source, shape=(1, 1, size), slots=size)))
-    if step.bits:
+    if source.element == "bit":
         arguments = JoinArguments(places, len(places), channels)
         return _one_by_one(in_words(step), ("elements.join_bits",), arguments, np.zeros(1, int))
-    if source.planar:
-        distances = np.add.outer(np.arange(len(places)), source.strides[3] * np.arange(channels))
-        return _gathering(step, places[:1], distances.ravel())
+    if source.planar or step.bits:
+        _, _, pixel, channel = source.strides
+        distances = grid(pixel * np.arange(len(places)), channel * np.arange(channels))
+        return _gathering(step, places[:1], distances)
     pixels = {"shape": source.shape, "slots": channels, "first_slot": flat.layout.origin}
     return _fetching(replace(step, value=_seen(flat, halo=NO_MARGINS, **pixels)))
 
