@@ -1,6 +1,6 @@
 """Time the CPU back end through `predict`, beside OpenVINO and onnxruntime.
 
-    python scripts/benchmark_cpu.py [--only shipped avx2 threads untuned modern start]
+    python scripts/benchmark_cpu.py [--only shipped avx2 threads neighbour untuned modern start]
     python scripts/benchmark_cpu.py --scaling
 
 The sides take turns in short rounds, and each figure is the median of its calls. Every peer must
@@ -15,9 +15,9 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,40 +25,36 @@ from typing import Any
 import networks
 import numpy as np
 from tabulate import tabulate
+from turns import medians_ms, samples_ms
 
 import bnn
 from bnn.data import open_data
+from bnn.kernels.cores import available_cores
 from bnn.kernels.cpu.program import describe_cpu
 from bnn.kernels.cpu.targets import ISA_VARIABLE
 from bnn.network import Network
 
 Call = Callable[[], np.ndarray]
 Row = dict[str, Any]
-_ROUNDS, _ROUND_SECONDS = 7, 0.04
-_SETTLE_SECONDS = 0.01  # lets the last side's idle threads stop spinning
+_ROUNDS, _TURN_MS = 7, 40
+_REST_MS = 10  # lets the last side's idle threads stop spinning
 _IMAGE_SETS = 16  # our speed depends a little on the images, so no call may learn them by heart
 
 
 def seconds(calls: dict[str, Call]) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            time.sleep(_SETTLE_SECONDS)
-            call()
-            stop = time.perf_counter() + _ROUND_SECONDS
-            while (start := time.perf_counter()) < stop:
-                call()
-                samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: ms / 1e3 for name, ms in medians_ms(calls, _ROUNDS, _TURN_MS, _REST_MS).items()}
 
 
 def ours(
     network: Network, images: np.ndarray, batch: int, threads: int = 1, **options: Any
 ) -> Call:
+    return batch_by_batch(bnn.load(network, "cpu", threads=threads, **options), images, batch)
+
+
+def batch_by_batch(net: bnn.Net, images: np.ndarray, batch: int) -> Call:
     """Each call takes the next batch of the images, starting with the first."""
-    predict = bnn.load(network, "cpu", threads=threads, **options).predict
     batches = itertools.cycle(np.split(images, len(images) // batch)[:_IMAGE_SETS])
-    return lambda: predict(next(batches))
+    return lambda: net.predict(next(batches))
 
 
 def shipped(name: str, cifar10: Path | None) -> tuple[Network, np.ndarray]:
@@ -100,17 +96,56 @@ def shipped_rows(cifar10: Path | None) -> Iterator[Row]:
             yield {"network": name} | against(peer, {"bnn": ours(network, images, batch)}, batch)
 
 
-def thread_rows(cifar10: Path | None, most: int = 2) -> Iterator[Row]:
+def thread_rows(
+    name: str, network: Network, images: np.ndarray, most: int, batches: Sequence[int]
+) -> Iterator[Row]:
     counts = [1 << power for power in range(most.bit_length())]
-    cases = {name: shipped(name, cifar10) for name in networks.SHIPPED}
-    if most > 2:
-        network = networks.image224()
-        cases["image224"] = network, networks.images(network, 256)
-    for name, (network, images) in cases.items():
-        for batch in (1, 64, 256) if most > 2 else (1, 64):
-            times = seconds({str(count): ours(network, images, batch, count) for count in counts})
-            row = {"network": name, "batch": batch, "1 thread img/s": round(batch / times["1"])}
-            yield row | {f"{n} threads x": times["1"] / times[str(n)] for n in counts[1:]}
+    nets = {str(count): bnn.load(network, "cpu", threads=count) for count in counts}
+    for batch in batches:
+        times = seconds({count: batch_by_batch(net, images, batch) for count, net in nets.items()})
+        row = {"network": name, "batch": batch, "1 thread img/s": round(batch / times["1"])}
+        yield row | {f"{n} threads x": times["1"] / times[str(n)] for n in counts[1:]}
+
+
+def two_thread_rows(cifar10: Path | None) -> Iterator[Row]:
+    for name in networks.SHIPPED:
+        yield from thread_rows(name, *shipped(name, cifar10), 2, (1, 64))
+
+
+def show_scaling(cifar10: Path | None, cores: int) -> None:
+    for name in networks.SHIPPED:
+        show(thread_rows(name, *shipped(name, cifar10), cores, (1, 64, 256)))
+    network = networks.image224()
+    show(thread_rows("image224", network, networks.images(network, 64), cores, (1, 64)))
+
+
+@contextmanager
+def busy_neighbour() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            yield
+        finally:
+            neighbour.kill()
+
+
+def neighbour_rows(cifar10: Path | None) -> Iterator[Row]:
+    """Latencies with a thread for each core, while another process wants one of those cores."""
+    from cpu_peers import on_binary_convolution
+
+    cores = available_cores()
+    for name, batch in (("fashion", 64), ("cifar10", 1), ("cifar10", 8)):
+        network, images = shipped(name, cifar10)
+        calls = {
+            "bnn, 1 thread": ours(network, images, batch),
+            f"bnn, {cores} threads": ours(network, images, batch, cores),
+            f"OpenVINO, {cores} threads": on_binary_convolution(network, images[:batch], cores),
+        }
+        with busy_neighbour():
+            samples = samples_ms(calls, 3, 1000, _REST_MS)
+        for side, times in samples.items():
+            row: Row = {"network": name, "batch": batch, "side": side, "calls": len(times)}
+            row |= {f"p{rank} ms": np.percentile(times, rank) for rank in (50, 99, 99.9)}
+            yield row | {"% of calls 1 ms late": 100 * np.mean(times > row["p50 ms"] + 1)}
 
 
 def untuned_rows() -> Iterator[Row]:
@@ -187,7 +222,8 @@ def held_to_avx2(cifar10: Path | None) -> None:
 def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         "shipped": lambda: show(shipped_rows(options.cifar10)),
-        "threads": lambda: show(thread_rows(options.cifar10)),
+        "threads": lambda: show(two_thread_rows(options.cifar10)),
+        "neighbour": lambda: show(neighbour_rows(options.cifar10)),
         "untuned": lambda: show(untuned_rows()),
         "modern": lambda: show(modern_rows()),
         "start": lambda: show(start_rows()),
@@ -204,7 +240,7 @@ def main() -> None:
     cpu = describe_cpu()
     print(f"{cpu['name']}, {cpu['cores']} cores, {cpu['isa']}\n", flush=True)
     if options.scaling:
-        show(thread_rows(options.cifar10, int(cpu["cores"])))
+        show_scaling(options.cifar10, available_cores())
         return
     for part in options.only:
         parts[part]()

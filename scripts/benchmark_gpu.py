@@ -7,10 +7,8 @@ timed in alternation, by the wall clock, from the same array. Needs the cuda and
 """
 
 import multiprocessing
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,13 +20,14 @@ from typing import Any
 import networks
 import numpy as np
 from tabulate import tabulate
+from turns import medians_ms
 
 import bnn
 from bnn import reference
 from bnn.kernels.cores import available_cores
 from bnn.scheduler import devices
 
-ROUNDS, ROUND_SECONDS = 5, 0.015
+ROUNDS, TURN_MS = 5, 15
 LONG_INPUT = 200_000
 INT8_TOPS = 1979  # the H100 SXM's data sheet, dense; one-bit instructions do eight times as much
 
@@ -134,18 +133,8 @@ def prepare(job: Job, row: Row) -> tuple[bnn.Net, Any]:
 
 def medians(*calls: Callable[[], object]) -> list[float]:
     """Each call's median in microseconds, over rounds that alternate between them."""
-    samples: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, found in zip(calls, samples, strict=True):
-            deadline = time.perf_counter() + ROUND_SECONDS
-            call()
-            while True:
-                started = time.perf_counter()
-                call()
-                found.append(time.perf_counter() - started)
-                if started + found[-1] > deadline:
-                    break
-    return [1e6 * statistics.median(found) for found in samples]
+    named = {str(place): call for place, call in enumerate(calls)}
+    return [1e3 * ms for ms in medians_ms(named, ROUNDS, TURN_MS).values()]
 
 
 def measure(job: Job, row: Row, peer: Any, net: bnn.Net, given: Any) -> list[object]:

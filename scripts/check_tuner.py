@@ -21,6 +21,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 from networks import images as seeded_images
+from turns import medians_ms
 
 from bnn import layers
 from bnn.cli import run_script
@@ -121,10 +122,7 @@ def compare(network: Network, race: Race, rivals: Rivals) -> tuple[str, float]:
         for name in [best, *(name for name in others if screened[name] < np.inf)]:
             net = stack.enter_context(Net(network, rivals[name], batch=race.batch))
             calls[name] = caller(net, images)
-        turns: dict[str, list[float]] = {name: [] for name in calls}
-        for _, (name, call) in itertools.product(range(TURNS), calls.items()):
-            turns[name].append(statistics.median(timed_for(TURN_MS, call)))
-    ms = {name: statistics.median(times) for name, times in turns.items()}
+        ms = medians_ms(calls, TURNS, TURN_MS)
     tuned_ms, best = ms.pop("tuned"), min(ms, key=ms.__getitem__)
     tuned_text = f"{race.winner.name} ({letters(setup.placements)}) {tuned_ms:.4f} ms"
     return f"{tuned_text} / {best} {ms[best]:.4f} ms", tuned_ms / ms[best]
