@@ -32,6 +32,11 @@ class Walk:
     def words(self) -> int:
         return self.rows * self.columns * self.depth
 
+    @property
+    def run(self) -> int:
+        """How many words in a row of taps follow one another in memory."""
+        return self.depth * (self.columns if self.column_step == self.depth else 1)
+
 
 def window_walk(dot: Dot, source: Layout) -> Walk:
     image, row, pixel, _ = (stride // source.per_word for stride in source.strides)

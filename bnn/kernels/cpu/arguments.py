@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from bnn.kernels.alignment import CACHE_LINE
+
 Table = Any  # an array while a pass is planned, and its address in the kernel
 
 
@@ -102,10 +104,17 @@ class DotArguments(NamedTuple):
     spans: Table  # [members, pixels]: the Span of each window's words that are not just padding
     words_at_once: int  # how many words narrow accumulators can take without overflow
     tables: Table
-    # For an inner step that reads copies of the windows:
-    runs: Table  # Spans of bytes from the window's start, each of which fits a register
-    run_count: int
-    copy_bytes: int
+    # For an inner step that takes words in pairs:
+    bands: Table  # for each row that a pixel's windows cover, a Span of bytes from its place
+    band_count: int
+    has_singles: int
+
+
+# Pairs lie in three planes of the scratch memory: their first words, the XOR of their two words,
+# and its count. Three more hold each word paired with zero. The odd size spreads them over the
+# cache's sets.
+PLANE_BYTES = (128 << 10) + 21 * CACHE_LINE
+SINGLES = 3 * PLANE_BYTES
 
 
 class Span(NamedTuple):

@@ -19,13 +19,12 @@ class Arithmetic:
     lanes: int
     speed: float
     overhead: int = 3  # starting and finishing a window costs as much as this many words
-    word_unit: int = 1  # it takes this many words at a time
-    copy_cost: float = 0  # nanoseconds for each word, if it reads copies of the windows
+    in_pairs: bool = False  # it takes two neighbouring words at a time
 
-    def cost(self, channels: int, words: int) -> float:
-        """Nanoseconds for one window."""
-        steps = round_up(words, self.word_unit) + self.overhead
-        return round_up(channels, self.lanes) * steps / self.speed + self.copy_cost * words
+    def cost(self, channels: int, words: int, run: int) -> float:
+        """Nanoseconds for one window, whose words lie in runs of this length."""
+        singles = words // run * (run % 2) * self.in_pairs
+        return round_up(channels, self.lanes) * (words + singles + self.overhead) / self.speed
 
 
 _NARROW_DEPTHWISE = Arithmetic("float depthwise", 8, 8, 18)
@@ -34,7 +33,7 @@ _CHOICES = {
         "bit": [
             Arithmetic("popcount", 4, 32, 84),
             Arithmetic("popcount", 8, 16, 78),
-            Arithmetic("parity falls", 4, 32, 100, overhead=6, word_unit=4, copy_cost=0.1),
+            Arithmetic("pair counts", 4, 32, 120, overhead=5, in_pairs=True),
         ],
         "masked": [Arithmetic("masked popcount", 4, 32, 70)],
         "uint8": [
@@ -74,20 +73,38 @@ _CHOICES = {
         "depthwise": [_NARROW_DEPTHWISE],
     },
 }
-_LONG_WINDOW_WORDS = 0xFFFF // WORD_BITS  # tables count in 16 bits, and copies must stay in cache
+_LONG_WINDOW_WORDS = 0xFFFF // WORD_BITS  # tables count in 16 bits
 _CACHE_SPEED = 33  # words from the L2 cache in a nanosecond
 
 
-def fastest(
-    target: Target, kind: str, channels: int, words: int, grouped: bool, few_pixels: bool
-) -> Arithmetic:
-    """With `few_pixels` the tile has one row: reading the weights is then what takes the time."""
-    choices = _CHOICES[target.name][kind]
-    if grouped or few_pixels or words > _LONG_WINDOW_WORDS:
-        choices = [each for each in choices if each.name not in ("nibble tables", "parity falls")]
-    if grouped:
-        choices = [each for each in choices if each.lanes <= WORD_BITS]
-    if kind == "depthwise":  # its lanes read the source, so none may be spare
-        choices = [each for each in choices if channels % each.lanes == 0]
-    best = min(choices, key=lambda each: each.cost(channels, words))
-    return replace(best, rows=1, speed=min(best.speed, _CACHE_SPEED)) if few_pixels else best
+@dataclass(frozen=True)
+class Problem:
+    """What the choice depends on. With `few_pixels`, reading the weights takes the time."""
+
+    kind: str
+    channels: int
+    words: int
+    run: int
+    grouped: bool
+    few_pixels: bool
+    most_paired: int  # the pixels whose words fit the planes of pairs
+
+    def allows(self, choice: Arithmetic) -> bool:
+        plain = not (self.grouped or self.few_pixels)
+        if choice.in_pairs:
+            return plain and self.most_paired >= choice.rows
+        if choice.name == "nibble tables":
+            return plain and self.words <= _LONG_WINDOW_WORDS
+        if self.kind == "depthwise":  # its lanes read the source, so none may be spare
+            return self.channels % choice.lanes == 0
+        return not self.grouped or choice.lanes <= WORD_BITS
+
+    def cost(self, choice: Arithmetic) -> float:
+        return choice.cost(self.channels, self.words, self.run)
+
+
+def fastest(target: Target, problem: Problem) -> Arithmetic:
+    best = min(filter(problem.allows, _CHOICES[target.name][problem.kind]), key=problem.cost)
+    if problem.few_pixels:
+        return replace(best, rows=1, speed=min(best.speed, _CACHE_SPEED))
+    return best

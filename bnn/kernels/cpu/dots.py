@@ -1,55 +1,87 @@
 """A Dot's pass: its weights, laid out for the chosen arithmetic, and its tables."""
 
-import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import (
+    PLANE_BYTES,
+    SINGLES,
     DotArguments,
 )
-from bnn.kernels.cpu.arithmetic import Arithmetic, fastest
+from bnn.kernels.cpu.arithmetic import Arithmetic, Problem, fastest
 from bnn.kernels.cpu.passes import BLOCK_VALUES, MAX_BLOCK_PIXELS, DotPlan, PassPlan, grid, wrapped
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.selection import plan_selection
 from bnn.kernels.cpu.targets import Target
-from bnn.kernels.cpu.weights import TiledWeights, nibble_tables, register_runs, tiled_weights
+from bnn.kernels.cpu.weights import TiledWeights, nibble_tables, tiled_weights
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
 from bnn.kernels.steps import Dot, Tensor
 from bnn.packing import pad_axis, round_up
 
 _BLOCK_CHANNELS, _BLOCK_WINDOWS = 128, 1024
-_COPY_CHANNELS, _COPY_BYTES = 512, 16 << 10
+_PAIRED_BYTES = 8 << 10  # of the source for a block, so that its planes stay in the L1 cache
+
+
+@dataclass(frozen=True, eq=False)
+class _Windows:
+    """Where each output pixel's windows lie, in bytes. A pooled pixel has several."""
+
+    rows: np.ndarray  # the windows down the image, as [pools, members]
+    columns: np.ndarray
+    places: np.ndarray  # of each pixel's first window
+    members: np.ndarray  # from there to each of its windows
+    bands: np.ndarray  # from there to the start and the stop of each row that they cover
+
+    @staticmethod
+    def of(dot: Dot, source: Layout) -> "_Windows":
+        walk = window_walk(dot, source)
+        rows, columns = (
+            np.arange(count // size * size).reshape(-1, size)
+            for count, size in zip(dot.window.positions(source.shape), dot.pool, strict=True)
+        )
+        down, across = 4 * walk.down * rows, 4 * walk.across * columns
+        tops = np.unique(grid(down[0], 4 * walk.row_step * np.arange(walk.rows)))
+        width = across[0, -1] + 4 * ((walk.columns - 1) * walk.column_step + walk.depth)
+        places = 4 * walk.start + grid(down[:, 0], across[:, 0])
+        return _Windows(rows, columns, places, grid(down[0], across[0]), np.c_[tops, tops + width])
+
+    def most_paired(self, source: Layout) -> int:
+        """How many consecutive pixels always have room for their windows' words in a plane."""
+        room = PLANE_BYTES - CACHE_LINE - self.bands[-1, 1]
+        stops = np.searchsorted(wrapped(self.places, source.image_bytes), self.places + room)
+        return int((stops - np.arange(len(stops))).min())
 
 
 def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotPlan:
     """`few_pixels` says that the pass will seldom have more than one pixel to work on."""
-    layout, outputs = source.layout, len(dot.weights)
-    words, kind = window_walk(dot, layout).words // dot.groups, _operand_kind(dot, layout)
-    arithmetic = fastest(target, kind, outputs, words, dot.groups > 1, few_pixels)
-    cost = math.prod(dot.pool) * arithmetic.cost(outputs, words)
-    return plan_selection(dot, source, target, cost) or _plan_tiles(dot, source, arithmetic, cost)
-
-
-def _plan_tiles(dot: Dot, source: Tensor, arithmetic: Arithmetic, cost: float) -> DotPlan:
     layout, walk = source.layout, window_walk(dot, source.layout)
-    weights = tiled_weights(dot, layout, arithmetic)
+    windows = _Windows.of(dot, layout)
+    problem = Problem(
+        _operand_kind(dot, layout),
+        len(dot.weights),
+        walk.words // dot.groups,
+        walk.run,
+        grouped=dot.groups > 1,
+        few_pixels=few_pixels,
+        most_paired=windows.most_paired(layout),
+    )
+    arithmetic = fastest(target, problem)
+    cost = len(windows.members) * problem.cost(arithmetic)
+    selected = plan_selection(dot, source, target, cost)
+    return selected or _plan_tiles(dot, source, windows, arithmetic, cost)
 
-    # For each axis, the windows of each pool: [pools, members].
-    rows, columns = (
-        np.arange(count // size * size).reshape(-1, size)
-        for count, size in zip(dot.window.positions(layout.shape), dot.pool, strict=True)
-    )
-    words, members = round_up(weights.offsets.shape[1], arithmetic.word_unit), math.prod(dot.pool)
-    runs = register_runs(weights.offsets[0]) if arithmetic.copy_cost else np.empty(0)
-    copy_bytes = 4 * words + CACHE_LINE if arithmetic.copy_cost else 0
-    block = _block(dot, arithmetic, copy_bytes)
-    biases, classes, spans = _border_tables(
-        dot, layout, arithmetic, weights, rows, columns, block[0]
-    )
+
+def _plan_tiles(
+    dot: Dot, source: Tensor, windows: _Windows, arithmetic: Arithmetic, cost: float
+) -> DotPlan:
+    layout = source.layout
+    weights = tiled_weights(dot, layout, arithmetic)
+    words, block = weights.offsets.shape[1], _block(dot, layout, windows, arithmetic)
+    biases, classes, spans = _border_tables(dot, layout, arithmetic, weights, windows, block[0])
     has_borders = len(biases) > 1 or bool((spans != (0, words)).any())
-    row_bytes, column_bytes = 4 * walk.down * rows, 4 * walk.across * columns
     reader = PassPlan(
         ("dot.dot", arithmetic.name, arithmetic.rows, arithmetic.lanes, has_borders),
         DotArguments(
@@ -57,39 +89,33 @@ def _plan_tiles(dot: Dot, source: Tensor, arithmetic: Arithmetic, cost: float) -
             weight_bytes=weights.packed[0].nbytes,
             words=words,
             offsets=weights.offsets,
-            members=members,
-            member_offsets=grid(row_bytes[0], column_bytes[0]),
+            members=len(windows.members),
+            member_offsets=windows.members,
             member_stride=classes.shape[1],
             biases=biases,
             bias_offsets=classes * biases[0].nbytes if has_borders else 0,
             spans=spans if has_borders else 0,
             words_at_once=_words_at_once(dot, layout),
             tables=nibble_tables() if arithmetic.name == "nibble tables" else 0,
-            runs=runs,
-            run_count=len(runs),
-            copy_bytes=copy_bytes,
+            bands=windows.bands,
+            band_count=len(windows.bands),
+            has_singles=window_walk(dot, layout).run % 2,
         ),
         source.buffer,
-        4 * walk.start + grid(row_bytes[:, 0], column_bytes[:, 0]),
+        windows.places,
     )
-    scratch = block[0] * members * copy_bytes
+    scratch = 2 * SINGLES * arithmetic.in_pairs
     return DotPlan(arithmetic.name, reader, arithmetic.rows, arithmetic.lanes, cost, block, scratch)
 
 
-def _block(dot: Dot, arithmetic: Arithmetic, copy_bytes: int) -> tuple[int, int]:
+def _block(dot: Dot, source: Layout, windows: _Windows, arithmetic: Arithmetic) -> tuple[int, int]:
     """A block's pixels, in whole tiles, and its channels."""
-    members, channels = (
-        math.prod(dot.pool),
-        round_up(len(dot.weights), max(LANES, arithmetic.lanes)),
-    )
-    if copy_bytes:
-        # A copy of a window should serve many channels, and stay in the L1 cache meanwhile.
-        channels = min(channels, _COPY_CHANNELS)
-        pixels = min(_COPY_BYTES // (members * copy_bytes), 2 * BLOCK_VALUES // channels)
-    else:
-        channels = min(channels, _BLOCK_CHANNELS)
-        pixels = min(_BLOCK_WINDOWS // members, BLOCK_VALUES // channels)
-    return max(1, min(pixels, MAX_BLOCK_PIXELS) // arithmetic.rows) * arithmetic.rows, channels
+    channels = min(round_up(len(dot.weights), max(LANES, arithmetic.lanes)), _BLOCK_CHANNELS)
+    pixels = min(_BLOCK_WINDOWS // len(windows.members), BLOCK_VALUES // channels, MAX_BLOCK_PIXELS)
+    if arithmetic.in_pairs:
+        cached = _PAIRED_BYTES * len(windows.places) // source.image_bytes
+        pixels = min(pixels, cached, windows.most_paired(source))
+    return max(1, pixels // arithmetic.rows) * arithmetic.rows, channels
 
 
 def _operand_kind(dot: Dot, source: Layout) -> str:
@@ -107,21 +133,20 @@ def _border_tables(
     source: Layout,
     arithmetic: Arithmetic,
     weights: TiledWeights,
-    rows: np.ndarray,
-    columns: np.ndarray,
+    windows: _Windows,
     reach: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows of biases; and for each [member, pixel], which row it takes, and its span."""
     border, words = borders(dot, source), weights.offsets.shape[1]
+    rows, columns = windows.rows, windows.columns
     spans = np.tile([0, words], (len(border.rows), 1))
     row_words = words // dot.window.size[0]
     # A tile's windows share one span, so they must lie in one row of the image.
     if source.element == "bit" and len(columns) % arithmetic.rows == 0 and dot.groups == 1:
         spans = row_words * _taps_inside(dot, source)
     # No span is empty, even where a window sees only padding.
-    unit = arithmetic.word_unit
-    starts = np.minimum(spans[:, 0], words - 1) // unit
-    spans = unit * np.c_[starts, np.maximum(starts + 1, (spans[:, 1] + unit - 1) // unit)]
+    starts = np.minimum(spans[:, 0], words - 1)
+    spans = np.c_[starts, np.maximum(starts + 1, spans[:, 1])]
     kinds, row_classes = np.unique(np.c_[border.rows, spans], axis=0, return_inverse=True)
     biases = pad_axis(border.bias, -1, arithmetic.lanes)[kinds[:, 0]]
     if source.element == "bit":

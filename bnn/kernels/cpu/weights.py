@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bnn.kernels.cpu.arguments import SINGLES
 from bnn.kernels.cpu.arithmetic import Arithmetic
 from bnn.kernels.cpu.passes import grid
 from bnn.kernels.layout import Layout
@@ -18,13 +19,11 @@ class TiledWeights:
 
     offsets: np.ndarray  # [tiles, words]: bytes from the window's start
     packed: np.ndarray  # [tiles, words, ..., lanes]
-    ones: np.ndarray  # [tiles * lanes, words]: for bits, how many weights are +1
-    head_starts: np.ndarray | None = None  # what the inner step overcounts if it starts at a word
+    ones: np.ndarray  # [tiles * lanes, words]: for bits, what each adds to the count if it is zero
 
     def count_of_zeros(self, start: int, stop: int) -> np.ndarray:
         """What the inner step counts for each channel in a window with no bit set."""
-        count = self.ones[:, start:stop].sum(axis=1, dtype=int)
-        return count if self.head_starts is None else count + self.head_starts[:, start]
+        return self.ones[:, start:stop].sum(axis=1, dtype=int)
 
 
 def word_offsets(walk: Walk, depth: int) -> np.ndarray:
@@ -52,24 +51,22 @@ def tiled_weights(dot: Dot, source: Layout, arithmetic: Arithmetic) -> TiledWeig
     planes = [words, tiled(slots != 0)] if arithmetic.name.startswith("masked") else [words]
     if arithmetic.name == "nibble tables":
         return _in_nibbles(offsets[0], words, source)
-    if arithmetic.name == "parity falls":
-        return _as_parities(offsets, words)
+    if arithmetic.name == "pair counts":
+        return _in_pairs(offsets[0], words, walk.run)
     ones = np.bitwise_count(planes[0]).reshape(-1, offsets.shape[1])
     return TiledWeights(offsets, np.stack(planes).transpose(1, 3, 0, 2), ones)
 
 
-def _as_parities(offsets: np.ndarray, words: np.ndarray) -> TiledWeights:
-    words = pad_axis(words, 2, 4)
-    parities = np.bitwise_xor.accumulate(np.pad(words, [(0, 0), (0, 0), (1, 0)]), axis=2)
-    ones, head_starts = (np.bitwise_count(np.concatenate(each)) for each in (words, parities))
-    return TiledWeights(offsets, parities.swapaxes(1, 2), ones, head_starts)
-
-
-def register_runs(offsets: np.ndarray) -> np.ndarray:
-    """The start and stop of each run of consecutive words, of 16 at most."""
-    runs = np.split(offsets, np.flatnonzero(np.diff(offsets) != 4) + 1)
-    pieces = (run[start : start + 16] for run in runs for start in range(0, len(run), 16))
-    return np.array([(piece[0], piece[-1] + 4) for piece in pieces])
+def _in_pairs(offsets: np.ndarray, words: np.ndarray, run: int) -> TiledWeights:
+    """Two words become the first and their XOR. The last of an odd `run` is paired with zero."""
+    tiles, lanes, _ = words.shape
+    starts = offsets.reshape(-1, run)[:, ::2].copy()
+    starts[:, -1] += SINGLES * (run % 2)
+    pairs = pad_axis(words.reshape(tiles, lanes, -1, run), 3, 2).reshape(tiles, lanes, -1, 2)
+    first, parity = pairs[..., 0], pairs[..., 0] ^ pairs[..., 1]
+    counts = 2 * np.bitwise_count(first | parity).reshape(-1, starts.size)
+    packed = np.stack([first, parity]).transpose(1, 3, 0, 2)
+    return TiledWeights(np.tile(starts.ravel(), (tiles, 1)), packed, counts)
 
 
 def _in_nibbles(offsets: np.ndarray, words: np.ndarray, source: Layout) -> TiledWeights:

@@ -7,31 +7,33 @@ bias holds the rest of the dot product.
 from typing import Any
 
 from bnn.kernels.cpu.arguments import (
+    PLANE_BYTES,
+    SINGLES,
     DotArguments,
     Span,
     TileWork,
 )
 from bnn.kernels.cpu.jit.compiler import inline
-from bnn.kernels.cpu.jit.elements import BYTE, WORD
+from bnn.kernels.cpu.jit.elements import BYTE, WORD, place
 from bnn.kernels.cpu.jit.number_products import add_halves, in_parts
 from bnn.kernels.cpu.jit.primitives import (
     Tile,
     convert,
-    count_falls,
     entry,
     full,
-    last_lane,
     load,
     load_some,
     look_up,
+    majority_with_opposite,
     popcount,
     record,
-    shift_lanes,
     store,
     view,
 )
+from bnn.kernels.cpu.records import Block
 
-TABLE, WORDS = Tile("uint8", 16), Tile("uint32", 16)
+WORD_LANES = 16
+TABLE, WORDS = Tile("uint8", 16), Tile("uint32", WORD_LANES)
 
 
 def _comparer(sums: Tile, masked: bool) -> Any:
@@ -60,47 +62,52 @@ def _word_counts(sums: Tile, masked: bool) -> Any:
 
 
 @inline
-def write_parities(window: int, dot: DotArguments, end: int) -> None:
-    """Copy a window, with each word XORed with all before it. The last is repeated after it."""
-    before = full(WORDS, 0)
-    for index in range(dot.run_count):
-        run = record(Span, dot.runs, index)
-        words = load_some(WORDS, window + run.start, (run.stop - run.start) >> 2)
-        words ^= shift_lanes(words, 1)
-        words ^= shift_lanes(words, 2)
-        words ^= shift_lanes(words, 4)
-        words ^= shift_lanes(words, 8) ^ before
-        store(end, words)
-        before, end = last_lane(words), end + run.stop - run.start
-    store(end, before)
+def _write_planes(address: int, first: Any, parity: Any) -> None:
+    store(address, first)
+    store(address + PLANE_BYTES, parity)
+    store(address + 2 * PLANE_BYTES, popcount(parity))
 
 
-def _parity_falls(sums: Tile) -> Any:
-    """Five instructions for two words, where XOR, count and add take six.
+@inline
+def write_pairs(dot: DotArguments, block: Block) -> None:
+    """Fill the planes with what `_pair_counts` needs of each word that a block's windows cover."""
+    origin = done = place(block, 0)
+    for index in range(dot.band_count):
+        band = record(Span, dot.bands, index)
+        stop = place(block, block.pixels - 1) + band.stop
+        for address in range(max(done, origin + band.start), stop, 4 * WORD_LANES):
+            left, target = (stop - address) >> 2, block.scratch + address - origin
+            words = load_some(WORDS, address, left)
+            _write_planes(target, words, words ^ load_some(WORDS, address + 4, left - 1))
+            if dot.has_singles:
+                _write_planes(target + SINGLES, words, words)
+        done = stop - 4  # the last word has yet to meet its neighbour
 
-    Down the words, the running parity of the differing bits flips once for each of them. Rises and
-    falls alternate, so counting the falls is enough, and two words hold at most one. That parity
-    is the window's own XOR the weights' own; both come ready-made, the weights' after a zero row.
-    The bias makes up for a walk that starts further down, where the parity is not zero.
+
+def _pair_counts(sums: Tile) -> Any:
+    """Four instructions for two words, where XOR, count and add take six.
+
+    For one bit of two words a1 and a2 under weights w1 and w2, let A = a1 ^ a2 and W = w1 ^ w2.
+    If A and W differ, just one of the two bits differs from its weight. Otherwise both do or
+    neither, as a1 ^ w1 tells. In every case the number that differ is
+
+        2 * majority(a1 ^ w1, W, not A) + A - W
+
+    Only the majority depends on both sides, so only it is counted for every channel. A and its
+    count wait in the planes, and the bias holds the count of W.
     """
-    size = 4 * sums.lanes
-
-    def two_words(windows: Any, row: int, falls: Any, parity: Any) -> Any:
-        first, second = load(WORD, windows), load(WORD, windows + 4)
-        weights = load(sums, row + size), load(sums, row + 2 * size)
-        return count_falls(falls, parity, first, weights[0], second, weights[1])
-
-    advance = inline(two_words)
+    size, counts, column = 4 * sums.lanes, sums.of("uint32"), Tile("uint32", 1, sums.rows)
 
     def products(windows: Any, work: TileWork) -> Any:
-        word, row = work.start, work.weights + work.start * size
-        falls, parity = full(sums, 0), full(sums, load(sums, row))
-        while True:
-            falls, parity = advance(windows + 4 * word, row, falls, parity)
-            falls, parity = advance(windows + 4 * word + 8, row + 2 * size, falls, parity)
-            word, row = word + 4, row + 4 * size
-            if word >= work.stop:
-                return -2 * (2 * falls + popcount(parity))
+        majorities, parities = full(counts, 0), full(column, 0)
+        for pair in range(work.start, work.stop):
+            words, row = windows + entry(work.offsets, pair), work.weights + 2 * pair * size
+            differing, parity = load(WORD, words) ^ load(sums, row), load(WORD, words + PLANE_BYTES)
+            majorities += popcount(
+                majority_with_opposite(differing, load(sums, row + size), parity)
+            )
+            parities += load(WORD, words + 2 * PLANE_BYTES)
+        return convert("int32", -4 * majorities - 2 * parities)
 
     return products
 
@@ -142,6 +149,6 @@ INNER_STEPS = {
     "masked popcount": lambda sums: _word_counts(sums, masked=True),
     "byte counts": lambda sums: _byte_counts(sums, masked=False),
     "masked byte counts": lambda sums: _byte_counts(sums, masked=True),
-    "parity falls": _parity_falls,
+    "pair counts": _pair_counts,
     "nibble tables": _nibble_tables,
 }

@@ -40,16 +40,14 @@ def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -
     lowest = -np.inf if is_float else np.iinfo(np.int32).min
     column = Tile("int64", 1, rows)
     fits_twice = 4 * lanes * rows <= 16 * target.register_bytes  # a pool stays in registers
-    copies_windows = arithmetic == "parity falls"
+    in_pairs = arithmetic == "pair counts"
     products = inline(_INNER_STEPS[arithmetic](sums))
 
     def kernel(dot: DotArguments, block: Block) -> None:
-        if copies_windows:
-            for pixel in range(block.pixels):
-                for member in range(dot.members):
-                    window = place(block, pixel) + entry(dot.member_offsets, member)
-                    copy = block.scratch + (pixel * dot.members + member) * dot.copy_bytes
-                    bit_products.write_parities(window, dot, copy)
+        data = block.data
+        if in_pairs:
+            bit_products.write_pairs(dot, block)
+            data += block.scratch - place(block, 0)
         for lane in range(0, block.channels, lanes):
             group = (block.channel + lane) // lanes
             weights = dot.weights + group * dot.weight_bytes
@@ -59,21 +57,14 @@ def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -
                 # Rows past the block's end repeat its last pixel, and so read nothing new.
                 pixels = first + row_numbers(column)
                 pixels = where(pixels < block.pixels, pixels, block.pixels - 1)
-                if copies_windows:
-                    corners = block.scratch + pixels * dot.members * dot.copy_bytes
-                else:
-                    corners = block.data + load(ADDRESS, block.places + 8 * pixels)
+                corners = data + load(ADDRESS, block.places + 8 * pixels)
                 cells = cell(block, first, lane) + block.row * row_numbers(column)
                 largest = full(sums, lowest)
                 for member in range(dot.members):
                     index = member * dot.member_stride + block.position + first
                     start, stop = record(Span, dot.spans, index) if borders else Span(0, dot.words)
                     work = TileWork(start, stop, offsets, weights, dot.words_at_once, dot.tables)
-                    if copies_windows:
-                        windows = corners + member * dot.copy_bytes
-                    else:
-                        windows = corners + entry(dot.member_offsets, member)
-                    total = products(windows, work)
+                    total = products(corners + entry(dot.member_offsets, member), work)
                     if borders:
                         classes = dot.bias_offsets + 8 * (index + row_numbers(column))
                         total += load(sums, biases + load(ADDRESS, classes))

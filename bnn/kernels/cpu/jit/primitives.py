@@ -229,21 +229,6 @@ def stack(upper: Tile, lower: Tile) -> Rule:
 
 
 @primitive
-def shift_lanes(row: Tile, distance: types.IntegerLiteral) -> Rule:
-    """Each lane moved up by `distance`, with zeros coming in."""
-    first = row.lanes - distance.literal_value
-    zeros, lanes = ir.Constant(row.vector, None), range(first, first + row.lanes)
-    _, emit = _by_row(lambda builder, x: _shuffle(builder, zeros, x, lanes), row)
-    return row, lambda builder, value, _: emit(builder, value)
-
-
-@primitive
-def last_lane(row: Tile) -> Rule:
-    """The last lane, in every lane."""
-    return _by_row(lambda builder, x: _shuffle(builder, x, x, [row.lanes - 1] * row.lanes), row)
-
-
-@primitive
 def where(condition: Tile, a: types.Type, b: types.Type) -> Rule:
     return _by_row(ir.IRBuilder.select, condition, a, b)
 
@@ -344,24 +329,9 @@ def count_bits(planes: Tile, rows: Tile) -> Rule:
 
 
 @primitive
-def count_falls(counts: Tile, before: Tile, a: Tile, b: Tile, c: Tile, d: Tile) -> Rule:
-    """Add to `counts` the bits that fall from 1 to 0 on the way from `before` by a ^ b to c ^ d.
-
-    It returns them and c ^ d. Going row by row keeps few registers busy. Needs AVX-512.
-    """
-    kinds, falls = (counts, before, a, b, c, d), _ternary_logic(0b01011100, counts)
-
-    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
-        operands = (_rows(builder, *pair, counts) for pair in zip(kinds, values, strict=True))
-        totals, ends = [], []
-        for total, start, *words in zip(*operands, strict=True):
-            middle = builder.xor(*words[:2])
-            ends.append(builder.xor(*words[2:]))
-            fallen = falls(builder, middle, start, ends[-1])
-            totals.append(builder.add(total, _popcount(builder, counts, fallen)))
-        return cgutils.pack_array(builder, [cgutils.pack_array(builder, r) for r in (totals, ends)])
-
-    return types.UniTuple(counts, 2), emit
+def majority_with_opposite(a: Tile, b: Tile, c: Tile) -> Rule:
+    """For each bit, the majority of a, b and the opposite of c. Needs AVX-512."""
+    return _by_row(_ternary_logic(0b11010100, _joint(a, b, c)), a, b, c)
 
 
 def _ternary_logic(table: int, tile: Tile) -> Emitter:
