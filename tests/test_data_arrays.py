@@ -4,6 +4,7 @@ import gzip
 import pickle
 import subprocess
 import sys
+from functools import partial
 from hashlib import md5
 
 import numpy as np
@@ -273,3 +274,54 @@ def test_pictures_of_0_and_1_are_refused_as_predict_refuses_them(tmp_path, caplo
 def test_one_image_may_have_a_lone_label(tmp_path):
     path = put(tmp_path, "a.npz", saved(np.savez, image=pixels(4, 5)[0], label=2))
     assert read(path)[1] == [2]
+
+
+MANY = np.random.default_rng(0).integers(0, 256, (4000, 4, 5), np.uint8)
+MANY_ROWS = saved(partial(np.savetxt, fmt="%3d", delimiter=","), MANY.reshape(4000, -1))
+
+
+def gzipped_as(content, original):
+    """What unpacks to `content`, under the checksum and the length of `original`."""
+    return gzip.compress(content)[:-8] + gzip.compress(original)[-8:]
+
+
+def flipped(content, at):
+    return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+
+
+def damaged_archive():
+    archive = gzip.decompress(cifar_archive("test_batch.bin", cifar_records(COLOUR, LABELS)))
+    return gzipped_as(flipped(archive, 600), archive)
+
+
+DAMAGED = {
+    "changed.gz": gzipped_as(flipped(idx(MANY), 30), idx(MANY)),
+    "longer.gz": gzipped_as(flipped(idx(MANY), 30) + bytes(50_000), idx(MANY)),
+    "a.npz": flipped(saved(np.savez, images=MANY), 300),
+    "a.csv.gz": gzipped_as(flipped(MANY_ROWS, 2), MANY_ROWS),
+    "a.tar.gz": damaged_archive(),
+}
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+@pytest.mark.parametrize("name", DAMAGED)
+def test_damage_that_only_a_checksum_shows_is_refused(tmp_path, name, limit):
+    model = network((32, 32, 3)) if "tar" in name else network()
+    with pytest.raises(DataError, match="is damaged"):
+        read(put(tmp_path, name, DAMAGED[name]), model, limit=limit)
+
+
+def test_labels_are_checked_against_their_checksum(tmp_path):
+    labels = np.zeros(4000, np.uint8)
+    put(tmp_path, "labels.gz", gzipped_as(flipped(idx(labels), 30), idx(labels)))
+    both = saved(np.savez, labels=labels.astype(np.int64), images=MANY)
+    for name, content in (("images", idx(MANY)), ("a.npz", flipped(both, 20_000))):
+        with pytest.raises(DataError, match="is damaged"):
+            read(put(tmp_path, name, content))
+
+
+def test_a_limit_does_not_wait_for_a_far_checksum(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("bnn.data.arrays.MAX_CHECKED_BYTES", 1 << 20)
+    path = put(tmp_path, "a.gz", gzip.compress(idx(np.zeros((60_000, 4, 5), np.uint8))))
+    assert len(read(path, limit=3)[0]) == 3
+    assert "checksum is untested" in caplog.text

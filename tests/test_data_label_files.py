@@ -82,3 +82,9 @@ def test_the_labels_that_it_replaces_are_never_read(tmp_path, caplog):
     for name in ("a.csv", "images.npy", "a.npz"):
         assert read(tmp_path / name, labels=put(tmp_path, "a.txt", "2\n0\n1"))[1] == [2, 0, 1]
     assert not caplog.text
+
+
+def test_names_that_cant_be_matched_get_a_notice(tmp_path, images, caplog):
+    path = put(tmp_path, "a.csv", "File,label\nc.png,2\na.png,0\nb.png,1\n")
+    assert read(images, labels=path)[1] == [2, 0, 1]
+    assert "rows go in order, not by 'File'" in caplog.text

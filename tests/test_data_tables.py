@@ -130,3 +130,15 @@ def test_beside_a_label_y_is_a_value(tmp_path):
     path = put(tmp_path, "a.csv", "x,y,label\n5,1,2\n6,0,1\n")
     images, labels = read(path, network((2,)))
     assert (images.tolist(), labels) == ([[5, 1], [6, 0]], [2, 1])
+
+
+@pytest.mark.parametrize("heading", ["label", "Class", "id", "index", ""])
+def test_a_headed_column_never_stands_in_for_a_missing_value(tmp_path, heading):
+    rows = [[heading, *HEADINGS[:-1]], *(row[:-1] for row in ROWS)]
+    with pytest.raises(DataError, match=f"19 values beside the column {heading!r}"):
+        read(put(tmp_path, "a.csv", text(rows)))
+
+
+def test_y_is_a_value_where_the_model_needs_it(tmp_path):
+    images, labels = read(put(tmp_path, "a.csv", "id,x,y\n1,5,1\n2,6,0\n"), network((2,)))
+    assert (images.tolist(), labels) == ([[5, 1], [6, 0]], None)

@@ -27,6 +27,7 @@ NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MAX_LABEL_BYTES = 1 << 30
+MAX_CHECKED_BYTES = 1 << 28  # how far past --limit a checksum is sought
 _MAX_DEFLATE_RATIO = 1032
 
 # The names of images in an .npz, in order of preference, and of the labels that go with each.
@@ -71,8 +72,9 @@ class StoredArray:
         if self.end > MAX_LABEL_BYTES:
             raise DataError(f"{self.name} is past the limit of {MAX_LABEL_BYTES:,} bytes of labels")
         with reading(self.name), self.open() as stream:
-            stream.seek(self.offset)
+            stream.read(self.offset)  # seeking would turn off a zip's checksum
             values = self._next(stream, self.shape)
+            self._check_end(stream)
         # NumPy would make broken Python strings of these.
         is_text = self.dtype.kind == "U"
         if is_text and values.ravel().view(f"{self.dtype.byteorder}u4").max() > sys.maxunicode:
@@ -80,11 +82,12 @@ class StoredArray:
         return values
 
     def source(self, *files: Path) -> Source:
+        source = Source(self.name, self.shape, self.dtype, by_range(self.mapped), files=files)
         if self.plain:
-            blocks = by_range(self.mapped)
-        else:
-            blocks = self._streamed if self.order == "C" else self._unpacked
-        return Source(self.name, self.shape, self.dtype, blocks, files=files)
+            return source
+        if self.order == "F":
+            return replace(source, blocks=self._unpacked)
+        return replace(source, blocks=self._streamed, check_whole=self._check_whole)
 
     def mapped(self, start: int, stop: int) -> np.ndarray:
         with reading(self.name), self.open() as file:
@@ -109,7 +112,16 @@ class StoredArray:
             stream.read(self.offset)
             for start, stop in spans(count, size):
                 yield ready(self._next(stream, (stop - start, *self.shape[1:])))
-            stream.read(1)  # at the end, this tests the checksum
+            if count == self.shape[0]:
+                self._check_end(stream)
+
+    def _check_end(self, stream: IO[bytes]) -> None:
+        """Reading past the last value tests the checksum. Damage can lengthen a stream, too."""
+        self.check_length(self.end + len(stream.read(1)))
+
+    def _check_whole(self) -> None:
+        with reading(self.name), self.open() as stream:
+            read_to_checksum(self.name, stream)
 
     def _unpacked(self, count: int, size: int) -> Iterator[Block]:
         """In column order, each image is spread over the whole stream."""
@@ -134,6 +146,14 @@ def is_gzipped(path: Path) -> bool:
 
 def open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if is_gzipped(path) else path.open("rb")
+
+
+def read_to_checksum(name: object, stream: IO[bytes]) -> None:
+    """Damage in a compressed stream often shows only at its end, where reading tests it."""
+    for _ in range(MAX_CHECKED_BYTES >> 20):
+        if not stream.read(1 << 20):
+            return
+    notices.warning("%s is long and only its start is used, so its checksum is untested", name)
 
 
 def is_array(start: bytes) -> bool:

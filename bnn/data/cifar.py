@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from bnn.data.arrays import StoredArray
+from bnn.data.arrays import StoredArray, open_bytes, read_to_checksum
 from bnn.data.source import Block, Source, by_range, damaged, in_memory, spans
 from bnn.errors import DataError
 
@@ -82,12 +82,14 @@ def _from_rows(path: Path, rows: np.ndarray, labels: np.ndarray) -> Source:
 
 def archived_test_batch(path: Path) -> tuple[str, bytes]:
     """The name and contents of the test batch in one of CIFAR's archives."""
-    with tarfile.open(path) as archive:
+    with open_bytes(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
         for member in archive:
             name = PurePosixPath(member.name).name
             wanted = name in ("test_batch.bin", "test_batch", "test.bin") and member.isfile()
             if wanted and member.size <= TEST_BATCH_BYTES and (file := archive.extractfile(member)):
-                return name, file.read()
+                contents = file.read()
+                read_to_checksum(path, stream)
+                return name, contents
     raise DataError(f"{path} holds no CIFAR test batch; unpack it, and pass the folder")
 
 

@@ -15,6 +15,7 @@ MAX_TITLE_LINES = 50
 MAX_EXTRA_COLUMNS = 64
 NAME_HEADINGS = ("filename", "file", "path", "name", "image", "id", "imageid")
 _INDEX_HEADINGS = ("index", "unnamed0", "")
+_SURE_LABEL_HEADINGS = [each for each in HEADINGS if each != "y"]  # beside x, it is a value
 _SMALLEST_PLAIN_HEADER = 8  # with fewer values, a title or a row could look like a header
 
 Line = tuple[int, str]  # its number, and its text
@@ -93,7 +94,8 @@ def _numbers_the_columns(
 def _header(path: Path, above: list[Line], delimiter: str, size: int) -> list[str] | None:
     """The line with a heading for each value. Those above it are titles."""
     rows = [(at, cells(text.lstrip("#"), delimiter)) for at, text in above]  # savetxt's mark
-    full = [index for index, (_, row) in enumerate(rows) if sum(map(bool, row)) >= size]
+    least = size - (size >= _SMALLEST_PLAIN_HEADER)  # a header that lacks a value must be noticed
+    full = [index for index, (_, row) in enumerate(rows) if sum(map(bool, row)) >= least]
     if not full:
         return None
     index = full[0] if size >= _SMALLEST_PLAIN_HEADER else full[-1]
@@ -114,10 +116,11 @@ def _assign(
     values = [at for at, cell in enumerate(row) if cell.strip() or headings[at]]
     blank = sorted(set(range(len(row))) - set(values))
     label = name = None
-    if header and len(values) > size:
-        label = column_headed(headings[: len(row)], HEADINGS)
-        name = column_headed(headings[: len(row)], NAME_HEADINGS)
+    if header:
         marks = {at for at in values if plain(headings[at]) in NAME_HEADINGS + _INDEX_HEADINGS}
+        spare = len(values) - len(marks) > size
+        label = column_headed(headings[: len(row)], HEADINGS if spare else _SURE_LABEL_HEADINGS)
+        name = column_headed(headings[: len(row)], NAME_HEADINGS)
         values = [at for at in values if at != label and at not in marks]
     if series := _numbered_series({at: headings[at] for at in values}, size):
         if others := [repr(headings[at]) for at in sorted(set(values) - set(series))]:
@@ -128,6 +131,11 @@ def _assign(
         texts = [at for at in (values[0], values[-1]) if number(row[at], delimiter) is None]
         if texts:
             values.remove(label := texts[0])
+    if len(values) < size and (aside := set(range(len(row))) - {*values, *blank}):
+        raise DataError(
+            f"{place} has {len(values):,} values beside the column {headings[min(aside)]!r}, but "
+            f"the model takes {size:,} for each image; if that column is a value, rename it"
+        )
     if not size <= len(values) <= size + (label is None):
         raise DataError(
             f"{place} has {len(values):,} values, but the model takes {size:,} for each image; "

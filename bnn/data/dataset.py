@@ -31,6 +31,8 @@ class DataSet:
                 f"{source.title}: {self._count:,} images are past the limit of {MAX_IMAGES:,} "
                 "for one run; take fewer with --limit"
             )
+        if self._count < source.shape[0] and source.check_whole:
+            source.check_whole()
         self._source, self._fit = source, Fitter(source, network.input)
         self.network = network
         self.title, self.files, self.is_random = source.title, source.files, source.is_random

@@ -10,7 +10,7 @@ from bnn.data import arrays
 from bnn.data.columns import MAX_TITLE_LINES, NAME_HEADINGS, Line, cells, column_headed
 from bnn.data.labels import HEADINGS, UNKNOWN, Classes
 from bnn.data.source import reading
-from bnn.errors import DataError
+from bnn.errors import DataError, notices
 
 _DELIMITERS = ",;\t"
 _PADDING = f' "{_DELIMITERS}'
@@ -55,7 +55,13 @@ def _label_cells(
         if len(header) == 1:
             return _whole_lines(rows)
         labels = _column(rows, label, delimiter)
-        if names is None or (name := column_headed(header, NAME_HEADINGS)) is None:
+        if (name := column_headed(header, NAME_HEADINGS)) is None:
+            return labels
+        if names is None:
+            unused = header[name].strip()
+            notices.warning(
+                "%s: the images have no names, so rows go in order, not by %r", path, unused
+            )
             return labels
         return _by_name(path, labels, _column(rows, name, delimiter), names)
     found = _whole_lines(lines)

@@ -37,6 +37,7 @@ class Source:
     parallel: bool = True  # whether several threads get through its blocks faster than one
     is_random: bool = False
     labels_file: Path | None = None  # if they have one of their own
+    check_whole: Callable[[], None] | None = None  # tests a checksum that a part would not reach
 
 
 def spans(count: int, size: int) -> Iterator[tuple[int, int]]:

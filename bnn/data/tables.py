@@ -46,6 +46,8 @@ def read_table(path: Path, network: Network, limit: int | None, labelled: bool =
                 labels.append(_labels(path, block, texts[columns.label], classes))
             if columns.name is not None:
                 names += [name.strip() for name in texts[columns.name]]
+        if arrays.is_gzipped(path):
+            arrays.read_to_checksum(path, text.buffer)
     kept = slice(None)
     if undecided:
         both = np.concatenate(ends).T
