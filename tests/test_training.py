@@ -17,7 +17,7 @@ from training.examples import Augmentation, Examples
 from bnn import load_model, reference
 from bnn.layers import Step
 from bnn.values import Value
-from tests.data_cases import put, saved
+from tests.data_cases import idx, put, saved
 
 PLAIN = """\
 version: 1
@@ -92,6 +92,30 @@ def test_named_sets_come_from_torchvision(tmp_path, monkeypatch, run):
     monkeypatch.setitem(sys.modules, "torchvision", torchvision)
     assert run(PLAIN, "--data cifar10 --test CIFAR10 --epochs 0.2 --no-teacher") == 0
     assert record(tmp_path / "model")["images"] == {"training": 196, "validation": 4, "test": 40}
+
+
+def test_debians_files_need_no_download(tmp_path, monkeypatch, run):
+    for name, part in (("train", slice(200)), ("t10k", slice(200, None))):
+        put(tmp_path, f"debian/{name}-images-idx3-ubyte", idx(IMAGES[part]))
+        put(tmp_path, f"debian/{name}-labels-idx1-ubyte", idx(LABELS[part].astype(np.uint8)))
+    monkeypatch.setattr("training.examples.DEBIAN_FASHION", tmp_path / "debian")
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    assert run(PLAIN, "--data fashion-mnist --test fashion-mnist --epochs 0.2 --no-teacher") == 0
+    assert record(tmp_path / "model")["images"] == {"training": 196, "validation": 4, "test": 40}
+
+
+def test_a_short_run_has_a_short_calibration(monkeypatch, run):
+    sizes = []
+    monkeypatch.setattr("training.loop.EVALUATION_BATCH", 10)
+    monkeypatch.setattr(torch.optim.swa_utils, "update_bn", lambda b, _: sizes.extend(map(len, b)))
+    assert run(PLAIN, "--epochs 2 --no-teacher --validation 0") == 0
+    assert sum(sizes) == 48
+
+
+def test_without_torch_the_message_installs_it(monkeypatch, capsys, run):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert run(PLAIN, "") == 2
+    assert "bnn-engine[train]" in capsys.readouterr().err
 
 
 def test_refusals_come_before_any_training(tmp_path, capsys, run):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bnn.data import DataSet, open_data
-from bnn.data.named import torchvision_root
+from bnn.data.named import DEBIAN_FASHION, FASHION, torchvision_root
 from bnn.data.source import in_memory
 from bnn.errors import DataError
 from bnn.files import require
@@ -50,6 +50,8 @@ def load_examples(
 
 
 def _open(source: str, network: Network, training: bool) -> DataSet:
+    if source.lower() == FASHION and DEBIAN_FASHION.is_dir():
+        return open_data(DEBIAN_FASHION, network, training=training)
     if source.lower() not in TORCHVISION_SETS:
         return open_data(source, network, training=training)
     kind = getattr(require("torchvision", "train").datasets, TORCHVISION_SETS[source.lower()])

@@ -23,6 +23,7 @@ WEIGHTS_UNTIL = 0.98
 
 BATCHES_A_ROUND = 20  # augmented together; the clock waits for the GPU between rounds
 CALIBRATION_IMAGES = 50_000
+CALIBRATION_SHARE = 0.1  # of the images that training saw
 EVALUATION_BATCH = 500
 
 
@@ -132,7 +133,9 @@ def fit(
             line = f"{tenths * 10:4}%  epoch {seen / len(examples):.1f}  loss {last_loss:.3f}"
             print(line, file=sys.stderr, flush=True)
     finished = time.monotonic()
-    _calibrate(model, examples)
+    # A short run's calibration is short too, or on a CPU it would outlast the training.
+    enough = max(EVALUATION_BATCH, round(seen * CALIBRATION_SHARE))
+    _calibrate(model, examples.images[: min(enough, CALIBRATION_IMAGES)])
     return {
         "epochs": round(seen / len(examples), 1),
         "seconds": round(finished - started, 1),
@@ -140,10 +143,9 @@ def fit(
     }
 
 
-def _calibrate(model: nn.Module, examples: Examples) -> None:
+def _calibrate(model: nn.Module, images: Tensor) -> None:
     """Measure batch-norm statistics again: with the final weights, on unvaried images."""
     torch.backends.cudnn.benchmark = False  # too few batches are left to repay a search
-    images = examples.images[:CALIBRATION_IMAGES]
     batches = images.tensor_split(math.ceil(len(images) / EVALUATION_BATCH))
     torch.optim.swa_utils.update_bn(batches, model)
     model.eval().requires_grad_(False)
