@@ -8,9 +8,11 @@ Each worker reads its own share, so only scores travel. See docs/scale-out.md.
 import io
 import logging
 import os
+import signal
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
@@ -25,8 +27,10 @@ from bnn.data.pictures import list_pictures, load_pictures
 from bnn.files import require, whole_file
 from bnn.kernels.cores import available_cores
 from bnn.report.output import print_text, progress_bar
+from bnn.report.paths import check_output_path
 
 PICTURES_IN_A_PART = 256
+RESULT_COLUMNS = {"scores", "prediction"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ class RowGroup(Part):
     index: int
 
     def read(self, network: bnn.Network) -> tuple[dict[str, Any], np.ndarray]:
-        table = _parquet_file(self.path).read_row_group(self.index)
+        with _reading_parquet(self.path):
+            table = _parquet_file(self.path).read_row_group(self.index)
         columns = dict(zip(table.column_names, table.columns, strict=True))
         try:
             return columns, _images(columns.pop("image").combine_chunks(), network)
@@ -89,25 +94,48 @@ def _images(column: Any, network: bnn.Network) -> np.ndarray:
     return values.reshape(-1, *network.input.shape) if is_flat else values
 
 
+@contextmanager
+def _reading_parquet(path: Path) -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise bnn.DataError(f"{path} can't be read as Parquet: {error}") from None
+
+
 def _parquet_file(path: Path) -> Any:
     import pyarrow.parquet
 
-    try:
-        file = pyarrow.parquet.ParquetFile(path)
-    except (OSError, ValueError) as error:
-        raise bnn.DataError(f"{path} can't be read as Parquet: {error}") from None
-    names = file.schema_arrow.names
-    if "image" not in names or {"scores", "prediction"} & set(names):
-        raise bnn.DataError(
-            f"{path} has the columns {', '.join(names)}; it needs one named image, "
-            "and none named scores or prediction"
-        )
-    return file
+    with _reading_parquet(path):
+        return pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
+
+
+def _holds_results(path: Path) -> bool:
+    names = set(_parquet_file(path).schema_arrow.names)
+    return names >= RESULT_COLUMNS and "image" not in names
+
+
+def _find_tables(source: Path) -> list[Path]:
+    """The Parquet files of images. A folder may hold an earlier run's results too."""
+    if not source.exists():
+        raise bnn.DataError(f"no file or folder is named {source}")
+    tables = [source]
+    if source.is_dir():
+        tables = list(filterfalse(_holds_results, sorted(source.rglob("[!._]*.parquet"))))
+    for path in tables:
+        names = _parquet_file(path).schema_arrow.names
+        if "image" not in names or RESULT_COLUMNS & set(names):
+            raise bnn.DataError(
+                f"{path} has the columns {', '.join(names)}; it needs one named image, "
+                "and none named scores or prediction"
+            )
+    return tables
 
 
 def find_parts(source: Path) -> list[Part]:
     parts: list[Part] = []
-    tables = sorted(source.rglob("[!._]*.parquet")) if source.is_dir() else [source]
+    tables = _find_tables(source)
     if not tables:
         names = list_pictures(source)
         for start in range(0, len(names), PICTURES_IN_A_PART):
@@ -173,6 +201,31 @@ def start_ray(address: str | None, cores: int | None = None) -> Any:
     return ray
 
 
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Ray can crash if Ctrl-C breaks into its start, so that takes effect afterwards."""
+    held: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            signal.raise_signal(signal.SIGINT)
+
+
+@contextmanager
+def running_ray(address: str | None, cores: int) -> Iterator[None]:
+    ray = None
+    try:
+        with _interrupts_held():
+            ray = start_ray(address, cores)
+        yield
+    finally:
+        if ray:
+            ray.shutdown()
+
+
 def classify(config: Config, parts: list[Part], workers: int | None) -> Iterator[Any]:
     """Arrow tables of results in the parts' order, from a Ray that is running."""
     import ray.data
@@ -188,6 +241,7 @@ def classify(config: Config, parts: list[Part], workers: int | None) -> Iterator
     most = min(gpus, cores) if on_gpu else cores
     if (workers := workers or most) > most:
         raise bnn.ConfigError(f"Ray has room for {most} workers, not {workers}; lower --workers")
+    workers = min(workers, len(parts))
     # No actor can have more cores than one machine has.
     smallest_node = min(int(node["Resources"].get("CPU", 0)) or cores for node in ray.nodes())
     threads = min(cores // workers, smallest_node)
@@ -222,22 +276,20 @@ def main(
 ) -> None:
     """Classify a folder of pictures, or Parquet files, on several Ray workers."""
     parquet = require("pyarrow.parquet", "ray")
+    check_output_path(output, (".parquet",), None)
     config = override(load_config(net), device)
     parts = find_parts(source.resolve())
     if output.resolve() in {part.path for part in parts}:
         raise bnn.DataError(f"{output} is one of the inputs; write the scores elsewhere")
     total = sum(part.count for part in parts)
-    with whole_file(output) as draft, progress_bar(total) as advance:
-        ray = start_ray(address, max(workers or 0, available_cores()))
-        try:
-            tables = classify(config, parts, workers)
-            first = next(tables)
-            with parquet.ParquetWriter(draft, first.schema) as writer:
-                for table in chain([first], tables):
-                    writer.write_table(table)
-                    advance(len(table))
-        finally:
-            ray.shutdown()
+    cores = max(workers or 0, available_cores())
+    with whole_file(output) as draft, progress_bar(total) as advance, running_ray(address, cores):
+        tables = classify(config, parts, workers)
+        first = next(tables)
+        with parquet.ParquetWriter(draft, first.schema) as writer:
+            for table in chain([first], tables):
+                writer.write_table(table)
+                advance(len(table))
     print_text(f"Wrote {total:,} rows to {output}")
 
 

@@ -2,10 +2,12 @@
 
 import io
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -140,3 +142,34 @@ def test_bad_parquet_is_refused(script, net, tmp_path, columns, words):
     parquet.write_table(pa.table(columns), tmp_path / "bad.parquet")
     with pytest.raises(bnn.DataError, match=words):
         script.find_parts(tmp_path / "bad.parquet")[0].read(net.network)
+
+
+def test_a_damaged_row_group_is_refused_by_name(script, net, tmp_path):
+    path = tmp_path / "a.parquet"
+    parquet.write_table(pa.table({"image": [png(image) for image in IMAGES[:4]]}), path)
+    path.write_bytes(b"PAR1" + bytes(40) + path.read_bytes()[44:])
+    with pytest.raises(bnn.DataError, match=r"a\.parquet can't be read"):
+        script.find_parts(path)[0].read(net.network)
+
+
+def test_earlier_results_in_the_source_folder_are_passed_over(script, tmp_path):
+    (tmp_path / "0.png").write_bytes(png(IMAGES[0]))
+    parquet.write_table(pa.table({"scores": [1], "prediction": [1]}), tmp_path / "old.parquet")
+    assert [part.names for part in script.find_parts(tmp_path)] == [["0.png"]]
+
+
+def test_bad_paths_are_refused_before_ray_starts(script, tmp_path, monkeypatch):
+    monkeypatch.setattr(script, "start_ray", None)
+    for output, words in (("a.parquet", "no file or folder"), ("a.csv", r"\.parquet")):
+        with pytest.raises(bnn.BnnError, match=words):
+            script.main("fashion_cpu", tmp_path / "missing", tmp_path / output)
+
+
+def test_an_interrupt_waits_for_ray_to_start_and_then_stops_it(script, monkeypatch):
+    ray = mock.Mock()
+    monkeypatch.setattr(script, "start_ray", lambda *_: signal.raise_signal(signal.SIGINT) or ray)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    with pytest.raises(KeyboardInterrupt), script.running_ray(None, 1):
+        pass
+    signal.signal(signal.SIGINT, before)
+    ray.shutdown.assert_called_once()
