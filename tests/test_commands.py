@@ -210,6 +210,13 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"numpy", "numba", "pydantic", "rich", "onnx"}
 
 
+def test_an_interrupt_during_the_first_imports_ends_quietly(tmp_path):
+    (tmp_path / "typer.py").write_text("raise KeyboardInterrupt")
+    settings = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run([*BNN, "info"], capture_output=True, env=settings)
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
 def test_a_closed_pipe_ends_quietly():
     reader, writer = os.pipe()
     os.close(reader)
@@ -219,19 +226,20 @@ def test_a_closed_pipe_ends_quietly():
 
 
 @posix_only
-def test_a_disk_that_fills_leaves_the_old_output(command, tmp_path):
+@pytest.mark.parametrize("name", ["scores.csv", "scores.npy"])
+def test_a_disk_that_fills_leaves_the_old_output(command, tmp_path, name):
     import resource
 
-    line = "run fashion_cpu --data random --limit 500 --output scores.csv"
+    line = f"run fashion_cpu --data random --limit 500 --output {name}"
     assert command(line).status == 0
-    before = (tmp_path / "scores.csv").read_bytes()
+    before = (tmp_path / name).read_bytes()
     done = subprocess.run(
         [*BNN, *line.split()],
         capture_output=True,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
     )
-    assert (done.returncode, done.stderr) == (1, "error: can't write scores.csv: File too large\n")
+    assert (done.returncode, done.stderr) == (1, f"error: can't write {name}: File too large\n")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 
 

@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -31,7 +32,8 @@ def write_scores(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
             _write_table(draft, scores, data)
         else:
             with draft.open("wb") as file:
-                np.save(file, scores)
+                # Given a real file, NumPy writes it in C, and loses the cause of a failure.
+                np.save(SimpleNamespace(write=file.write), scores)
 
 
 def _write_table(path: Path, scores: np.ndarray, data: DataSet) -> None:
