@@ -53,6 +53,8 @@ def hard_binary_cases():
     yield Builder(3, (2, 4, 1)).conv(64).step().conv(32, (1, 1), padding=(2, 2, 2, 2)).done()
     yield Builder(4, (7, 10, 1)).conv(65).step().conv(31).maxpool((3, 2)).scale().done()
     yield Builder(5, (3, 3, 2), count=37).conv(100).step().flatten().gemm(1100).step().done()
+    # Runs of an odd number of words.
+    yield Builder(6, (5, 6, 1)).conv(96).step().conv(64, dilation=(2, 2)).step().conv(32).done()
     # Inputs that all change at once, under weights that all agree: the counters' worst case.
     images = np.zeros((5, 1, 1, 40_000), np.uint8)
     images[::2] = 1
@@ -69,6 +71,31 @@ def test_every_way_to_multiply_bits(target, monkeypatch):
         monkeypatch.setattr(arithmetic.Arithmetic, "cost", favour)
         for case in hard_binary_cases():
             assert choice.name in check(*case)
+
+
+@pytest.mark.parametrize(("width", "fits"), [(4000, True), (17_000, False)])
+def test_long_rows_are_copied_only_if_they_fit(target, width, fits):
+    build = Builder(0, (3, width, 3), count=2).conv(64).step()
+    kernels = check(*build.conv(64, stride=(1, 50)).done())
+    assert bool(kernels & {"pair counts", "pixel tables"}) == (fits and target != targets.PORTABLE)
+
+
+def test_pixels_under_signs(target):
+    pooled = Builder(0, (9, 11, 3)).conv(70).maxpool().step()
+    grey = Builder(1, (6, 40, 1)).conv(32, (5, 3), stride=(2, 3), pad_value=1).maxpool()
+    dilated = Builder(2, (8, 8, 3)).conv(200, dilation=(2, 3), pad_value=-1)
+    for build in (pooled, grey, dilated):
+        assert ("pixel tables" in check(*build.done())) == (target == targets.AVX2)
+
+
+@pytest.mark.parametrize("taps", [85, 86])
+def test_the_largest_sums_of_pixels_do_not_overflow(target, taps):
+    weights = np.ones((32, 1, taps, 3), np.int8)
+    weights[::2] = -1
+    images = np.zeros((2, 2, taps + 3, 3), np.uint8)
+    images[1] = 255
+    network = Network(Input(images.shape[1:]), [layers.Conv(weights), layers.MaxPool()])
+    assert ("pixel tables" in check(network, images)) == (target == targets.AVX2 and taps == 85)
 
 
 @pytest.mark.parametrize("stacks", ["tallest", "shortest"])
@@ -103,8 +130,8 @@ def test_the_largest_byte_products_do_not_overflow(target):
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
-def test_narrow_pixels_of_any_width(channels):
-    for width, margin in [(1, 1), (2, 0), (4, 3), (5, 6), (9, 1), (900, 2)]:
+def test_narrow_pixels_of_any_width(target, channels):
+    for width, margin in [(1, 1), (2, 0), (4, 3), (5, 6), (9, 1), (900, 2), (3, 900)]:
         build = Builder(width, (2, width, channels))
         assert check(*build.conv(3, (1, 2), padding=(0, margin, 0, 1)).done())
 

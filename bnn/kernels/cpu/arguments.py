@@ -68,10 +68,9 @@ class SoftmaxArguments(NamedTuple):
 
 
 class SpreadArguments(NamedTuple):
-    pixel_bytes: int
     row_bytes: int
     margin: int  # the words before the row's first pixel
-    mask: int
+    masks: Table  # for each word, the bytes that it keeps
 
 
 class PoolArguments(NamedTuple):
@@ -104,7 +103,7 @@ class DotArguments(NamedTuple):
     spans: Table  # [members, pixels]: the Span of each window's words that are not just padding
     words_at_once: int  # how many words narrow accumulators can take without overflow
     tables: Table
-    # For an inner step that takes words in pairs:
+    # For an inner step that reads a copy of the source:
     bands: Table  # for each row that a pixel's windows cover, a Span of bytes from its place
     band_count: int
     has_singles: int
@@ -115,6 +114,8 @@ class DotArguments(NamedTuple):
 # cache's sets.
 PLANE_BYTES = (128 << 10) + 21 * CACHE_LINE
 SINGLES = 3 * PLANE_BYTES
+TABLE_GROWTH = 4  # a word of pixels becomes a table of eight int16
+PIXEL_MIDDLE = 128  # tables hold sums of pixels less this, so that more of them fit 16 bits
 
 
 class Span(NamedTuple):

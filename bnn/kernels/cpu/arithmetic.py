@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from bnn.kernels.cpu.arguments import PIXEL_MIDDLE
 from bnn.kernels.cpu.targets import Target
 from bnn.packing import WORD_BITS, round_up
 
@@ -20,6 +21,10 @@ class Arithmetic:
     speed: float
     overhead: int = 3  # starting and finishing a window costs as much as this many words
     in_pairs: bool = False  # it takes two neighbouring words at a time
+
+    @property
+    def reads_copy(self) -> bool:
+        return self.in_pairs or self.name == "pixel tables"
 
     def cost(self, channels: int, words: int, run: int) -> float:
         """Nanoseconds for one window, whose words lie in runs of this length."""
@@ -59,6 +64,7 @@ _CHOICES = {
         "uint8": [
             Arithmetic("byte pairs", 4, 16, 50),
             Arithmetic("byte pairs", 1, 32, 40, overhead=1),
+            Arithmetic("pixel tables", 4, 32, 85),
         ],
         "int32": [Arithmetic("int32", 4, 16, 30)],
         "float32": [Arithmetic("float", 6, 16, 60)],
@@ -74,6 +80,7 @@ _CHOICES = {
     },
 }
 _LONG_WINDOW_WORDS = 0xFFFF // WORD_BITS  # tables count in 16 bits
+_MOST_TABLES = 0x7FFF // (3 * PIXEL_MIDDLE)  # pixel tables add up in 15
 _CACHE_SPEED = 33  # words from the L2 cache in a nanosecond
 
 
@@ -87,12 +94,15 @@ class Problem:
     run: int
     grouped: bool
     few_pixels: bool
-    most_paired: int  # the pixels whose words fit the planes of pairs
+    most_copied: int  # the pixels whose words fit a copy in the scratch memory
+    three_signs: bool  # every word weighs three bytes by +1 or -1, and the fourth by 0
 
     def allows(self, choice: Arithmetic) -> bool:
         plain = not (self.grouped or self.few_pixels)
-        if choice.in_pairs:
-            return plain and self.most_paired >= choice.rows
+        if choice.name == "pixel tables" and not (self.three_signs and self.words <= _MOST_TABLES):
+            return False
+        if choice.reads_copy:
+            return plain and self.most_copied >= choice.rows
         if choice.name == "nibble tables":
             return plain and self.words <= _LONG_WINDOW_WORDS
         if self.kind == "depthwise":  # its lanes read the source, so none may be spare

@@ -6,6 +6,7 @@ import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import (
+    PIXEL_MIDDLE,
     PLANE_BYTES,
     SINGLES,
     DotArguments,
@@ -15,14 +16,14 @@ from bnn.kernels.cpu.passes import BLOCK_VALUES, MAX_BLOCK_PIXELS, DotPlan, Pass
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.selection import plan_selection
 from bnn.kernels.cpu.targets import Target
-from bnn.kernels.cpu.weights import TiledWeights, nibble_tables, tiled_weights
+from bnn.kernels.cpu.weights import TiledWeights, has_three_signs, tiled_weights
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
 from bnn.kernels.steps import Dot, Tensor
 from bnn.packing import pad_axis, round_up
 
 _BLOCK_CHANNELS, _BLOCK_WINDOWS = 128, 1024
-_PAIRED_BYTES = 8 << 10  # of the source for a block, so that its planes stay in the L1 cache
+_COPIED_BYTES = 16 << 10  # of the source for a block, so that its copy stays in the L1 cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,7 @@ class _Windows:
         places = 4 * walk.start + grid(down[:, 0], across[:, 0])
         return _Windows(rows, columns, places, grid(down[0], across[0]), np.c_[tops, tops + width])
 
-    def most_paired(self, source: Layout) -> int:
+    def most_copied(self, source: Layout) -> int:
         """How many consecutive pixels always have room for their windows' words in a plane."""
         room = PLANE_BYTES - CACHE_LINE - self.bands[-1, 1]
         stops = np.searchsorted(wrapped(self.places, source.image_bytes), self.places + room)
@@ -66,7 +67,8 @@ def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotP
         walk.run,
         grouped=dot.groups > 1,
         few_pixels=few_pixels,
-        most_paired=windows.most_paired(layout),
+        most_copied=windows.most_copied(layout),
+        three_signs=has_three_signs(dot, layout),
     )
     arithmetic = fastest(target, problem)
     cost = len(windows.members) * problem.cost(arithmetic)
@@ -88,15 +90,15 @@ def _plan_tiles(
             weights=weights.packed,
             weight_bytes=weights.packed[0].nbytes,
             words=words,
-            offsets=weights.offsets,
+            offsets=weights.growth * weights.offsets,
             members=len(windows.members),
-            member_offsets=windows.members,
+            member_offsets=weights.growth * windows.members,
             member_stride=classes.shape[1],
             biases=biases,
             bias_offsets=classes * biases[0].nbytes if has_borders else 0,
             spans=spans if has_borders else 0,
             words_at_once=_words_at_once(dot, layout),
-            tables=nibble_tables() if arithmetic.name == "nibble tables" else 0,
+            tables=weights.tables,
             bands=windows.bands,
             band_count=len(windows.bands),
             has_singles=window_walk(dot, layout).run % 2,
@@ -104,7 +106,7 @@ def _plan_tiles(
         source.buffer,
         windows.places,
     )
-    scratch = 2 * SINGLES * arithmetic.in_pairs
+    scratch = 2 * SINGLES * arithmetic.reads_copy
     return DotPlan(arithmetic.name, reader, arithmetic.rows, arithmetic.lanes, cost, block, scratch)
 
 
@@ -112,9 +114,9 @@ def _block(dot: Dot, source: Layout, windows: _Windows, arithmetic: Arithmetic) 
     """A block's pixels, in whole tiles, and its channels."""
     channels = min(round_up(len(dot.weights), max(LANES, arithmetic.lanes)), _BLOCK_CHANNELS)
     pixels = min(_BLOCK_WINDOWS // len(windows.members), BLOCK_VALUES // channels, MAX_BLOCK_PIXELS)
-    if arithmetic.in_pairs:
-        cached = _PAIRED_BYTES * len(windows.places) // source.image_bytes
-        pixels = min(pixels, cached, windows.most_paired(source))
+    if arithmetic.reads_copy:
+        cached = _COPIED_BYTES * len(windows.places) // source.image_bytes
+        pixels = min(pixels, cached, windows.most_copied(source))
     return max(1, pixels // arithmetic.rows) * arithmetic.rows, channels
 
 
@@ -152,6 +154,8 @@ def _border_tables(
     if source.element == "bit":
         # The bits that differ from the weights number (weights of +1) - dot(stored, weights).
         biases += 2 * np.stack([weights.count_of_zeros(*span) for _, *span in kinds])[:, None]
+    elif arithmetic.name == "pixel tables":
+        biases += PIXEL_MIDDLE * pad_axis(dot.weights.sum(axis=(1, 2, 3)), 0, arithmetic.lanes)
 
     def by_member(row_values: np.ndarray, column_values: np.ndarray) -> np.ndarray:
         table = np.add.outer(row_values[rows], column_values[columns]).swapaxes(1, 2)

@@ -7,13 +7,21 @@ from typing import Any
 import numpy as np
 
 from bnn.kernels import steps
+from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import (
     GatherArguments,
     JoinArguments,
     SpreadArguments,
 )
 from bnn.kernels.cpu.finishing import access, finish
-from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, pixel_places, plain_routine
+from bnn.kernels.cpu.passes import (
+    PassPlan,
+    RoutinePlan,
+    channel_row,
+    grid,
+    pixel_places,
+    plain_routine,
+)
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.layout import Layout
 from bnn.kernels.steps import Step, Tensor
@@ -108,12 +116,13 @@ def _row_routine(step: Step) -> RoutinePlan:
         halo = (top, 0, bottom, 0)
         return _seen(tensor, shape=(height, 1, length), slots=length, halo=halo, **changes)
 
+    neighbour, channel = np.divmod(np.arange(slots), channels)
+    column = np.add.outer(np.arange(stored_width) - result.halo[1], neighbour)
+    used = (column >= 0) & (column < width) & (neighbour < result.span)
     same_bytes = source.element == result.element == "uint8" and source.offset == result.offset
-    if same_bytes and _is_dense(source) and slots == 4 <= width * channels and not step.stages:
-        mask = (1 << 8 * channels * result.span) - 1
-        line = SpreadArguments(channels, width * channels, result.halo[1], mask)
+    if same_bytes and _is_dense(source) and slots == 4 and not step.stages:
         words = replace(step, value=as_rows(step.value, stored_width, element="int32"))
-        return _one_by_one(words, ("elements.spread",), line, places)
+        return _spreading(words, places, result.halo[1], used)
 
     stages = tuple(_repeated(stage, width) for stage in step.stages)
     if _is_dense(source) and source.element != "bit" and slots == channels:
@@ -124,11 +133,22 @@ def _row_routine(step: Step) -> RoutinePlan:
             replace(step, source=as_rows(step.source, length), value=value, stages=stages)
         )
     step = replace(step, value=as_rows(step.value, stored_width * slots), stages=stages)
-    neighbour, channel = np.divmod(np.arange(slots), channels)
-    column = np.add.outer(np.arange(stored_width) - result.halo[1], neighbour)
-    used = (column >= 0) & (column < width) & (neighbour < result.span)
     distances = np.where(used, column * source.strides[2] + channel * source.strides[3], -1)
     return _gathering(step, places, distances.ravel())
+
+
+def _spreading(step: Step, places: np.ndarray, margin: int, used: np.ndarray) -> RoutinePlan:
+    """Rows of bytes into rows of words. `used` tells which bytes of each word hold a pixel's."""
+    source = step.source.layout
+    _, width, channels = source.shape
+    masks = channel_row((255 * used).astype(np.uint8).view(np.int32).ravel(), "int32")
+    line = SpreadArguments(width * channels, margin, masks)
+    reader = PassPlan(("elements.spread", channels), line, step.source.buffer, places)
+    routine = plain_routine("map", [reader, *finish(step)], len(used))
+    # The kernel copies all from a block's first byte to its last, so a part of a row stands alone.
+    rows = routine.block_pixels if routine.block_channels >= len(used) else 1
+    scratch = channels * (rows * width + len(masks) + margin) + 2 * CACHE_LINE
+    return replace(routine, block_pixels=rows, scratch_bytes=scratch)
 
 
 def _repeated(stage: steps.Stage, times: int) -> steps.Stage:

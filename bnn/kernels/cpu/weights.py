@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bnn.kernels.cpu.arguments import SINGLES
+from bnn.kernels.cpu.arguments import PIXEL_MIDDLE, SINGLES, TABLE_GROWTH
 from bnn.kernels.cpu.arithmetic import Arithmetic
 from bnn.kernels.cpu.passes import grid
 from bnn.kernels.layout import Layout
-from bnn.kernels.operands import Walk, own_slot_weights, pack_weights, window_walk
+from bnn.kernels.operands import Walk, own_slot_weights, pack_weights, slot_weights, window_walk
 from bnn.kernels.steps import Dot
 from bnn.packing import ceil_div, pad_axis
 
@@ -20,6 +20,8 @@ class TiledWeights:
     offsets: np.ndarray  # [tiles, words]: bytes from the window's start
     packed: np.ndarray  # [tiles, words, ..., lanes]
     ones: np.ndarray  # [tiles * lanes, words]: for bits, what each adds to the count if it is zero
+    tables: np.ndarray | int = 0  # whatever constants the inner step needs besides
+    growth: int = 1  # how many times larger than the source is the copy that it reads
 
     def count_of_zeros(self, start: int, stop: int) -> np.ndarray:
         """What the inner step counts for each channel in a window with no bit set."""
@@ -51,6 +53,8 @@ def tiled_weights(dot: Dot, source: Layout, arithmetic: Arithmetic) -> TiledWeig
     planes = [words, tiled(slots != 0)] if arithmetic.name.startswith("masked") else [words]
     if arithmetic.name == "nibble tables":
         return _in_nibbles(offsets[0], words, source)
+    if arithmetic.name == "pixel tables":
+        return _as_table_entries(offsets, words)
     if arithmetic.name == "pair counts":
         return _in_pairs(offsets[0], words, walk.run)
     ones = np.bitwise_count(planes[0]).reshape(-1, offsets.shape[1])
@@ -76,12 +80,31 @@ def _in_nibbles(offsets: np.ndarray, words: np.ndarray, source: Layout) -> Tiled
     octets = words.view(np.uint8)[:, :, used]
     places = np.tile(grid(offsets, np.arange(4))[used], (len(words), 1))
     indices = np.stack([octets & 15, octets >> 4]).transpose(1, 3, 0, 2)
-    return TiledWeights(places, indices, np.bitwise_count(octets).reshape(-1, len(used)))
+    ones = np.bitwise_count(octets).reshape(-1, len(used))
+    return TiledWeights(places, indices, ones, _nibble_tables())
 
 
-def nibble_tables() -> np.ndarray:
+def _nibble_tables() -> np.ndarray:
     """For each byte, in how many bits its low and its high nibble differ from each of 16 others."""
     numbers = np.arange(16, dtype=np.uint8)
     counts = np.bitwise_count(numbers[:, None] ^ numbers)
     high, low = np.divmod(np.arange(256), 16)
     return np.stack([counts[low], counts[high]], axis=1)
+
+
+def has_three_signs(dot: Dot, source: Layout) -> bool:
+    if source.element != "uint8" or source.slots != 4 or dot.groups > 1:
+        return False
+    return bool((np.abs(slot_weights(dot, source)) == (1, 1, 1, 0)).all())
+
+
+def _as_table_entries(offsets: np.ndarray, words: np.ndarray) -> TiledWeights:
+    """A word of three signs becomes the two bytes of a table that hold the sum under them."""
+    entries = (words[..., None].view(np.int8) > 0) @ (1, 2, 4, 0)
+    indices = (2 * entries[..., None] + (0, 1)).astype(np.uint8).swapaxes(1, 2)
+    # For four tables at once: the signs of each entry's first two bytes, of its other two, and
+    # what those make of pixels at the middle.
+    signs = np.where(np.arange(32)[:, None] & (1, 2, 4), 1, -1)
+    halves = pad_axis(signs, 1, 4).astype(np.int8).view(np.int16).T
+    tables = np.vstack([halves, PIXEL_MIDDLE * signs.sum(axis=1)]).astype(np.int16)
+    return TiledWeights(offsets, indices, np.empty(0), tables, TABLE_GROWTH)

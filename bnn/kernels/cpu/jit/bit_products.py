@@ -8,13 +8,10 @@ from typing import Any
 
 from bnn.kernels.cpu.arguments import (
     PLANE_BYTES,
-    SINGLES,
-    DotArguments,
-    Span,
     TileWork,
 )
 from bnn.kernels.cpu.jit.compiler import inline
-from bnn.kernels.cpu.jit.elements import BYTE, WORD, place
+from bnn.kernels.cpu.jit.elements import BYTE, TABLE, WORD
 from bnn.kernels.cpu.jit.number_products import add_halves, in_parts
 from bnn.kernels.cpu.jit.primitives import (
     Tile,
@@ -22,18 +19,11 @@ from bnn.kernels.cpu.jit.primitives import (
     entry,
     full,
     load,
-    load_some,
     look_up,
     majority_with_opposite,
     popcount,
-    record,
-    store,
     view,
 )
-from bnn.kernels.cpu.records import Block
-
-WORD_LANES = 16
-TABLE, WORDS = Tile("uint8", 16), Tile("uint32", WORD_LANES)
 
 
 def _comparer(sums: Tile, masked: bool) -> Any:
@@ -61,29 +51,6 @@ def _word_counts(sums: Tile, masked: bool) -> Any:
     return products
 
 
-@inline
-def _write_planes(address: int, first: Any, parity: Any) -> None:
-    store(address, first)
-    store(address + PLANE_BYTES, parity)
-    store(address + 2 * PLANE_BYTES, popcount(parity))
-
-
-@inline
-def write_pairs(dot: DotArguments, block: Block) -> None:
-    """Fill the planes with what `_pair_counts` needs of each word that a block's windows cover."""
-    origin = done = place(block, 0)
-    for index in range(dot.band_count):
-        band = record(Span, dot.bands, index)
-        stop = place(block, block.pixels - 1) + band.stop
-        for address in range(max(done, origin + band.start), stop, 4 * WORD_LANES):
-            left, target = (stop - address) >> 2, block.scratch + address - origin
-            words = load_some(WORDS, address, left)
-            _write_planes(target, words, words ^ load_some(WORDS, address + 4, left - 1))
-            if dot.has_singles:
-                _write_planes(target + SINGLES, words, words)
-        done = stop - 4  # the last word has yet to meet its neighbour
-
-
 def _pair_counts(sums: Tile) -> Any:
     """Four instructions for two words, where XOR, count and add take six.
 
@@ -94,7 +61,7 @@ def _pair_counts(sums: Tile) -> Any:
         2 * majority(a1 ^ w1, W, not A) + A - W
 
     Only the majority depends on both sides, so only it is counted for every channel. A and its
-    count wait in the planes, and the bias holds the count of W.
+    count wait in the planes of `copies`, and the bias holds the count of W.
     """
     size, counts, column = 4 * sums.lanes, sums.of("uint32"), Tile("uint32", 1, sums.rows)
 

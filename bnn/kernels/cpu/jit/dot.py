@@ -14,9 +14,11 @@ from bnn.kernels.cpu.arguments import (
 )
 from bnn.kernels.cpu.jit import bit_products, number_products
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
-from bnn.kernels.cpu.jit.elements import cell, place
+from bnn.kernels.cpu.jit.copies import COPIES
+from bnn.kernels.cpu.jit.elements import cell
 from bnn.kernels.cpu.jit.primitives import (
     Tile,
+    convert,
     entry,
     full,
     load,
@@ -35,19 +37,21 @@ _INNER_STEPS = bit_products.INNER_STEPS | number_products.INNER_STEPS
 
 def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -> Kernel:
     """Without `borders`, every window has the same bias and reads all its words."""
-    is_float = arithmetic.startswith("float")
-    sums = Tile("float32" if is_float else "int32", lanes, rows)
-    lowest = -np.inf if is_float else np.iinfo(np.int32).min
-    column = Tile("int64", 1, rows)
-    fits_twice = 4 * lanes * rows <= 16 * target.register_bytes  # a pool stays in registers
-    in_pairs = arithmetic == "pair counts"
+    held = "float32" if arithmetic.startswith("float") else "int32"
+    # Narrow sums stay so through a pool, unless each window has a bias of its own.
+    sums = Tile("int16" if arithmetic == "pixel tables" else held, lanes, rows)
+    wide, column = sums.of(held), Tile("int64", 1, rows)
+    pooled = wide if borders else sums
+    lowest = -np.inf if held == "float32" else np.iinfo(pooled.dtype).min
+    in_registers = pooled.itemsize * lanes * rows <= 16 * target.register_bytes
     products = inline(_INNER_STEPS[arithmetic](sums))
+    write_copy, growth = COPIES.get(arithmetic, (None, 1))
 
     def kernel(dot: DotArguments, block: Block) -> None:
         data = block.data
-        if in_pairs:
-            bit_products.write_pairs(dot, block)
-            data += block.scratch - place(block, 0)
+        if write_copy is not None:
+            write_copy(dot, block)
+            data = block.scratch - growth * entry(block.places, 0)
         for lane in range(0, block.channels, lanes):
             group = (block.channel + lane) // lanes
             weights = dot.weights + group * dot.weight_bytes
@@ -57,9 +61,9 @@ def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -
                 # Rows past the block's end repeat its last pixel, and so read nothing new.
                 pixels = first + row_numbers(column)
                 pixels = where(pixels < block.pixels, pixels, block.pixels - 1)
-                corners = data + load(ADDRESS, block.places + 8 * pixels)
+                corners = data + growth * load(ADDRESS, block.places + 8 * pixels)
                 cells = cell(block, first, lane) + block.row * row_numbers(column)
-                largest = full(sums, lowest)
+                largest = full(pooled, lowest)
                 for member in range(dot.members):
                     index = member * dot.member_stride + block.position + first
                     start, stop = record(Span, dot.spans, index) if borders else Span(0, dot.words)
@@ -67,16 +71,19 @@ def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -
                     total = products(corners + entry(dot.member_offsets, member), work)
                     if borders:
                         classes = dot.bias_offsets + 8 * (index + row_numbers(column))
-                        total += load(sums, biases + load(ADDRESS, classes))
-                    elif not fits_twice:
-                        total += load(sums, biases)
-                    if fits_twice:
-                        largest = maximum(largest, total)
-                    elif member:
-                        store(cells, maximum(load(sums, cells), total))
+                        value = convert(held, total) + load(wide, biases + load(ADDRESS, classes))
+                    elif in_registers:
+                        value = total
                     else:
-                        store(cells, total)
-                if fits_twice:
-                    store(cells, largest if borders else largest + load(sums, biases))
+                        value = convert(held, total) + load(wide, biases)
+                    if in_registers:
+                        largest = maximum(largest, value)
+                    elif member:
+                        store(cells, maximum(load(wide, cells), value))
+                    else:
+                        store(cells, value)
+                if in_registers:
+                    result = convert(held, largest)
+                    store(cells, result if borders else result + load(wide, biases))
 
     return kernel

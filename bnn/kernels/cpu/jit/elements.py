@@ -17,7 +17,7 @@ from bnn.kernels.cpu.jit.primitives import (
     full,
     load,
     load_some,
-    row_numbers,
+    permutation,
     scalar,
     store,
     store_some,
@@ -26,7 +26,7 @@ from bnn.kernels.cpu.jit.primitives import (
 from bnn.kernels.cpu.records import LANES, Block
 from bnn.kernels.cpu.targets import Target
 
-BYTE, WORD = Tile("uint8"), Tile("uint32")
+BYTE, WORD, TABLE = Tile("uint8"), Tile("uint32"), Tile("uint8", 16)
 FOUR = Tile("int64", 1, 4)
 INTEGERS, FLOATS = Tile("int32", LANES), Tile("float32", LANES)
 
@@ -104,32 +104,27 @@ def gather(target: Target, element: str) -> Kernel:
     return kernel
 
 
-def spread(target: Target) -> Kernel:
+def spread(target: Target, pixel_bytes: int) -> Kernel:
     """Fetch a row of narrow pixels as a word for each: its bytes and the next, under a mask."""
+    words = target.register_bytes // 4
+    octets, masks = Tile("uint8", 4 * words), Tile("int32", words)
+    into_words = permutation([pixel_bytes * k + byte for k in range(words) for byte in range(4)])
 
     def kernel(line: SpreadArguments, block: Block) -> None:
-        # Words that lie wholly inside the row are simply read; the others are read and shifted.
-        start = line.pixel_bytes * (block.channel - line.margin)
-        last = line.row_bytes - 4
-        first_inside = min(block.channels, max(0, line.margin - block.channel))
-        stop_inside = min(
-            block.channels, last // line.pixel_bytes + 1 + line.margin - block.channel
-        )
-        for pixel in range(block.pixels):
-            row, lane = place(block, pixel), 0
-            while lane < block.channels:
-                at = start + lane * line.pixel_bytes
-                if first_inside <= lane < stop_inside - 3:
-                    four = row_numbers(FOUR)
-                    words = load(WORD, row + at + four * line.pixel_bytes) & line.mask
-                    store(cell(block, pixel, lane) + 4 * four, words)
-                    lane += 4
-                else:
-                    nearest = min(max(at, 0), last)
-                    word = convert("int64", load(WORD, row + nearest)) << 24
-                    word = word >> 24 + 8 * (at - nearest) if abs(at - nearest) < 4 else word & 0
-                    store(cell(block, pixel, lane), convert("uint32", word) & line.mask)
-                    lane += 1
+        # Whole registers may reach beyond the caller's array, so they are read from a copy.
+        start = pixel_bytes * (block.channel - line.margin)
+        end = min(start + pixel_bytes * block.channels + 3, line.row_bytes)
+        first, stop = place(block, 0) + max(start, 0), place(block, block.pixels - 1) + end
+        shift = block.scratch + pixel_bytes * line.margin - first
+        for address in range(first, stop, 4 * words):
+            left = stop - address
+            some = load(octets, address) if left >= 4 * words else load_some(octets, address, left)
+            store(address + shift, some)
+        for lane in range(0, block.channels, words):
+            mask = load(masks, line.masks + 4 * (block.channel + lane))
+            for pixel in range(block.pixels):
+                row = load(octets, place(block, pixel) + shift + start + pixel_bytes * lane)
+                store(cell(block, pixel, lane), view("int32", into_words(row)) & mask)
 
     return kernel
 

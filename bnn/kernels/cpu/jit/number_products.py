@@ -6,7 +6,7 @@ from bnn.kernels.cpu.arguments import (
     TileWork,
 )
 from bnn.kernels.cpu.jit.compiler import inline
-from bnn.kernels.cpu.jit.elements import WORD
+from bnn.kernels.cpu.jit.elements import TABLE, WORD
 from bnn.kernels.cpu.jit.primitives import (
     Tile,
     add_byte_products,
@@ -15,6 +15,7 @@ from bnn.kernels.cpu.jit.primitives import (
     full,
     half_products,
     load,
+    look_up,
     multiply_add,
     view,
 )
@@ -67,6 +68,22 @@ def _byte_pairs(sums: Tile, pair_products: Any, widen: Any) -> Any:
     return in_parts(part)
 
 
+def _pixel_tables(sums: Tile) -> Any:
+    """The signs of three weights pick their pixels' sum from a table that `copies` has made."""
+    indices = Tile("uint8", 2 * sums.lanes)
+    size = indices.lanes
+
+    def products(windows: Any, work: TileWork) -> Any:
+        total = full(sums, 0)
+        for word in range(work.start, work.stop):
+            tables = load(TABLE, windows + entry(work.offsets, word))
+            row = load(indices, work.weights + word * size)
+            total += view("int16", look_up(tables, row))
+        return total
+
+    return products
+
+
 def _one_instruction(sums: Tile, accumulate: Any, depthwise: bool = False) -> Any:
     """In a depthwise layer, each lane reads a channel of its own."""
     inputs, size = sums if depthwise else Tile(sums.dtype), 4 * sums.lanes
@@ -85,6 +102,7 @@ INNER_STEPS = {
     "vnni": lambda sums: _one_instruction(sums, add_byte_products),
     "byte pairs": lambda sums: _byte_pairs(sums, byte_pair_products, _add_halves_at_once),
     "bytes": lambda sums: _byte_pairs(sums, _portable_pair_products, add_halves),
+    "pixel tables": _pixel_tables,
     "int32": lambda sums: _one_instruction(sums, multiply_add),
     "float": lambda sums: _one_instruction(sums, multiply_add),
     "float depthwise": lambda sums: _one_instruction(sums, multiply_add, depthwise=True),

@@ -228,6 +228,16 @@ def stack(upper: Tile, lower: Tile) -> Rule:
     return Tile(upper.dtype, upper.lanes, upper.rows + lower.rows), emit
 
 
+def permutation(lanes: Sequence[int]) -> Callable[..., Any]:
+    """A primitive that picks these lanes from each row of a tile."""
+
+    def rule(tile: Tile) -> Rule:
+        result = Tile(tile.dtype, len(lanes), tile.rows)
+        return _by_row(lambda builder, row: _shuffle(builder, row, row, lanes), tile, result=result)
+
+    return primitive(rule)
+
+
 @primitive
 def where(condition: Tile, a: types.Type, b: types.Type) -> Rule:
     return _by_row(ir.IRBuilder.select, condition, a, b)

@@ -1,0 +1,75 @@
+"""Work that an inner step would repeat for every window and channel, done once for each word.
+
+Each function fills the scratch memory from the words that a block's windows cover, in their order.
+"""
+
+from typing import Any
+
+from bnn.kernels.cpu.arguments import PLANE_BYTES, SINGLES, TABLE_GROWTH, DotArguments, Span
+from bnn.kernels.cpu.jit.compiler import inline
+from bnn.kernels.cpu.jit.elements import place
+from bnn.kernels.cpu.jit.primitives import (
+    Tile,
+    byte_pair_products,
+    load,
+    load_some,
+    permutation,
+    popcount,
+    record,
+    store,
+    view,
+)
+from bnn.kernels.cpu.records import Block
+
+SIXTEEN_WORDS, FOUR_WORDS = Tile("uint32", 16), Tile("uint32", 4)
+# The first or the second two bytes of four words, each repeated for the eight entries of its table.
+_low_halves, _high_halves = (permutation([k // 8 * 2 + half for k in range(32)]) for half in (0, 1))
+
+
+@inline
+def _band(dot: DotArguments, block: Block, index: int, done: int) -> tuple[int, int]:
+    """The addresses of one row that the windows cover, less what comes before `done`."""
+    band = record(Span, dot.bands, index)
+    return max(done, place(block, 0) + band.start), place(block, block.pixels - 1) + band.stop
+
+
+@inline
+def _write_planes(address: int, first: Any, parity: Any) -> None:
+    store(address, first)
+    store(address + PLANE_BYTES, parity)
+    store(address + 2 * PLANE_BYTES, popcount(parity))
+
+
+@inline
+def _write_pairs(dot: DotArguments, block: Block) -> None:
+    """For each word: itself, its XOR with the next, and the count of that."""
+    origin = stop = place(block, 0)
+    for index in range(dot.band_count):
+        start, stop = _band(dot, block, index, stop - 4)  # the last word has yet to meet the next
+        for address in range(start, stop, 64):
+            left, copy = (stop - address) >> 2, block.scratch + address - origin
+            words = load_some(SIXTEEN_WORDS, address, left)
+            _write_planes(copy, words, words ^ load_some(SIXTEEN_WORDS, address + 4, left - 1))
+            if dot.has_singles:
+                _write_planes(copy + SINGLES, words, words)
+
+
+@inline
+def _write_pixel_tables(dot: DotArguments, block: Block) -> None:
+    """For each word, the sum of its first three bytes under each of the eight choices of signs."""
+    low_signs, high_signs = load(SIXTEEN_WORDS, dot.tables), load(SIXTEEN_WORDS, dot.tables + 64)
+    middles = view("int16", load(SIXTEEN_WORDS, dot.tables + 128))
+    origin = stop = place(block, 0)
+    for index in range(dot.band_count):
+        start, stop = _band(dot, block, index, stop)
+        for address in range(start, stop, 16):
+            left = (stop - address) >> 2
+            words = load(FOUR_WORDS, address) if left >= 4 else load_some(FOUR_WORDS, address, left)
+            halves = view("uint16", words)
+            sums = byte_pair_products(view("uint32", _low_halves(halves)), low_signs)
+            sums += byte_pair_products(view("uint32", _high_halves(halves)), high_signs)
+            store(block.scratch + TABLE_GROWTH * (address - origin), sums - middles)
+
+
+# For each inner step that reads a copy: what writes it, and how many times larger it is.
+COPIES = {"pair counts": (_write_pairs, 1), "pixel tables": (_write_pixel_tables, TABLE_GROWTH)}
