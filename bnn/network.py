@@ -9,7 +9,7 @@ import numpy as np
 
 from bnn.errors import LayerError, ModelError
 from bnn.layers import Layer
-from bnn.values import Shape, Value, whole_numbers
+from bnn.values import MAX_OPERATIONS, Shape, Value, whole_numbers
 
 INPUT = "input"  # the name by which a layer reads the network's input
 MAX_LAYERS = 4096
@@ -162,4 +162,11 @@ def checked_output(layer: Layer, values: dict[str, Value]) -> Value:
             raise ModelError(f"input {source!r} is not the name of an earlier layer")
     if len(layer.inputs) > 1 and not layer.joins:
         raise ModelError(f"takes one input, not {len(layer.inputs)}")
-    return layer.output([values[source] for source in layer.inputs])
+    sources = [values[source] for source in layer.inputs]
+    result = layer.output(sources)
+    if (operations := layer.operations(sources[0], result)) > MAX_OPERATIONS:
+        raise ModelError(
+            f"its {operations:,} operations for each image are past the limit of "
+            f"{MAX_OPERATIONS:,}; use a smaller window or input"
+        )
+    return result

@@ -17,6 +17,7 @@ NO_MARGINS: Margins = (0, 0, 0, 0)
 MAX_ELEMENTS = 1 << 27
 MAX_SUM = 1 << 29
 MAX_REACH = 1 << 12
+MAX_OPERATIONS = 1 << 40  # of a layer for one image, which nothing can interrupt
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,11 @@ def test_groups(target, groups):
     assert ("float depthwise" in kernels) == (groups == 128)
 
 
+def test_a_window_that_is_mostly_padding():
+    build = Builder(0, (3, 4, 1)).step()
+    assert check(*build.conv(2, (20, 17), padding=(19, 16, 19, 16), pad_value=1).done())
+
+
 def test_weights_that_are_all_zero(target):
     network = Network(Input((1, 1, 2)), [layers.Conv(np.zeros((2, 1, 1, 1)), groups=2)])
     assert check(network, np.full((1, 1, 1, 2), 9, np.uint8))

@@ -173,6 +173,7 @@ def test_random_weights_are_seeded_and_keep_every_layer_alive():
         ("size: 3", "size: [3, 3, 3]", 5, "give 1 or 2 numbers"),
         ("padding: 1", "padding: -1", 5, "greater than or equal to 0"),
         ("padding: 1", "padding: 4096", 5, "134,217,728 values"),
+        ("size: 3, padding: 1", "size: 500, padding: 499", 5, "operations for each image"),
         ("padding: 1", "groups: 3", 5, "groups don't divide"),
         ("padding: 1", "weights: integer", 5, "go together"),
         ("padding: 1", "weights: integer, range: [2, 1]", 5, "lower end"),

@@ -124,6 +124,8 @@ def borders(dot: Dot, source: Layout) -> Borders:
         classes.append(members.reshape(-1).astype(np.int32)[np.cumsum(is_first) - 1])
         padded.append(patterns)
     tap_sums = dot.weights.sum(axis=3, dtype=np.int64 if dot.weights.dtype == np.int8 else float)
-    inside = np.einsum("ry,cx,oyx->rco", ~padded[0], ~padded[1], tap_sums, dtype=tap_sums.dtype)
+    # One axis at a time, or the work would grow with the square of a window's taps.
+    inside = np.einsum("ry,oyx->rox", ~padded[0], tap_sums, dtype=tap_sums.dtype)
+    inside = np.einsum("cx,rox->rco", ~padded[1], inside, dtype=tap_sums.dtype)
     outside_sums = tap_sums.sum(axis=(1, 2)) - inside
     return Borders(classes[0], classes[1], source.zero * inside + dot.pad_value * outside_sums)
