@@ -12,7 +12,7 @@ import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, filterfalse
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
@@ -111,45 +111,41 @@ def _parquet_file(path: Path) -> Any:
         return pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
 
 
-def _holds_results(path: Path) -> bool:
-    names = set(_parquet_file(path).schema_arrow.names)
-    return names >= RESULT_COLUMNS and "image" not in names
-
-
-def _find_tables(source: Path) -> list[Path]:
-    """The Parquet files of images. A folder may hold an earlier run's results too."""
-    if not source.exists():
-        raise bnn.DataError(f"no file or folder is named {source}")
-    tables = [source]
-    if source.is_dir():
-        tables = list(filterfalse(_holds_results, sorted(source.rglob("[!._]*.parquet"))))
-    for path in tables:
-        names = _parquet_file(path).schema_arrow.names
+def _image_tables(source: Path) -> Iterator[tuple[Path, Any]]:
+    """Each Parquet file of images, opened. A folder may hold an earlier run's results too."""
+    in_folder = source.is_dir()
+    for path in sorted(source.rglob("[!._]*.parquet")) if in_folder else [source]:
+        file = _parquet_file(path)
+        names = file.schema_arrow.names
+        if in_folder and "image" not in names and set(names) >= RESULT_COLUMNS:
+            continue
         if "image" not in names or RESULT_COLUMNS & set(names):
             raise bnn.DataError(
                 f"{path} has the columns {', '.join(names)}; it needs one named image, "
                 "and none named scores or prediction"
             )
-    return tables
+        yield path, file
 
 
 def find_parts(source: Path) -> list[Part]:
+    if not source.exists():
+        raise bnn.DataError(f"no file or folder is named {source}")
     parts: list[Part] = []
-    tables = _find_tables(source)
-    if not tables:
-        names = list_pictures(source)
-        for start in range(0, len(names), PICTURES_IN_A_PART):
-            some = names[start : start + PICTURES_IN_A_PART]
-            parts.append(Pictures(source, start, len(some), some))
-    first_id = 0
-    for path in tables:
-        file = _parquet_file(path)
-        if not file.schema_arrow.equals(_parquet_file(tables[0]).schema_arrow):
-            raise bnn.DataError(f"{path} and {tables[0]} differ in columns; classify them apart")
+    first_id, first_path, first_schema = 0, None, None
+    for path, file in _image_tables(source):
+        if first_path is None:
+            first_path, first_schema = path, file.schema_arrow
+        if not file.schema_arrow.equals(first_schema):
+            raise bnn.DataError(f"{path} and {first_path} differ in columns; classify them apart")
         for index in range(file.num_row_groups):
             if count := file.metadata.row_group(index).num_rows:
                 parts.append(RowGroup(path, first_id, count, index))
                 first_id += count
+    if first_path is None:
+        names = list_pictures(source)
+        for start in range(0, len(names), PICTURES_IN_A_PART):
+            some = names[start : start + PICTURES_IN_A_PART]
+            parts.append(Pictures(source, start, len(some), some))
     if not parts:
         raise bnn.DataError(f"{source} holds no images")
     return parts
