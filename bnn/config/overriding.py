@@ -7,14 +7,7 @@ from typing import Any
 from bnn.config.settings import MAX_BATCH, MAX_THREADS, Config
 from bnn.errors import BnnError, ConfigError
 from bnn.layers import Layer
-from bnn.profiles import (
-    CPU,
-    KERNELS,
-    PRECISIONS,
-    Placement,
-    parse_device,
-    parse_profile,
-)
+from bnn.profiles import CPU, KERNELS, PRECISIONS, Placement, parse_device, parse_profile
 from bnn.yaml_files import brief, choose
 
 

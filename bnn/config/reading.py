@@ -13,14 +13,7 @@ from bnn.files import PathLike, expanded, shipped_dir
 from bnn.layers import LAYER_TYPES, Layer
 from bnn.model_files import DESCRIPTION, WEIGHTS, load_model
 from bnn.network import Network
-from bnn.profiles import (
-    CPU,
-    KERNELS,
-    PRECISIONS,
-    Placement,
-    parse_device,
-    parse_profile,
-)
+from bnn.profiles import CPU, KERNELS, PRECISIONS, Placement, parse_device, parse_profile
 from bnn.yaml_files import Document, Schema, brief, choose, one_of, parsed_by, suggest
 
 

@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bnn.network import Network
-from bnn.profiles import (
-    Placement,
-)
+from bnn.profiles import Placement
 
 MAX_BATCH = 1 << 24
 MAX_THREADS = 1024

@@ -7,9 +7,7 @@ from typing import Any
 from bnn.config.settings import DATA_NAMES, SHIPPED_PREFIX, Config
 from bnn.errors import ConfigError
 from bnn.files import PathLike, whole_file
-from bnn.profiles import (
-    device_label,
-)
+from bnn.profiles import device_label
 from bnn.yaml_files import inline
 
 

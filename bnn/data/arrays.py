@@ -27,7 +27,7 @@ NPY_MAGIC = b"\x93NUMPY"
 ZIP_MAGIC = b"PK\x03\x04"
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MAX_LABEL_BYTES = 1 << 30
-MAX_CHECKED_BYTES = 1 << 28  # how far past --limit a checksum is sought
+MAX_CHECKED_BYTES = 1 << 28  # the most that is read just to reach a checksum
 _MAX_DEFLATE_RATIO = 1032
 
 # The names of images in an .npz, in order of preference, and of the labels that go with each.

@@ -5,12 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
-from bnn.kernels.cpu.arguments import (
-    PIXEL_MIDDLE,
-    PLANE_BYTES,
-    SINGLES,
-    DotArguments,
-)
+from bnn.kernels.cpu.arguments import PLANE_BYTES, SINGLES, DotArguments
 from bnn.kernels.cpu.arithmetic import Arithmetic, Problem, fastest
 from bnn.kernels.cpu.passes import BLOCK_VALUES, MAX_BLOCK_PIXELS, DotPlan, PassPlan, grid, wrapped
 from bnn.kernels.cpu.records import LANES
@@ -35,6 +30,7 @@ class _Windows:
     places: np.ndarray  # of each pixel's first window
     members: np.ndarray  # from there to each of its windows
     bands: np.ndarray  # from there to the start and the stop of each row that they cover
+    most_copied: int  # how many consecutive pixels always have room for their words in a plane
 
     @staticmethod
     def of(dot: Dot, source: Layout) -> "_Windows":
@@ -47,13 +43,11 @@ class _Windows:
         tops = np.unique(grid(down[0], 4 * walk.row_step * np.arange(walk.rows)))
         width = across[0, -1] + 4 * ((walk.columns - 1) * walk.column_step + walk.depth)
         places = 4 * walk.start + grid(down[:, 0], across[:, 0])
-        return _Windows(rows, columns, places, grid(down[0], across[0]), np.c_[tops, tops + width])
-
-    def most_copied(self, source: Layout) -> int:
-        """How many consecutive pixels always have room for their windows' words in a plane."""
-        room = PLANE_BYTES - CACHE_LINE - self.bands[-1, 1]
-        stops = np.searchsorted(wrapped(self.places, source.image_bytes), self.places + room)
-        return int((stops - np.arange(len(stops))).min())
+        bands = np.c_[tops, tops + width]
+        room = PLANE_BYTES - CACHE_LINE - bands[-1, 1]
+        stops = np.searchsorted(wrapped(places, source.image_bytes), places + room)
+        most_copied = int((stops - np.arange(len(stops))).min())
+        return _Windows(rows, columns, places, grid(down[0], across[0]), bands, most_copied)
 
 
 def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotPlan:
@@ -67,7 +61,7 @@ def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotP
         walk.run,
         grouped=dot.groups > 1,
         few_pixels=few_pixels,
-        most_copied=windows.most_copied(layout),
+        most_copied=windows.most_copied,
         three_signs=has_three_signs(dot, layout),
     )
     arithmetic = fastest(target, problem)
@@ -116,7 +110,7 @@ def _block(dot: Dot, source: Layout, windows: _Windows, arithmetic: Arithmetic) 
     pixels = min(_BLOCK_WINDOWS // len(windows.members), BLOCK_VALUES // channels, MAX_BLOCK_PIXELS)
     if arithmetic.reads_copy:
         cached = _COPIED_BYTES * len(windows.places) // source.image_bytes
-        pixels = min(pixels, cached, windows.most_copied(source))
+        pixels = min(pixels, cached, windows.most_copied)
     return max(1, pixels // arithmetic.rows) * arithmetic.rows, channels
 
 
@@ -151,11 +145,9 @@ def _border_tables(
     spans = np.c_[starts, np.maximum(starts + 1, spans[:, 1])]
     kinds, row_classes = np.unique(np.c_[border.rows, spans], axis=0, return_inverse=True)
     biases = pad_axis(border.bias, -1, arithmetic.lanes)[kinds[:, 0]]
-    if source.element == "bit":
-        # The bits that differ from the weights number (weights of +1) - dot(stored, weights).
-        biases += 2 * np.stack([weights.count_of_zeros(*span) for _, *span in kinds])[:, None]
-    elif arithmetic.name == "pixel tables":
-        biases += PIXEL_MIDDLE * pad_axis(dot.weights.sum(axis=(1, 2, 3)), 0, arithmetic.lanes)
+    if weights.shortfalls is not None:
+        owed = [weights.shortfalls[:, slice(*span)].sum(axis=1, dtype=int) for _, *span in kinds]
+        biases += np.stack(owed)[:, None]
 
     def by_member(row_values: np.ndarray, column_values: np.ndarray) -> np.ndarray:
         table = np.add.outer(row_values[rows], column_values[columns]).swapaxes(1, 2)

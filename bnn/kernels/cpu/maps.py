@@ -8,11 +8,7 @@ import numpy as np
 
 from bnn.kernels import steps
 from bnn.kernels.alignment import CACHE_LINE
-from bnn.kernels.cpu.arguments import (
-    GatherArguments,
-    JoinArguments,
-    SpreadArguments,
-)
+from bnn.kernels.cpu.arguments import GatherArguments, JoinArguments, SpreadArguments
 from bnn.kernels.cpu.finishing import access, finish
 from bnn.kernels.cpu.passes import (
     PassPlan,

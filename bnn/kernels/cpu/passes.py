@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bnn.kernels.cpu.arguments import (
-    NoArguments,
-)
+from bnn.kernels.cpu.arguments import NoArguments
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.layout import ELEMENT_BITS, Layout
 from bnn.kernels.steps import Buffer

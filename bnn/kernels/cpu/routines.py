@@ -5,10 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from bnn.kernels import steps
-from bnn.kernels.cpu.arguments import (
-    PoolArguments,
-    SoftmaxArguments,
-)
+from bnn.kernels.cpu.arguments import PoolArguments, SoftmaxArguments
 from bnn.kernels.cpu.dots import plan_dot
 from bnn.kernels.cpu.finishing import access, cast, finish
 from bnn.kernels.cpu.maps import in_words, map_routine

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
-from bnn.kernels.cpu.arguments import (
-    SelectionArguments,
-)
+from bnn.kernels.cpu.arguments import SelectionArguments
 from bnn.kernels.cpu.passes import DotPlan, PassPlan, grid
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.targets import Target

@@ -19,13 +19,10 @@ class TiledWeights:
 
     offsets: np.ndarray  # [tiles, words]: bytes from the window's start
     packed: np.ndarray  # [tiles, words, ..., lanes]
-    ones: np.ndarray  # [tiles * lanes, words]: for bits, what each adds to the count if it is zero
+    # [tiles * lanes, words]: how far below zero the inner step comes for a word of zeros
+    shortfalls: np.ndarray | None = None
     tables: np.ndarray | int = 0  # whatever constants the inner step needs besides
     growth: int = 1  # how many times larger than the source is the copy that it reads
-
-    def count_of_zeros(self, start: int, stop: int) -> np.ndarray:
-        """What the inner step counts for each channel in a window with no bit set."""
-        return self.ones[:, start:stop].sum(axis=1, dtype=int)
 
 
 def word_offsets(walk: Walk, depth: int) -> np.ndarray:
@@ -39,7 +36,7 @@ def tiled_weights(dot: Dot, source: Layout, arithmetic: Arithmetic) -> TiledWeig
     if arithmetic.name == "float depthwise":
         offsets = np.add.outer(4 * np.arange(0, dot.groups, lanes), word_offsets(walk, 1))
         weights = dot.weights.reshape(len(offsets), lanes, -1).astype(np.float32)
-        return TiledWeights(offsets, weights.swapaxes(1, 2), np.empty(0))
+        return TiledWeights(offsets, weights.swapaxes(1, 2))
 
     slots, first_words = own_slot_weights(dot, source, lanes)
     count = slots.shape[1]
@@ -57,8 +54,13 @@ def tiled_weights(dot: Dot, source: Layout, arithmetic: Arithmetic) -> TiledWeig
         return _as_table_entries(offsets, words)
     if arithmetic.name == "pair counts":
         return _in_pairs(offsets[0], words, walk.run)
-    ones = np.bitwise_count(planes[0]).reshape(-1, offsets.shape[1])
-    return TiledWeights(offsets, np.stack(planes).transpose(1, 3, 0, 2), ones)
+    shortfalls = _twice_the_ones(words) if source.element == "bit" else None
+    return TiledWeights(offsets, np.stack(planes).transpose(1, 3, 0, 2), shortfalls)
+
+
+def _twice_the_ones(words: np.ndarray) -> np.ndarray:
+    """An inner step on bits takes two off for each that differs: in zeros, each weight of +1."""
+    return 2 * np.bitwise_count(words).reshape(-1, words[0, 0].size)
 
 
 def _in_pairs(offsets: np.ndarray, words: np.ndarray, run: int) -> TiledWeights:
@@ -68,9 +70,9 @@ def _in_pairs(offsets: np.ndarray, words: np.ndarray, run: int) -> TiledWeights:
     starts[:, -1] += SINGLES * (run % 2)
     pairs = pad_axis(words.reshape(tiles, lanes, -1, run), 3, 2).reshape(tiles, lanes, -1, 2)
     first, parity = pairs[..., 0], pairs[..., 0] ^ pairs[..., 1]
-    counts = 2 * np.bitwise_count(first | parity).reshape(-1, starts.size)
+    shortfalls = 2 * _twice_the_ones(first | parity)
     packed = np.stack([first, parity]).transpose(1, 3, 0, 2)
-    return TiledWeights(np.tile(starts.ravel(), (tiles, 1)), packed, counts)
+    return TiledWeights(np.tile(starts.ravel(), (tiles, 1)), packed, shortfalls)
 
 
 def _in_nibbles(offsets: np.ndarray, words: np.ndarray, source: Layout) -> TiledWeights:
@@ -80,8 +82,7 @@ def _in_nibbles(offsets: np.ndarray, words: np.ndarray, source: Layout) -> Tiled
     octets = words.view(np.uint8)[:, :, used]
     places = np.tile(grid(offsets, np.arange(4))[used], (len(words), 1))
     indices = np.stack([octets & 15, octets >> 4]).transpose(1, 3, 0, 2)
-    ones = np.bitwise_count(octets).reshape(-1, len(used))
-    return TiledWeights(places, indices, ones, _nibble_tables())
+    return TiledWeights(places, indices, _twice_the_ones(octets), _nibble_tables())
 
 
 def _nibble_tables() -> np.ndarray:
@@ -100,11 +101,13 @@ def has_three_signs(dot: Dot, source: Layout) -> bool:
 
 def _as_table_entries(offsets: np.ndarray, words: np.ndarray) -> TiledWeights:
     """A word of three signs becomes the two bytes of a table that hold the sum under them."""
-    entries = (words[..., None].view(np.int8) > 0) @ (1, 2, 4, 0)
+    weights = words[..., None].view(np.int8)
+    entries = (weights > 0) @ (1, 2, 4, 0)
     indices = (2 * entries[..., None] + (0, 1)).astype(np.uint8).swapaxes(1, 2)
     # For four tables at once: the signs of each entry's first two bytes, of its other two, and
     # what those make of pixels at the middle.
     signs = np.where(np.arange(32)[:, None] & (1, 2, 4), 1, -1)
     halves = pad_axis(signs, 1, 4).astype(np.int8).view(np.int16).T
     tables = np.vstack([halves, PIXEL_MIDDLE * signs.sum(axis=1)]).astype(np.int16)
-    return TiledWeights(offsets, indices, np.empty(0), tables, TABLE_GROWTH)
+    shortfalls = PIXEL_MIDDLE * np.concatenate(weights.sum(axis=3))
+    return TiledWeights(offsets, indices, shortfalls, tables, TABLE_GROWTH)

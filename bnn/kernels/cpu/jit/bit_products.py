@@ -6,10 +6,7 @@ bias holds the rest of the dot product.
 
 from typing import Any
 
-from bnn.kernels.cpu.arguments import (
-    PLANE_BYTES,
-    TileWork,
-)
+from bnn.kernels.cpu.arguments import PLANE_BYTES, TileWork
 from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import BYTE, TABLE, WORD
 from bnn.kernels.cpu.jit.number_products import add_halves, in_parts

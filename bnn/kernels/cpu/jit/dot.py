@@ -7,11 +7,7 @@ the element and the processor: `bit_products` and `number_products` have the cho
 
 import numpy as np
 
-from bnn.kernels.cpu.arguments import (
-    DotArguments,
-    Span,
-    TileWork,
-)
+from bnn.kernels.cpu.arguments import DotArguments, Span, TileWork
 from bnn.kernels.cpu.jit import bit_products, number_products
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.copies import COPIES

@@ -27,7 +27,6 @@ from bnn.kernels.cpu.records import LANES, Block
 from bnn.kernels.cpu.targets import Target
 
 BYTE, WORD, TABLE = Tile("uint8"), Tile("uint32"), Tile("uint8", 16)
-FOUR = Tile("int64", 1, 4)
 INTEGERS, FLOATS = Tile("int32", LANES), Tile("float32", LANES)
 
 

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from bnn.kernels.cpu.arguments import (
-    TileWork,
-)
+from bnn.kernels.cpu.arguments import TileWork
 from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import TABLE, WORD
 from bnn.kernels.cpu.jit.primitives import (

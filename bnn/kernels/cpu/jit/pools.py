@@ -4,10 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from bnn.kernels.cpu.arguments import (
-    PoolArguments,
-    PoolWindow,
-)
+from bnn.kernels.cpu.arguments import PoolArguments, PoolWindow
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.elements import cell, held_as, place, reader
 from bnn.kernels.cpu.jit.primitives import Tile, convert, full, maximum, record, store

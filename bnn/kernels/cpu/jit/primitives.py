@@ -271,11 +271,8 @@ def multiply_add(a: Tile, b: Tile, total: Tile) -> Rule:
 
 @primitive
 def popcount(tile: Tile) -> Rule:
-    return _by_row(lambda builder, row: _popcount(builder, tile, row), tile)
-
-
-def _popcount(builder: ir.IRBuilder, tile: Tile, row: ir.Value) -> ir.Value:
-    return _call(builder, f"llvm.ctpop.{_suffix(tile)}", row.type, row)
+    name = f"llvm.ctpop.{_suffix(tile)}"
+    return _by_row(lambda builder, row: _call(builder, name, row.type, row), tile)
 
 
 @primitive

@@ -9,12 +9,9 @@ Where the outputs don't fill a register, it serves a stack of windows, one above
 
 from typing import Any
 
-from bnn.kernels.cpu.arguments import (
-    Output,
-    SelectionArguments,
-)
+from bnn.kernels.cpu.arguments import Output, SelectionArguments
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
-from bnn.kernels.cpu.jit.elements import FOUR, INTEGERS, WORD, cell, place
+from bnn.kernels.cpu.jit.elements import INTEGERS, WORD, cell, place
 from bnn.kernels.cpu.jit.primitives import (
     Tile,
     compress,
@@ -39,7 +36,7 @@ from bnn.kernels.cpu.targets import Target
 
 AT_ONCE, CARRIES_AT_ONCE = 16, 8  # rows of weights, and of their carries
 CARRIES = Tile("int64", 1, CARRIES_AT_ONCE)
-NUMBER, ROWS = Tile("int64"), Tile("int64", 1, AT_ONCE)
+NUMBER, FOUR, ROWS = Tile("int64"), Tile("int64", 1, 4), Tile("int64", 1, AT_ONCE)
 ENTRIES = Tile("uint16", AT_ONCE)
 BYTE_ENTRIES, WORD_ENTRIES, SUMS = Tile("uint16", 8), Tile("uint16", 32), Tile("uint16", LANES)
 
