@@ -16,6 +16,13 @@ def pytest_runtest_setup(item):
         pytest.skip(f"no usable GPU: {problem}")
 
 
+@pytest.fixture(autouse=True)
+def compile_in_the_worker(request, monkeypatch):
+    """Workers already fill the cores; helper processes for each would swamp the machine."""
+    if request.node.get_closest_marker("gpu") and "PYTEST_XDIST_WORKER" in os.environ:
+        monkeypatch.setattr("bnn.kernels.cuda.binaries.available_cores", lambda: 1)
+
+
 @pytest.fixture(scope="session")
 def test_data():
     """The folder of outside data sets and models, which isn't part of the repository."""

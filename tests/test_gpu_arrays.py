@@ -69,6 +69,25 @@ def test_torch_slices_and_out(case, net):
             net.predict(wrong)
 
 
+def test_a_known_form_is_still_checked(case):
+    torch = pytest.importorskip("torch")
+    network, images, expected = case
+    given = torch.from_numpy(images).cuda()
+    with bnn.load(network, device="gpu") as net:
+        for start in range(12):  # the same shape, at addresses of every alignment
+            scores = net.predict(given[start : start + 150]).copy_to_host()
+            np.testing.assert_array_equal(scores, expected[start : start + 150])
+        with pytest.raises(bnn.DataError, match="contiguous"):
+            net.predict(given[::2])
+        for out in (np.empty((150, 10), "f"), torch.empty(150, 10), torch.empty(9, 10).cuda()):
+            with pytest.raises(bnn.DataError, match="out must be a float32 GPU array"):
+                net.predict(given[:150], out)
+        with pytest.raises(bnn.DataError, match="overlaps"):
+            net.predict(given[:150], given.view(-1)[:6000].view(torch.float32).view(150, 10))
+    with pytest.raises(bnn.BnnError, match="closed"):
+        net.predict(given[:150])
+
+
 def test_cupy_on_a_side_stream(case, net):
     cupy = pytest.importorskip("cupy")
     _, images, expected = case

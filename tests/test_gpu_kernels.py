@@ -114,6 +114,23 @@ def test_any_count_through_one_workspace():
             np.testing.assert_array_equal(net.predict(images[:count]), expected[:count])
 
 
+def test_kept_graphs_follow_addresses_and_counts():
+    network, images = cases.Builder(11, (4, 4, 1), count=8).flatten().gemm(4).done()
+    expected, gpu = reference.scores(network, images), devices.open_gpu("gpu:0")
+    source, target = gpu.allocate(images.nbytes), gpu.allocate(expected.size * 4)
+    source.write(images.tobytes())
+    net = Net(network, on_gpu(network, "X"))
+    with net, closing(net.bind(True, "gpu:0")) as bound, bound.borrowed(2) as workspace:
+        for first, to, extra in np.random.default_rng(0).integers(0, (4, 3, 6), (60, 3)).tolist():
+            count = 1 + (extra == 0)
+            target.write(bytes(expected.size * 4))
+            workspace.run_on_gpu(source.address + 16 * first, target.address + 16 * to, count, 1)
+            wanted = np.zeros_like(expected)
+            wanted[to : to + count] = expected[first : first + count]
+            scores = target.read(0, expected.size * 4).view(np.float32).reshape(8, 4)
+            np.testing.assert_array_equal(scores, wanted)
+
+
 def test_a_flatten_alone_on_the_gpu():
     network, images = cases.Builder(9, (2, 2, 1)).conv(32).step().flatten().gemm(3).done()
     devices_in_turn = ("cpu", "cpu", "gpu:0", "cpu")

@@ -3,7 +3,9 @@
 import math
 import sys
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +16,24 @@ from bnn.kernels.cuda.memory import Allocation
 from bnn.kernels.cuda.streams import Transfer
 from bnn.network import Input
 from bnn.scheduler.devices import open_gpu
-from bnn.scheduler.inputs import image_count
+from bnn.scheduler.executable import Executable
+from bnn.scheduler.inputs import image_count, on_gpu
 
 _ALIGNMENT = 16  # kernels load and store this many bytes at once
 _BYTES, _FLOATS = "|u1", "<f4"
 _DEFAULT_STREAM = 1
 _SPARE_BYTES = 64 << 20
+_KEPT_ROUTES = 256
 _ATTRIBUTES = [
     cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT,
     cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
 ]
 
 Spares = deque[tuple[tuple[Gpu, int], Allocation]]
+# Plain tuples, as a named one takes half a microsecond to make.
+Form = tuple[tuple[int, ...], str, int]  # an array's shape, type and GPU
+# Its address, stream and form, and any context of its own, as PyCUDA's may have.
+View = tuple[int, int, Form, Context | None]
 
 
 class GpuScores:
@@ -61,127 +69,145 @@ class GpuScores:
         return self.memory.read(0, 4 * math.prod(self.shape)).view(np.float32).reshape(self.shape)
 
 
-class _View(NamedTuple):
-    address: int
-    shape: tuple[int, ...]
-    type: str
-    stream: int
-    read_only: bool
-    ordinal: int | None = None  # of the GPU, if the array is known to be in its primary context
+@dataclass(frozen=True, slots=True)
+class _Route:
+    """All about a call that follows from its images' form."""
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * int(self.type[2:])
+    gpu: Gpu
+    executable: Executable
+    shape: tuple[int, int]  # of the scores
+    image_bytes: int
 
 
-class GpuCall:
-    """The addresses for one `predict`, and the stream on which its images are being made."""
+class GpuCalls:
+    """One net's calls on GPU arrays. Each form of array is checked once, as that takes long."""
 
-    def __init__(
-        self, images: Any, out: Any, wanted: Input, score_count: int, spares: Spares
-    ) -> None:
-        given = _view(images, "the images")
-        self.takes_bytes = given.type == _BYTES
-        if not self.takes_bytes and (given.type != _FLOATS or wanted.dtype == "uint8"):
+    def __init__(self, wanted: Input, score_count: int) -> None:
+        self._wanted, self._score_count = wanted, score_count
+        self._routes: dict[Form, _Route] = {}
+        self._spares: Spares = deque(maxlen=2)
+
+    def predict(self, images: Any, out: Any, bind: Callable[[bool, str], Executable]) -> Any:
+        """Run on the stream on which the images are being made."""
+        given = source, stream, form, context = _view(images, "the images")
+        route = self._routes.get(form) or self._new_route(form, bind)
+        gpu, size = route.gpu, route.shape[0] * route.image_bytes
+        if context or source % _ALIGNMENT:
+            _await(given)
+            copy = gpu.allocate(size)
+            gpu.service_stream.run([Transfer(copy.address, source, size)])
+            source, stream = copy.address, _DEFAULT_STREAM
+        if out is None:
+            scores = GpuScores(gpu, stream, route.shape, self._spares)
+            _run(route, source, scores.memory.address, stream)
+            return scores
+
+        filled = target, own_stream, (*_, ordinal), context = _out_view(out, route.shape)
+        score_bytes = 4 * math.prod(route.shape)
+        if given[0] - score_bytes < target < given[0] + size:
+            raise DataError("out overlaps the images; give it memory of its own")
+        in_place = not (context or target % _ALIGNMENT) and ordinal == form[2]
+        if not in_place or own_stream != stream:
+            _await(filled)
+        if in_place:
+            _run(route, source, target, stream)
+        else:
+            staged = gpu.allocate(score_bytes)
+            _run(route, source, staged.address, stream)
+            gpu.service_stream.run([Transfer(target, staged.address, score_bytes)])
+        return out
+
+    def _new_route(self, form: Form, bind: Callable[[bool, str], Executable]) -> _Route:
+        (shape, kind, ordinal), wanted = form, self._wanted
+        takes_bytes = kind == _BYTES
+        if not takes_bytes and (kind != _FLOATS or wanted.dtype == "uint8"):
             raise DataError(
-                f"the GPU array is {np.dtype(given.type)}, but the model takes {wanted.dtype}"
+                f"the GPU array is {np.dtype(kind)}, but the model takes {wanted.dtype}"
                 f"{' pixels 0..255' * (wanted.dtype == 'uint8')}; convert it there first"
             )
-        self.count = image_count(given.shape, wanted)
-        self._gpu, context, usable = _home(given)
-        self.device = self._gpu.name
-        self.source, self.stream = given.address, given.stream
-        self.image_bytes = math.prod(wanted.shape) * (1 if self.takes_bytes else 4)
-        if not usable:
-            _await(context, given.stream)
-            self.stream = _DEFAULT_STREAM
-            self._images = self._gpu.allocate(given.size)
-            self.source = self._images.address
-            self._gpu.service_stream.run([Transfer(self.source, given.address, given.size)])
-
-        shape = (self.count, score_count)
-        self._copy_back: list[Transfer] = []
-        if out is None:
-            self._result = GpuScores(self._gpu, self.stream, shape, spares)
-            self.target = self._result.memory.address
-        else:
-            self._result = out
-            self._aim_at(out, shape, given)
-
-    def _aim_at(self, out: Any, shape: tuple[int, int], images: _View) -> None:
-        view = _view(out, "out") if hasattr(out, "__cuda_array_interface__") else None
-        if not view or (view.shape, view.type, view.read_only) != (shape, _FLOATS, False):
-            raise DataError(f"out must be a writable float32 GPU array of shape {list(shape)}")
-        if images.address - view.size < view.address < images.address + images.size:
-            raise DataError("out overlaps the images; give it memory of its own")
-        gpu, context, usable = _home(view)
-        usable = usable and gpu is self._gpu
-        if not usable or view.stream != self.stream:
-            _await(context, view.stream)
-        self.target = view.address
-        if not usable:
-            self._scores = self._gpu.allocate(view.size)
-            self.target = self._scores.address
-            self._copy_back.append(Transfer(view.address, self.target, view.size))
-
-    def result(self) -> Any:
-        if self._copy_back:
-            self._gpu.service_stream.run(self._copy_back)
-        return self._result
+        count, gpu = image_count(tuple(shape), wanted), open_gpu(f"gpu:{ordinal}")
+        executable = bind(takes_bytes, gpu.name)
+        if takes_bytes and executable.plan.input.layout.element != "uint8":
+            raise DataError("this model's sums are too large for uint8 on the GPU; pass float32")
+        if len(self._routes) >= _KEPT_ROUTES:
+            self._routes.clear()
+        image_bytes = math.prod(wanted.shape) * (1 if takes_bytes else 4)
+        route = _Route(gpu, executable, (count, self._score_count), image_bytes)
+        self._routes[form] = route
+        return route
 
 
-def _view(array: Any, role: str) -> _View:
+def _run(route: _Route, source: int, target: int, stream: int) -> None:
+    executable, (left, score_count) = route.executable, route.shape
+    while left:
+        workspace = executable.borrow(left)
+        try:
+            count = left if left < workspace.capacity else workspace.capacity
+            workspace.run_on_gpu(source, target, count, stream)
+        finally:
+            executable.give_back(workspace)
+        left -= count
+        source += count * route.image_bytes
+        target += count * score_count * 4
+
+
+def _view(array: Any, role: str) -> View:
     torch = sys.modules.get("torch")
     if torch and isinstance(array, torch.Tensor):
         # Its interface names no stream, and takes several microseconds to build.
-        kind = {torch.uint8: _BYTES, torch.float32: _FLOATS}.get(array.dtype)
-        if not kind:
-            raise DataError(f"{role} must be uint8 or float32 on the GPU, not {array.dtype}")
-        ordinal, contiguous = array.get_device(), array.is_contiguous()
-        stream = torch._C._cuda_getCurrentRawStream(ordinal)
-        view = _View(array.data_ptr(), (*array.shape,), kind, stream, False, ordinal)
-    else:
-        face = array.__cuda_array_interface__
-        if face.get("mask") is not None:
-            raise DataError(f"{role} must have no mask")
-        stream, (address, read_only) = face.get("stream") or _DEFAULT_STREAM, face["data"]
-        view = _View(
-            address or 0, (*face["shape"],), np.dtype(face["typestr"]).str, stream, read_only
-        )
-        contiguous = _is_contiguous(view, face.get("strides"))
-    if not contiguous:
-        raise DataError(
-            f"{role} must be contiguous on the GPU; use contiguous() or ascontiguousarray()"
-        )
+        dtype, ordinal = array.dtype, array.get_device()
+        if dtype is not torch.uint8 and dtype is not torch.float32:
+            raise DataError(f"{role} must be uint8 or float32 on the GPU, not {dtype}")
+        if not array.is_contiguous():
+            raise _scattered(role)
+        form = array.shape, _BYTES if dtype is torch.uint8 else _FLOATS, ordinal
+        return array.data_ptr(), torch._C._cuda_getCurrentRawStream(ordinal), form, None
+    face = array.__cuda_array_interface__
+    if face.get("mask") is not None:
+        raise DataError(f"{role} must have no mask")
+    if role == "out" and face["data"][1]:
+        raise DataError("out must be writable")
+    address, shape, kind = face["data"][0] or 0, (*face["shape"],), np.dtype(face["typestr"])
+    if not _is_contiguous(shape, face.get("strides"), kind.itemsize):
+        raise _scattered(role)
+    ordinal, context = _home(address)
+    return address, face.get("stream") or _DEFAULT_STREAM, (shape, kind.str, ordinal), context
+
+
+def _out_view(out: Any, shape: tuple[int, int]) -> View:
+    view = _view(out, "out") if on_gpu(out) else None
+    if not view or view[2][:2] != (shape, _FLOATS):
+        raise DataError(f"out must be a float32 GPU array of shape {list(shape)}")
     return view
 
 
-def _is_contiguous(view: _View, strides: tuple[int, ...] | None) -> bool:
-    expected = np.dtype(view.type).itemsize
-    for length, stride in zip(view.shape[::-1], (strides or ())[::-1], strict=False):
-        if length > 1 and stride != expected:
-            return 0 in view.shape
-        expected *= length
+def _scattered(role: str) -> DataError:
+    return DataError(
+        f"{role} must be contiguous on the GPU; use contiguous() or ascontiguousarray()"
+    )
+
+
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...] | None, size: int) -> bool:
+    for length, stride in zip(shape[::-1], (strides or ())[::-1], strict=False):
+        if length > 1 and stride != size:
+            return 0 in shape
+        size *= length
     return True
 
 
-def _home(view: _View) -> tuple[Gpu, Any, bool]:
-    """The array's GPU and context, and whether kernels can use it where it lies.
-
-    They can't if it is misaligned, or belongs to a context of its own, as PyCUDA's may.
-    """
-    context, ordinal = 0, view.ordinal
-    if ordinal is None and view.address:
-        context, ordinal = checked(cu.cuPointerGetAttributes(2, _ATTRIBUTES, view.address))
-        if ordinal < 0:
-            raise DataError("the array's address is on no GPU")
-    gpu = open_gpu(f"gpu:{ordinal or 0}")
+def _home(address: int) -> tuple[int, Context | None]:
+    """An address's GPU, and its context if that isn't the primary one."""
+    if not address:
+        return 0, None
+    context, ordinal = checked(cu.cuPointerGetAttributes(2, _ATTRIBUTES, address))
+    if ordinal < 0:
+        raise DataError("the array's address is on no GPU")
     # Memory from a pool belongs to no context.
-    if int(context) and int(context) != int(gpu.context.handle):
-        return gpu, context, False
-    return gpu, gpu.context.handle, view.address % _ALIGNMENT == 0
+    shared = int(context) in (0, int(open_gpu(f"gpu:{ordinal}").context.handle))
+    return ordinal, None if shared else Context(context)
 
 
-def _await(context: Any, stream: int) -> None:
-    with Context(context):
+def _await(view: View) -> None:
+    _, stream, (*_, ordinal), context = view
+    with context or open_gpu(f"gpu:{ordinal}").context:
         checked(cu.cuStreamSynchronize(stream))

@@ -12,6 +12,12 @@ from bnn.values import shape_text
 _CHECK_ELEMENTS = 1 << 18
 
 
+def on_gpu(array: Any) -> bool:
+    # Asking a tensor for its interface costs microseconds, and fails if it needs gradients.
+    is_cuda: bool | None = getattr(array, "is_cuda", None)
+    return hasattr(array, "__cuda_array_interface__") if is_cuda is None else is_cuda
+
+
 def image_count(shape: tuple[int, ...], wanted: Input) -> int:
     """How many images an array holds. It may lack the batch axis, or a lone channel's axis."""
     if shape[1:] == wanted.shape:

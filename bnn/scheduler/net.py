@@ -1,11 +1,10 @@
 """A loaded network."""
 
 import threading
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -20,11 +19,12 @@ from bnn.scheduler.executable import Executable
 from bnn.scheduler.timing import Timings, layer_timings, time_steps
 
 if TYPE_CHECKING:
-    from bnn.scheduler.gpu_arrays import GpuCall
+    from bnn.scheduler.gpu_arrays import GpuCalls
 
 # One thread fills pinned memory at about a fifth of the rate at which the GPU reads it.
 _UPLOAD_THREADS = 8
 _WORTH_A_THREAD_BYTES = 1 << 19
+_CLOSED = "this net is closed; load it again"
 
 
 class Net:
@@ -48,7 +48,6 @@ class Net:
         self._lock = threading.Lock()
         self._calls: list[None] = []  # one entry for each call under way; lists need no lock
         self._closed = False
-        self._spare_scores: deque[Any] = deque(maxlen=2)
         self._timing_setup_seconds = 0.0
         self._executable(network.input.dtype == "uint8", CPU)
 
@@ -67,8 +66,10 @@ class Net:
         """Float32 scores [N, classes], on the GPU if the images are there."""
         self._calls.append(None)
         try:
-            if type(images) is not np.ndarray and _on_gpu(images):
-                return self._predict_on_gpu(images, out)
+            if self._closed:  # `close` may already be freeing what this call would use
+                raise BnnError(_CLOSED)
+            if type(images) is not np.ndarray and inputs.on_gpu(images):
+                return self._gpu_calls.predict(images, out, self._executable)
             return self._predict_on_host(inputs.host_images(images, self.network.input), out)
         finally:
             self._calls.pop()
@@ -106,30 +107,15 @@ class Net:
         for error in filter(None, errors):
             raise error
 
-    def _predict_on_gpu(self, given: Any, out: Any) -> Any:
-        call = _gpu_call_type()(
-            given, out, self.network.input, self._score_count, self._spare_scores
-        )
-        executable = self._executable(call.takes_bytes, call.device)
-        if call.takes_bytes and executable.plan.input.layout.element != "uint8":
-            raise DataError("this model's sums are too large for uint8 on the GPU; pass float32")
-        done = 0
-        while done < call.count:
-            workspace = executable.borrow(call.count - done)
-            try:
-                count = min(call.count - done, workspace.capacity)
-                target = call.target + done * self._score_count * 4
-                workspace.run_on_gpu(
-                    call.source + done * call.image_bytes, target, count, call.stream
-                )
-            finally:
-                executable.give_back(workspace)
-            done += count
-        return call.result()
+    @cached_property
+    def _gpu_calls(self) -> "GpuCalls":
+        from bnn.scheduler.gpu_arrays import GpuCalls
+
+        return GpuCalls(self.network.input, self._score_count)
 
     def time_layers(self, images: Any) -> Timings:
         """Time every layer, fused and alone, on one batch from the start of the images."""
-        if _on_gpu(images):
+        if inputs.on_gpu(images):
             raise DataError("time_layers times the copies too, so pass it images on the host")
         images = inputs.host_images(images, self.network.input)
         if not len(images):
@@ -165,7 +151,7 @@ class Net:
     ) -> Executable:
         """A new executable of this net, which the caller closes."""
         if self._closed:
-            raise BnnError("this net is closed; load it again")
+            raise BnnError(_CLOSED)
         placements = [replace(each, fuse=each.fuse and fuse) for each in self.placements]
         plan = make_plan(self.network_for(takes_bytes), placements, home, self.precision)
         return Executable(plan, self.threads, batch or self.batch, keep_results)
@@ -194,7 +180,7 @@ class Net:
         with self._lock:
             if not self._calls:
                 self._uploaders.shutdown()
-                self._spare_scores.clear()
+                vars(self).pop("_gpu_calls", None)
                 while self._executables:
                     self._executables.popitem()[1].close()
 
@@ -206,19 +192,6 @@ class Net:
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         return type(self), (self.network, self.placements, self.threads, self.batch, self.precision)
-
-
-@cache
-def _gpu_call_type() -> "type[GpuCall]":
-    from bnn.scheduler.gpu_arrays import GpuCall
-
-    return GpuCall
-
-
-def _on_gpu(images: Any) -> bool:
-    # Asking a tensor for its interface costs microseconds, and fails if it needs gradients.
-    is_cuda: bool | None = getattr(images, "is_cuda", None)
-    return hasattr(images, "__cuda_array_interface__") if is_cuda is None else is_cuda
 
 
 def _run_on_host(executable: Executable, images: np.ndarray, scores: np.ndarray) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -88,10 +88,11 @@ class Workspace:
     def run_on_gpu(self, source: int, target: int, count: int, stream: int) -> None:
         """Run between two arrays on a GPU, behind what `stream` has yet to do."""
         addresses = self._addresses
-        addresses[:2] = source, target
-        (first, pick), *others = self._runners
-        cast("GpuRunner", first).run(pick(addresses), count, stream)
-        for runner, pick in others:
+        addresses[0], addresses[1] = source, target
+        first: GpuRunner
+        first, pick = self._runners[0]  # type: ignore[assignment]
+        first.run(pick(addresses), count, stream)
+        for runner, pick in self._runners[1:]:
             runner.run(pick(addresses), count)
 
     def time(self, count: int, repeats: int) -> list[list[float]]:

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from bnn.kernels.backend import Runner, Segment, share_buffers
 from bnn.kernels.cuda.launches import Grid, StepKernels, kernel_name
+from bnn.kernels.cuda.schedules import Item, Schedule, Use, kernels_of
 from bnn.kernels.cuda.specs import BLOCK_THREADS, Arguments, CopyKernel
-from bnn.kernels.cuda.streams import Graph, Kernel, Launch, Transfer
+from bnn.kernels.cuda.streams import Kernel, Launch, Transfer
 from bnn.kernels.steps import Buffer, Copy, Map, Step, Tensor
 from bnn.packing import ceil_div, round_up
 from bnn.profiles import CPU
@@ -22,7 +23,9 @@ _IN_PLACE_BYTES = 1 << 16
 # Up to here a kernel copies; beyond, the copy engine, which takes longer to start.
 _KERNEL_COPY_BYTES = 1 << 20
 _BUFFER_ALIGNMENT = 256
-_KEPT_SCHEDULES = 8
+# For each choice of kernels. Allocators hand out a few addresses in turn, and patching a graph
+# costs as much as a small network's whole run.
+_KEPT_SCHEDULES = 4
 _TIMED_MS, _MOST_TIMED_LAUNCHES = 0.3, 20
 
 
@@ -64,21 +67,6 @@ class GpuProgram:
         self._variants.clear()
 
 
-class _Schedule:
-    """Graphs and transfers that serve every batch size for which the kernels are the same."""
-
-    def __init__(self, work: list[Graph | Transfer], slots: list[tuple[int, int]]) -> None:
-        self.work, self._slots = work, slots
-
-    def update(self, position: int, item: Launch | Transfer) -> None:
-        at, node = self._slots[position]
-        held = self.work[at]
-        if isinstance(item, Transfer):
-            self.work[at] = item
-        elif not isinstance(held, Transfer):
-            held.update(node, item)
-
-
 class GpuRunner:
     def __init__(self, program: GpuProgram, capacity: int) -> None:
         self._program, self._segment = program, program.segment
@@ -91,9 +79,7 @@ class GpuRunner:
         starts = {b: self._memory.address + at for b, at in zip(kept, offsets, strict=True)}
         self._private = {buffer: starts[owner] for buffer, owner in owners.items()}
         self._shortcuts = dict(_shortcuts(self._segment))
-        self._schedules: dict[tuple[Kernel | None, ...], _Schedule] = {}
-        self._count = 0
-        self._addresses: tuple[int, ...] = ()
+        self._schedules: dict[tuple[int, tuple[int, ...]], Schedule] = {}
 
     def kernels(self, count: int) -> list[str]:
         variants = self._program.variants(count)
@@ -104,68 +90,40 @@ class GpuRunner:
 
     def run(self, addresses: tuple[int, ...], count: int, stream: int | None = None) -> None:
         """Run on a stream of the caller's, if one is given."""
-        if count != self._count or addresses != self._addresses:
-            # Should this fail halfway, the next run starts afresh.
-            bound_count, self._count = self._count, 0
-            if count == bound_count:
-                self._move(addresses)
-            else:
-                self._bind(addresses, count)
-            self._count, self._addresses = count, addresses
-        self._stream.run(self._schedule.work, stream)
+        key = count, addresses
+        if key not in self._schedules:
+            self._schedules[key] = self._moved(count, addresses) or self._bound(count, addresses)
+        self._stream.run(self._schedules[key].work, stream)
 
-    def _bind(self, addresses: tuple[int, ...], count: int) -> None:
+    def _moved(self, count: int, addresses: tuple[int, ...]) -> Schedule | None:
+        alike = [key for key in self._schedules if key[0] == count]
+        if len(alike) < _KEPT_SCHEDULES:
+            return None
+        schedule = self._schedules.pop(alike[0])
+        schedule.move(alike[0][1], addresses)
+        return schedule
+
+    def _bound(self, count: int, addresses: tuple[int, ...]) -> Schedule:
         skipped = {
             step: pair
             for step, pair in self._shortcuts.items()
             if count * step.source.layout.image_bytes <= _IN_PLACE_BYTES
         }
-        self._aliases = dict(skipped.values())
-        self._steps = [step for step in self._segment.steps if step not in skipped]
-        self._items = self._work(self._steps, self._places(addresses, self._aliases), count)
-        key = tuple(item.kernel if isinstance(item, Launch) else None for item in self._items)
-        self._schedule = (
-            self._schedules.pop(key) if key in self._schedules else self._new_schedule()
-        )
-        self._schedules[key] = self._schedule
-        if len(self._schedules) > _KEPT_SCHEDULES:
-            del self._schedules[next(iter(self._schedules))]
-        for position, item in enumerate(self._items):
-            self._schedule.update(position, item)
-        # For `_move`: the items that touch each boundary buffer, and in which argument.
-        self._uses: list[list[tuple[int, int]]] = [[] for _ in addresses]
-        for position, step in enumerate(self._steps):
-            for field, tensor in enumerate(_operands(step)):
-                buffer = tensor and self._aliases.get(tensor.buffer, tensor.buffer)
-                if buffer in self._segment.boundary:
-                    self._uses[self._segment.boundary.index(buffer)].append((position, field))
-
-    def _move(self, addresses: tuple[int, ...]) -> None:
-        """Patch just the launches whose boundary buffers have moved."""
-        for address, old, uses in zip(addresses, self._addresses, self._uses, strict=True):
-            for position, field in uses if address != old else ():
-                item = self._items[position]
-                if isinstance(item, Transfer):
-                    item = item._replace(target=address) if field else item._replace(source=address)
-                else:
-                    arguments = list(item.arguments)
-                    arguments[field] = address
-                    item = Launch(item.kernel, item.grid, Arguments(*arguments))
-                self._items[position] = item
-                self._schedule.update(position, item)
-
-    def _new_schedule(self) -> _Schedule:
-        work: list[Graph | Transfer] = []
-        slots = []
-        for is_launch, run in groupby(self._items, lambda item: isinstance(item, Launch)):
-            items = list(run)
-            if is_launch:
-                slots += [(len(work), node) for node in range(len(items))]
-                work.append(self._stream.graph([i for i in items if isinstance(i, Launch)]))
-            else:
-                slots += [(len(work) + index, 0) for index in range(len(items))]
-                work += [item for item in items if isinstance(item, Transfer)]
-        return _Schedule(work, slots)
+        aliases, boundary = dict(skipped.values()), self._segment.boundary
+        steps = [step for step in self._segment.steps if step not in skipped]
+        items = self._work(steps, self._places(addresses, aliases), count)
+        uses = [
+            Use(position, field, boundary.index(buffer))
+            for position, step in enumerate(steps)
+            for field, tensor in enumerate(_operands(step))
+            if tensor and (buffer := aliases.get(tensor.buffer, tensor.buffer)) in boundary
+        ]
+        kernels = kernels_of(items)
+        alike = [key for key, kept in self._schedules.items() if kept.kernels == kernels]
+        is_full = len(alike) >= _KEPT_SCHEDULES
+        schedule = self._schedules.pop(alike[0]) if is_full else Schedule(self._stream, items)
+        schedule.describe(items, uses)
+        return schedule
 
     def _places(
         self, addresses: tuple[int, ...], aliases: dict[Buffer, Buffer]
@@ -173,11 +131,9 @@ class GpuRunner:
         places = self._private | dict(zip(self._segment.boundary, addresses, strict=True))
         return places | {buffer: places[pinned] for buffer, pinned in aliases.items()}
 
-    def _work(
-        self, steps: Sequence[Step], places: dict[Buffer, int], count: int
-    ) -> list[Launch | Transfer]:
+    def _work(self, steps: Sequence[Step], places: dict[Buffer, int], count: int) -> list[Item]:
         variants = self._program.variants(count)
-        items: list[Launch | Transfer] = []
+        items: list[Item] = []
         for step in steps:
             source, value, bits, addend = (places[t.buffer] if t else 0 for t in _operands(step))
             if step in variants:
@@ -213,7 +169,7 @@ class GpuRunner:
 
     def close(self) -> None:
         self._schedules.clear()
-        self._memory, self._count = None, 0
+        self._memory = None
 
 
 def _operands(step: Step) -> tuple[Tensor | None, ...]:
