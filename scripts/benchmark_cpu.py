@@ -17,6 +17,7 @@ import sys
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -112,11 +113,27 @@ def two_thread_rows(cifar10: Path | None) -> Iterator[Row]:
         yield from thread_rows(name, *shipped(name, cifar10), 2, (1, 64))
 
 
+def unshared_row(network: Network, images: np.ndarray, most: int) -> Row:
+    """The machine's own limit: threads that share nothing, each with a net of its own."""
+    counts = [1 << power for power in range(most.bit_length())]
+    nets = [bnn.load(network, "cpu", threads=1) for _ in range(most)]
+    with ThreadPoolExecutor(most) as pool:
+
+        def side_by_side(count: int) -> np.ndarray:
+            return np.stack([*pool.map(lambda net: net.predict(images), nets[:count])])
+
+        times = seconds({str(count): partial(side_by_side, count) for count in counts})
+    row = {"unshared, batch": len(images), "1 thread img/s": round(len(images) / times["1"])}
+    return row | {f"{n} threads x": n * times["1"] / times[str(n)] for n in counts[1:]}
+
+
 def show_scaling(cifar10: Path | None, cores: int) -> None:
     for name in networks.SHIPPED:
         show(thread_rows(name, *shipped(name, cifar10), cores, (1, 64, 256)))
     network = networks.image224()
     show(thread_rows("image224", network, networks.images(network, 64), cores, (1, 64)))
+    network, images = shipped("cifar10", cifar10)
+    show(iter([unshared_row(network, images[:32], cores)]))
 
 
 @contextmanager

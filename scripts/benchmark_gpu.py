@@ -29,6 +29,7 @@ from bnn.scheduler import devices
 
 ROUNDS, TURN_MS = 5, 15
 LONG_INPUT = 200_000
+RESIDUAL = ("bireal18", "reactnet", "densenet28")
 INT8_TOPS = 1979  # the H100 SXM's data sheet, dense; one-bit instructions do eight times as much
 
 
@@ -50,14 +51,15 @@ class Job:
 def jobs(section: str) -> list[Job]:
     gpu, host = Row("gpu"), Row("host")
     if section == "residual":
-        return [Job("bireal18", n, (Row("gpu", "fp16"), Row("gpu", "fp32"))) for n in (256, 1)]
+        rows = Row("gpu", "fp16"), Row("gpu", "fp32")
+        return [Job(name, batch, rows) for name in RESIDUAL for batch in (256, 1)]
     if section == "untuned":
         batches = (1, 7, 64, 1000, 4096)
         return [
             Job(name, batch, (gpu, host) if batch <= 64 else (gpu,))
             for name in networks.UNTUNED
             for batch in batches
-        ]
+        ] + [Job("mlp", 16384, (gpu,))]
     found = [Job("cifar10", 1024, (Row("gpu", "popcount"),))]
     for name in ("cifar10", "fashion"):
         found.append(Job(name, 4096, (gpu, Row("gpu", "mma.sync"), Row("long"))))
@@ -71,7 +73,7 @@ def subject(name: str) -> tuple[bnn.Network, Any]:
     import gpu_peer
     import torch
 
-    if name == "bireal18":
+    if name in RESIDUAL:
         import modern_networks
 
         from bnn.onnx import import_model

@@ -24,6 +24,9 @@ def int32(number):
     return (int(number) + 2**31) % 2**32 - 2**31
 
 
+int64 = int32  # only small indices have this type
+
+
 class _Registers:
     """Integers come out as Python's, which, like Numba's, don't wrap until they are stored."""
 
@@ -87,7 +90,7 @@ def _nothing():
 
 
 let_next_kernel_start = await_previous_kernel = _nothing
-finish_shared_copies = show_shared_to_wgmma = _nothing
+finish_shared_copies = show_shared_to_wgmma = sync_warp = _nothing
 
 
 def popcount(word):
@@ -182,9 +185,8 @@ def loader(size, shared=False):
     return load
 
 
-def reloader(shared):
-    load = loader(16)
-    return lambda array, address, wanted: load(array, 0, address) if wanted else None
+def prefetch(address):
+    _checked(address, 1)
 
 
 def advance(address, offset):

@@ -25,6 +25,8 @@ from bnn.kernels.cuda.specs import OCTET, Arguments, DirectDot, Ending
 from bnn.kernels.cuda.windows import class_finder, window_finder
 
 _load_word = loader(4)
+_LOADS_IN_FLIGHT = 8
+_LONGEST_UNROLLED_ROW = 24  # words
 
 
 @device_function
@@ -102,7 +104,10 @@ def _adder(spec: DirectDot, ending: Ending, together: int) -> DeviceFunction:
     is_grouped, image_bytes, row_bytes = spec.starts is not None, 4 * walk.image, ending.row_bytes
     is_masked = is_grouped and spec.product.element == "bit"
     vector = 1 if is_grouped else math.gcd(depth, 4)
-    load, word_count = loader(4 * vector), together * vector
+    # A lone image leaves registers free, and many loads in flight hide each other's waits.
+    run = math.gcd(depth // vector, _LOADS_IN_FLIGHT) if together == 1 else 1
+    load, word_count = loader(4 * vector), together * vector * run
+    along_row = unrolled if columns * depth <= _LONGEST_UNROLLED_ROW else range
 
     @device_function
     def add_window(call: Arguments, totals: Registers, window: int, channel: int) -> None:
@@ -113,20 +118,21 @@ def _adder(spec: DirectDot, ending: Ending, together: int) -> DeviceFunction:
             window += 4 * words[0]
         table = call.tables + weights_table + 4 * channel
         for row in range(rows):
-            for column in range(columns):
-                for part in range(depth // vector):
-                    offset = 4 * (row * row_step + column * column_step + part * vector)
-                    address = advance(call.source, window + offset)
-                    for place in unrolled(together):
-                        load(words, place * vector, address + place * image_bytes)
-                    for word in unrolled(vector):
+            start = advance(call.source, window + 4 * row * row_step)
+            for column in along_row(columns):
+                for part in along_row(depth // (vector * run)):
+                    address = start + 4 * (column * column_step + part * vector * run)
+                    for each in unrolled(together * run):
+                        further = each // run * image_bytes + each % run * 4 * vector
+                        load(words, each * vector, address + further)
+                    for word in unrolled(vector * run):
                         load_octet(weights, table)
                         table += row_bytes
                         if is_masked:
                             load_octet(masks, table)
                             table += row_bytes
                         for at in unrolled(together * OCTET):
-                            seen, index = words[at // OCTET * vector + word], at % OCTET
+                            seen, index = words[at // OCTET * vector * run + word], at % OCTET
                             mask = masks[index] if is_masked else int32(-1)
                             totals[at] = arithmetic(totals[at], seen, weights[index], mask)
 

@@ -51,7 +51,7 @@ def addresser(layout: Layout) -> DeviceFunction:
     @device_function
     def address(base: int, image: int, y: int, x: int, channel: int) -> int:
         within = channel * channel_bytes if channel_bytes else int32(channel) >> 3
-        return advance(base, image * image_bytes + y * row + x * pixel + within) + origin
+        return advance(base, y * row + x * pixel + within) + image * image_bytes + origin
 
     return address
 

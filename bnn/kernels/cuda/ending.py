@@ -7,7 +7,7 @@ it is to be stored: a thread with nothing to do repeats a real place. The thread
 
 from functools import reduce
 
-from bnn.kernels.cuda.elements import load_octet, reader, writer
+from bnn.kernels.cuda.elements import addresser, load_octet, reader, writer
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
     Registers,
@@ -15,6 +15,8 @@ from bnn.kernels.cuda.ptx import (
     device_function,
     float32,
     int32,
+    minimum,
+    prefetch,
     registers,
     rounded_product,
     rounded_sum,
@@ -59,6 +61,23 @@ def finisher(ending: Ending, holding: Holding) -> DeviceFunction:
         store_values(call, results, places, channel)
 
     return finish
+
+
+def addend_prefetcher(ending: Ending, holding: Holding) -> DeviceFunction:
+    """`fetch(call, places, channel)` draws what `finish` will add into the cache."""
+    if not ending.addend:
+        return device_function(lambda call, places, channel: None)
+    address, last_channel = addresser(ending.addend), ending.shape[2] - 1
+    place_count, octets, octet_step, _ = holding
+
+    @device_function
+    def fetch(call: Arguments, places: Registers, channel: int) -> None:
+        for at in unrolled(place_count * octets):
+            place, first = at // octets, minimum(channel + at % octets * octet_step, last_channel)
+            image, y, x = places[place, 0], places[place, 1], places[place, 2]
+            prefetch(address(call.addend, image, y, x, first))
+
+    return fetch
 
 
 def _followed_by(first: DeviceFunction, second: DeviceFunction) -> DeviceFunction:

@@ -17,7 +17,7 @@ from bnn.packing import WORD_BITS, ceil_div, pack_bits, round_up
 Triple = tuple[int, int, int]
 _MOST_BLOCKS = 65535  # along a grid's second and third axes
 _MOST_IMAGE_LANES = 64  # along a block's third axis
-_TOGETHER = 4
+_FEWEST_WIDE_IMAGES = 16
 _DIRECT_NAMES = {"bit": "popcount", "uint8": "dp4a", "int32": "integer"}
 
 
@@ -49,8 +49,8 @@ class StepKernels:
             return count >= wide.images_together and 8 * blocks >= multiprocessors
         if self.step.placement.profile != "XYZ" or isinstance(self.step.operation, steps.Softmax):
             return False
-        threads = windows * ceil_div(channels, OCTET) // _TOGETHER
-        return count >= 4 * _TOGETHER and threads >= 2 * multiprocessors * BLOCK_THREADS
+        threads = windows * ceil_div(channels, OCTET) // _images_together(self.step)
+        return count >= _FEWEST_WIDE_IMAGES and threads >= 2 * multiprocessors * BLOCK_THREADS
 
     @cached_property
     def _wide_tensor_kernel(self) -> specs.TensorKernel:
@@ -60,7 +60,7 @@ class StepKernels:
         """A kernel's spec, and the tables that it reads."""
         ending, tables = make_ending(self.step)
         operation, source = self.step.operation, self.step.source.layout
-        together = _TOGETHER if wide else 1
+        together = _images_together(self.step) if wide else 1
         spec: Spec
         if isinstance(operation, steps.Softmax):
             spec = specs.SoftmaxKernel(source, operation.log, ending)
@@ -132,6 +132,12 @@ def _uses_tensor_cores(step: steps.Step, hardware: Hardware) -> bool:
     cause = "it has groups" if dot.groups > 1 else "its inputs span more than 8 bits"
     notices.warning("Layer %s runs off the tensor cores, as %s.", step.layers[0], cause)
     return False
+
+
+def _images_together(step: steps.Step) -> int:
+    """A thread's share in a wide kernel. Floats multiply so fast that weights must be used more."""
+    has_taps = isinstance(step.operation, steps.Dot) and step.operation.window.taps > 1
+    return 8 if has_taps and step.source.layout.is_float else 4
 
 
 def _mapping(step: steps.Step) -> specs.Mapping:

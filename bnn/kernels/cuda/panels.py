@@ -22,14 +22,19 @@ def wide_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorK
     widths = [
         width for width in _WIDTHS if round_up(channels, width) <= 1.34 * round_up(channels, 32)
     ]
-    if ending.stages or ending.value:
+    only_bits = not (ending.stages or ending.value)
+    if not only_bits:
         # These wait on memory, so they want more warps, and registers for what they load.
         widths = [width for width in widths if width <= 64]
-    is_pooled = product.pool != (1, 1)
+    is_pooled, is_bits = product.pool != (1, 1), product.element == "bit"
     rows, warps, longest = 4, 8, _LONGEST_CHUNK
     if hardware.has_wgmma and not is_pooled:
         # With half the rows, twice the warps fit, and hide each other's waits.
-        rows, warps, longest = 2, 4 if ending.stages or ending.value else 16, _LONGEST_OF_SEVERAL
+        rows, warps, longest = 2, 16 if only_bits else 4, _LONGEST_OF_SEVERAL
+    elif hardware.has_wgmma and is_bits and only_bits and widths[0] <= 64:
+        warps = 12  # narrow tiles leave registers for a third group
+    # On short windows, finding the addresses takes longer than the wait that it saves.
+    is_long = product.walk.rows > 1 and product.walk.words > (40 if is_bits else 8)
     tilings = [
         Tiling(
             "wgmma" if hardware.has_wgmma else "mma",
@@ -38,10 +43,9 @@ def wide_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorK
             *_depth(product.walk, 1, longest),
             rows=rows,
             by_image=not is_pooled,
+            prefetches=is_long and only_bits,
             # A pool of pixels' sums is cheaper still: it takes their maximum first.
-            paired=product.short_signs
-            and width > 32
-            and (product.element == "bit" or not is_pooled),
+            paired=product.short_signs and width > 32 and (is_bits or not is_pooled),
         )
         for width in widths
     ]
@@ -53,9 +57,7 @@ def narrow_kernel(product: Product, ending: Ending, hardware: Hardware) -> Tenso
     """For latency: small tiles, and a long depth split among a block's warps."""
     steps = ceil_div(product.walk.words, 8)
     splits = 1 if steps <= 6 else 4 if steps <= 4 * _LONGEST_CHUNK else 8
-    staged = Tiling(
-        "mma", 32, max(4, splits), *_depth(product.walk, splits), splits, skips_terms=True
-    )
+    staged = Tiling("mma", 32, max(4, splits), *_depth(product.walk, splits), splits)
     return next(_fitting(product, ending, [staged, replace(staged, staged=False)], hardware))
 
 
@@ -70,7 +72,8 @@ def _depth(walk: Walk, splits: int, most: int = _LONGEST_CHUNK) -> tuple[int, in
     """The vector size, steps and chunks that waste the fewest steps, with the fewest loads."""
     vectors = [size for size in (4, 2, 1) if walk.depth % size == 0]
     # Where a quad takes whole taps, addresses are constants and a pool's windows share loads.
-    vectors = [size for size in vectors if walk.depth % (4 * size) == 0][:1] or vectors
+    if walk.words > walk.depth:
+        vectors = [size for size in vectors if walk.depth % (4 * size) == 0][:1] or vectors
     options = []
     for vector in vectors:
         needed, unit = ceil_div(ceil_div(walk.words, 4 * vector) * vector, 2), ceil_div(vector, 2)

@@ -16,6 +16,7 @@ from bnn.kernels.cuda.ptx import (
     divide,
     float32,
     int32,
+    int64,
     let_next_kernel_start,
     minimum,
     registers,
@@ -93,7 +94,7 @@ def _over_tiles(visit: DeviceFunction, shape: Shape, together: int) -> DeviceFun
             first_octet, octet_stop, octet_lanes = 0, 1, 1
         window_stop = minimum(height * width, (window_block + 1) * call.tile_windows)
         image_stop = minimum(call.images, (image_block + 1) * call.tile_images)
-        places = registers((together, 4), int32)
+        places = registers((together, 4), int64)
 
         image = image_block * call.tile_images + image_lane * together
         while int32(image) < image_stop:

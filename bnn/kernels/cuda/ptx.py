@@ -23,7 +23,7 @@ _I32 = ir.IntType(32)
 _GLOBAL, _SHARED = 1, 3  # LLVM's address spaces
 _ANY_TARGET = (7, 5)  # a device function stays LLVM IR until it is inlined
 
-int32, float32 = types.int32, types.float32
+int32, int64, float32 = types.int32, types.int64, types.float32
 
 
 def device_function(function: DeviceFunction) -> DeviceFunction:
@@ -176,6 +176,7 @@ def grid_size() -> tuple[int, int, int]:
 
 
 sync_block = _instruction("bar.sync 0;")
+sync_warp = _instruction("bar.warp.sync 0xffffffff;")
 
 # On Hopper a kernel may start while the one before still runs, and prepare until it needs that
 # kernel's results. The compiler drops these two for older targets.
@@ -259,23 +260,6 @@ def loader(size: int, shared: bool = False) -> DeviceFunction:
     return _primitive(types.void, emit)
 
 
-def reloader(shared: bool) -> DeviceFunction:
-    """`reload(array, address, wanted)` replaces the array's four words if `wanted`, in place."""
-    space, code = ("shared", "r") if shared else ("global", "l")
-    text = f"{{.reg .pred p; setp.ne.u32 p, $5, 0; @p ld.{space}.v4.b32 {_listed(0, 4)}, [$4];}}"
-
-    def emit(builder: Any, array: Any, address: Any, wanted: Any) -> None:
-        operands = [
-            builder.trunc(address, _I32) if shared else address,
-            builder.trunc(wanted, _I32),
-        ]
-        _update(
-            builder, text, _slots(builder, array, address.type(0), 4), True, code + "r", operands
-        )
-
-    return _primitive(types.void, emit)
-
-
 def storer(size: int, shared: bool = False) -> DeviceFunction:
     """`store(array, at, address)`: the reverse of `loader`."""
 
@@ -302,6 +286,7 @@ def _emit_shared_memory(builder: Any) -> Any:
     return builder.ptrtoint(memory, ir.IntType(64))
 
 
+prefetch = _instruction("prefetch.global.L2 [$0];", "", "l")
 shared_memory = _primitive(types.int64, _emit_shared_memory)  # the address of the block's share
 start_shared_copy = _instruction("cp.async.cg.shared.global [$0], [$1], 16;", "", "rl")
 finish_shared_copies = _instruction("cp.async.wait_all;")

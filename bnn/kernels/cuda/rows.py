@@ -7,8 +7,11 @@ from bnn.kernels.cuda.ptx import (
     advance,
     device_function,
     divide,
+    int32,
     loader,
     minimum,
+    prefetch,
+    registers,
     unrolled,
 )
 from bnn.kernels.cuda.specs import Arguments, TensorKernel
@@ -90,3 +93,22 @@ def gatherer(spec: TensorKernel) -> DeviceFunction:
                 words[row * depth + needed * vector + index] = 0
 
     return gather
+
+
+def row_prefetcher(spec: TensorKernel) -> DeviceFunction:
+    """Draw a later tile's windows into the cache. Each of a quad's threads takes a row of taps."""
+    walk, (pool_rows, pool_columns) = spec.product.walk, spec.product.pool
+    locate, find_window, place_count = locator(spec), window_finder(spec.product), spec.places
+    row_bytes, image_bytes, images = 4 * walk.row_step, 4 * walk.image, spec.images_together
+    reach = (walk.rows - 1) * row_bytes + (pool_rows - 1) * 4 * walk.down
+
+    @device_function
+    def fetch(call: Arguments, first_window: int, quad: int) -> None:
+        places = registers((place_count, 4), int32)
+        locate(call, places, first_window)
+        window = find_window(places[0, 0], places[0, 1] * pool_rows, places[0, 2] * pool_columns)
+        address = advance(call.source, window + minimum(quad * row_bytes, reach))
+        for image in unrolled(images):
+            prefetch(address + image * image_bytes)
+
+    return fetch

@@ -148,7 +148,7 @@ class Tiling:
     `vector` words. `splits` warps share one tile's chunks. `staged` weights are in shared memory.
     With `by_image`, a thread's rows are one window of several images, which share their tables.
     `paired` sums, of which only the signs matter, are finished two to a register.
-    With `skips_terms`, a row loads its border terms only if they differ from the last row's.
+    A kernel that `prefetches` draws its windows into the L2 cache two tiles ahead.
     """
 
     engine: Literal["mma", "wgmma"]
@@ -162,7 +162,7 @@ class Tiling:
     staged: bool = True
     by_image: bool = False
     paired: bool = False
-    skips_terms: bool = False
+    prefetches: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ Bits are multiplied by AND. With a and w read as 0 or 1, and w' as +1 or -1,
 and a column of ones yields popcount(a).
 """
 
-from bnn.kernels.cuda.ending import finisher
+from bnn.kernels.cuda.ending import addend_prefetcher, finisher
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
     Registers,
@@ -25,29 +25,32 @@ from bnn.kernels.cuda.ptx import (
     float32,
     grid_size,
     int32,
+    int64,
     let_next_kernel_start,
     loader,
     mma,
     registers,
-    reloader,
     shared_memory,
     show_shared_to_wgmma,
     start_shared_copy,
     storer,
     sync_block,
+    sync_warp,
     thread_index,
     unrolled,
     wgmma,
 )
-from bnn.kernels.cuda.rows import gatherer, locator, member_finder
+from bnn.kernels.cuda.rows import gatherer, locator, member_finder, row_prefetcher
 from bnn.kernels.cuda.signs import MOST_MASKS, mask_loader
 from bnn.kernels.cuda.specs import OCTET, WARP, Arguments, Holding, TensorKernel
 from bnn.kernels.cuda.windows import class_finder
 
+_MOST_UNROLLED_CHUNKS = 3  # with many more, the assembler runs short of registers
+
 
 def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
     tiling, (height, width, _) = spec.tiling, spec.ending.shape
-    splits, own_chunks, is_split = tiling.splits, tiling.chunks // tiling.splits, tiling.splits > 1
+    splits, is_split = tiling.splits, tiling.splits > 1
     turns, place_count, together = spec.turns, spec.places, spec.images_together
     block_windows, warp_windows, tile_width = spec.block_windows, spec.warp_windows, tiling.width
     thread_channels = tiling.width // 4 if spec.octet_step == OCTET else OCTET
@@ -55,11 +58,15 @@ def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
     word_count, sum_count = tiling.rows * 2 * tiling.steps, spec.sum_count
     number_count = place_count * spec.row_registers
 
-    fetch_panel, locate, gather = _panel_fetcher(spec), locator(spec), gatherer(spec)
-    start_sums, add_sums = _multiplier(spec, adds=False), _multiplier(spec, adds=True)
+    fetch_panel, await_panel = _panel_fetchers(spec)
+    locate, gather = locator(spec), gatherer(spec)
+    start_sums = _multiplier(spec, adds=False)
+    add_later_chunks = _chunk_adder(spec, gather, _multiplier(spec, adds=True))
     combine, total = _combiner(spec), _totaller(spec)
     holding = Holding(place_count, tiling.width // 32, spec.octet_step, tiling.paired)
     load_masks, finish = mask_loader(spec.ending, holding), finisher(spec.ending, holding)
+    prefetch_rows, prefetch_addend = row_prefetcher(spec), addend_prefetcher(spec.ending, holding)
+    prefetches, uses_wgmma = tiling.prefetches, tiling.engine == "wgmma"
 
     def kernel(call: Arguments) -> None:
         let_next_kernel_start()
@@ -70,27 +77,30 @@ def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
         channel = channel_tile * tile_width + quad * thread_channels
         words, sums = registers(word_count, int32), registers(sum_count, kind)
         numbers, masks = registers(number_count, kind), registers(MOST_MASKS, int32)
-        places, finishing = registers((place_count, 4), int32), registers((place_count, 4), int32)
-        load_masks(call, masks, channel)
+        places, finishing = registers((place_count, 4), int64), registers((place_count, 4), int64)
         panel = fetch_panel(call, channel_tile)
-        await_previous_kernel()
+        load_masks(call, masks, channel)
 
         tile, stride = worker * block_windows, grid_size()[1] * block_windows
         own_window = team * warp_windows + group
         locate(call, places, tile + own_window)
+        await_previous_kernel()
         gather(call, words, places, 0, split, quad)
+        await_panel()
         sets, _ = divide(call.images + together - 1, together)
         while int32(tile) < int32(sets * height * width):
             for turn in range(turns):
                 start_sums(sums, words, panel, split, lane)
-                for later in range(own_chunks - 1):
-                    chunk = split + (later + 1) * splits
-                    gather(call, words, places, turn, chunk, quad)
-                    add_sums(sums, words, panel, chunk, lane)
+                add_later_chunks(call, sums, words, places, turn, panel)
                 # The next rows arrive while these are finished.
                 is_last = turn == turns - 1
                 locate(call, places, tile + own_window + (stride if is_last else 0))
                 gather(call, words, places, 0 if is_last else turn + 1, split, quad)
+                prefetch_addend(call, places, channel)
+                if prefetches:
+                    prefetch_rows(call, tile + own_window + 2 * stride, quad)
+                if uses_wgmma:
+                    sync_warp()  # or the assembler puts some loads off until they are needed
                 if is_split:
                     combine(sums, split, lane)
                 locate(call, finishing, tile + own_window)
@@ -102,7 +112,7 @@ def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
     return kernel
 
 
-def _panel_fetcher(spec: TensorKernel) -> DeviceFunction:
+def _panel_fetchers(spec: TensorKernel) -> tuple[DeviceFunction, DeviceFunction]:
     """Weights never change, so they are fetched while the previous kernel still runs."""
     panels, panel_bytes, threads = spec.panels, spec.panel_bytes, WARP * spec.tiling.warps
     is_staged, uses_wgmma = spec.tiling.staged, spec.tiling.engine == "wgmma"
@@ -116,13 +126,46 @@ def _panel_fetcher(spec: TensorKernel) -> DeviceFunction:
         while offset < panel_bytes:
             start_shared_copy(shared_memory() + offset, panel + offset)
             offset += 16 * threads
-        finish_shared_copies()
-        if uses_wgmma:
-            show_shared_to_wgmma()
-        sync_block()
         return shared_memory()
 
-    return fetch_panel
+    @device_function
+    def await_panel() -> None:
+        if is_staged:
+            finish_shared_copies()
+            if uses_wgmma:
+                show_shared_to_wgmma()
+            sync_block()
+
+    return fetch_panel, await_panel
+
+
+def _chunk_adder(
+    spec: TensorKernel, gather: DeviceFunction, add_sums: DeviceFunction, first: int = 1
+) -> DeviceFunction:
+    """Load and multiply a warp's chunks, from its `first` on.
+
+    A few chunks get code of their own, whose addresses are constants. The compiler ignores
+    `unrolled` on a loop of this size.
+    """
+    splits = spec.tiling.splits
+    count = spec.tiling.chunks // splits
+    stop = count if count > _MOST_UNROLLED_CHUNKS else min(first + 1, count)
+    goes_on = stop < count
+    add_rest = _chunk_adder(spec, gather, add_sums, stop) if goes_on else add_sums
+
+    @device_function
+    def add_chunks(
+        call: Arguments, sums: Registers, words: Registers, places: Registers, turn: int, panel: int
+    ) -> None:
+        warp, lane = divide(thread_index()[0], WARP)
+        for own in range(first, stop):
+            chunk = divide(warp, splits)[1] + own * splits
+            gather(call, words, places, turn, chunk, divide(lane, 4)[1])
+            add_sums(sums, words, panel, chunk, lane)
+        if goes_on:
+            add_rest(call, sums, words, places, turn, panel)
+
+    return add_chunks
 
 
 def _multiplier(spec: TensorKernel, adds: bool) -> DeviceFunction:
@@ -197,8 +240,7 @@ def _totaller(spec: TensorKernel) -> DeviceFunction:
     weight_bytes, class_bytes = spec.weight_bytes, spec.class_bytes
     find_member, classify = member_finder(spec), class_finder(product)
     kind = float32 if spec.ending.is_float else int32
-    load, reload = loader(16, tiling.staged), reloader(tiling.staged)
-    always_loads = may_differ and not tiling.skips_terms
+    load = loader(16, tiling.staged)
 
     @device_function
     def unbiased(sums: Registers, row: int, index: int) -> float:
@@ -223,10 +265,8 @@ def _totaller(spec: TensorKernel) -> DeviceFunction:
         for four in unrolled(held // 4):
             for row in unrolled(rows):
                 terms = advance(panel, classes[row] * class_bytes + 16 * quad) + weight_bytes
-                if row == 0 or always_loads:
+                if row == 0 or may_differ:
                     load(bias, 0, terms + 64 * four)
-                elif may_differ:
-                    reload(bias, terms + 64 * four, classes[row] != classes[row - 1])
                 for index in unrolled(4):
                     number = unbiased(sums, row, 4 * four + index)
                     at = row // members * held + 4 * four + index
