@@ -3,7 +3,9 @@
 import gc
 import os
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import cases
 import numpy as np
@@ -82,6 +84,8 @@ def test_a_known_form_is_still_checked(case):
         for out in (np.empty((150, 10), "f"), torch.empty(150, 10), torch.empty(9, 10).cuda()):
             with pytest.raises(bnn.DataError, match="out must be a float32 GPU array"):
                 net.predict(given[:150], out)
+        with pytest.raises(bnn.DataError, match="gradients"):
+            net.predict(given[:150], torch.empty(150, 10, device="cuda", requires_grad=True))
         with pytest.raises(bnn.DataError, match="overlaps"):
             net.predict(given[:150], given.view(-1)[:6000].view(torch.float32).view(150, 10))
     with pytest.raises(bnn.BnnError, match="closed"):
@@ -130,6 +134,28 @@ def test_pycuda(case, net, primary):
         context.pop()
 
 
+def test_arrays_of_another_context(case, net):
+    from cuda import bindings
+
+    from bnn.kernels.cuda.driver import checked, cu
+
+    def foreign(array):
+        address = checked(cu.cuMemAlloc(array.nbytes))
+        checked(cu.cuMemcpyHtoD(address, array.ctypes.data, array.nbytes))
+        face = array.__array_interface__ | {"data": (int(address), False)}
+        return SimpleNamespace(__cuda_array_interface__=face, address=address)
+
+    _, images, expected = case
+    scores, parameters = np.zeros(expected.shape, "f"), [None] * (bindings.__version__ >= "13")
+    context = checked(cu.cuCtxCreate(*parameters, 0, checked(cu.cuDeviceGet(0))))
+    try:
+        out = net.predict(foreign(images), out=foreign(scores))
+        checked(cu.cuMemcpyDtoH(scores.ctypes.data, out.address, scores.nbytes))
+    finally:
+        cu.cuCtxDestroy(context)
+    np.testing.assert_array_equal(scores, expected)
+
+
 def test_bytes_are_never_read_as_floats():
     from numba import cuda
 
@@ -137,6 +163,29 @@ def test_bytes_are_never_read_as_floats():
     network = bnn.Network(bnn.Input((64,), "float32"), chain)
     with bnn.load(network, "gpu") as net, pytest.raises(bnn.DataError, match="pass float32"):
         net.predict(cuda.to_device(np.ones((2, 64), np.uint8)))
+
+
+def test_numpy_integers_in_a_shape(case):
+    from numba import cuda
+
+    network, images, expected = case
+    given = cuda.to_device(images)
+    face = given.__cuda_array_interface__ | {"shape": tuple(np.array(images.shape))}
+    with bnn.load(network, device="gpu") as net:
+        scores = net.predict(SimpleNamespace(__cuda_array_interface__=face))
+    np.testing.assert_array_equal(scores.copy_to_host(), expected)
+
+
+def test_closing_frees_old_results_but_not_living_ones(case):
+    from numba import cuda
+
+    network, images, expected = case
+    with bnn.load(network, device="gpu") as net:
+        kept = net.predict(cuda.to_device(images))
+        dropped = weakref.ref(net.predict(cuda.to_device(images)).memory)
+        assert dropped() is not None
+    assert dropped() is None
+    np.testing.assert_array_equal(kept.copy_to_host(), expected)
 
 
 def test_results_are_never_overwritten(case, net):

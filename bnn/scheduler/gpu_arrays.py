@@ -32,7 +32,7 @@ _ATTRIBUTES = [
 Spares = deque[tuple[tuple[Gpu, int], Allocation]]
 # Plain tuples, as a named one takes half a microsecond to make.
 Form = tuple[tuple[int, ...], str, int]  # an array's shape, type and GPU
-# Its address, stream and form, and any context of its own, as PyCUDA's may have.
+# An array's address, stream and form, and any context of its own, as PyCUDA's may have.
 View = tuple[int, int, Form, Context | None]
 
 
@@ -71,7 +71,7 @@ class GpuScores:
 
 @dataclass(frozen=True, slots=True)
 class _Route:
-    """All about a call that follows from its images' form."""
+    """What the images' form decides about a call."""
 
     gpu: Gpu
     executable: Executable
@@ -80,7 +80,7 @@ class _Route:
 
 
 class GpuCalls:
-    """One net's calls on GPU arrays. Each form of array is checked once, as that takes long."""
+    """One net's calls on GPU arrays. Each form of array is fitted to the model only once."""
 
     def __init__(self, wanted: Input, score_count: int) -> None:
         self._wanted, self._score_count = wanted, score_count
@@ -116,6 +116,11 @@ class GpuCalls:
             _run(route, source, staged.address, stream)
             gpu.service_stream.run([Transfer(target, staged.address, score_bytes)])
         return out
+
+    def close(self) -> None:
+        """Results that outlive the net still hold the spares."""
+        self._routes.clear()
+        self._spares.clear()
 
     def _new_route(self, form: Form, bind: Callable[[bool, str], Executable]) -> _Route:
         (shape, kind, ordinal), wanted = form, self._wanted
@@ -160,6 +165,8 @@ def _view(array: Any, role: str) -> View:
             raise DataError(f"{role} must be uint8 or float32 on the GPU, not {dtype}")
         if not array.is_contiguous():
             raise _scattered(role)
+        if role == "out" and array.requires_grad:
+            raise DataError("out must not require gradients; pass out.detach()")
         form = array.shape, _BYTES if dtype is torch.uint8 else _FLOATS, ordinal
         return array.data_ptr(), torch._C._cuda_getCurrentRawStream(ordinal), form, None
     face = array.__cuda_array_interface__
@@ -167,7 +174,8 @@ def _view(array: Any, role: str) -> View:
         raise DataError(f"{role} must have no mask")
     if role == "out" and face["data"][1]:
         raise DataError("out must be writable")
-    address, shape, kind = face["data"][0] or 0, (*face["shape"],), np.dtype(face["typestr"])
+    address, kind = face["data"][0] or 0, np.dtype(face["typestr"])
+    shape = tuple(map(int, face["shape"]))
     if not _is_contiguous(shape, face.get("strides"), kind.itemsize):
         raise _scattered(role)
     ordinal, context = _home(address)

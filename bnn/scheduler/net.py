@@ -180,7 +180,8 @@ class Net:
         with self._lock:
             if not self._calls:
                 self._uploaders.shutdown()
-                vars(self).pop("_gpu_calls", None)
+                if "_gpu_calls" in vars(self):
+                    self._gpu_calls.close()
                 while self._executables:
                     self._executables.popitem()[1].close()
 

@@ -15,7 +15,7 @@ from numba.cuda import types
 from numba.cuda.compiler import compile_cuda
 from numba.cuda.extending import intrinsic
 
-Registers = Any  # a local array of int32 or float32
+Registers = Any  # a local array of int32, int64 or float32
 DeviceFunction = Callable[..., Any]
 
 _TYPES = {"r": types.int32, "l": types.int64, "f": types.float32}
