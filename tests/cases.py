@@ -212,11 +212,35 @@ def dense_case(seed, tiny=False, count=3):
     return build.add(layers.Concat, inputs=(build.flatten().last, *ends)).done()
 
 
+def side_by_side(seed, widths, count=3):
+    """A trunk and its branches, of every operation in turn, which one concat joins."""
+    build = Builder(seed, (3, 4, 2), count=count)
+    names = [build.conv(widths[0], kind="float").last]
+    bits = build.step().last
+    for index, width in enumerate(widths[1:], seed):
+        build.conv(width, (1, 1), source=bits).scale()
+        [
+            lambda: build,
+            lambda: build.maxpool((3, 3), stride=(1, 1), padding=(1, 1, 1, 1)),
+            lambda: build.conv(build.shape()[2], (1, 1), "float"),
+            lambda: build.add(layers.Softmax),
+        ][index % 4]()
+        names.append(build.last)
+    return build.add(layers.Concat, inputs=names).prelu().done()
+
+
+def joining_case(seed, tiny=False, count=3):
+    """Branches that write into their concat in place, between ragged ones that it copies."""
+    widths = (8, 8, 3, 5, 8) if tiny else (8, 40, 3, 5, 64, 8, 136, 16, 7)
+    return side_by_side(seed, widths, count)
+
+
 CASES = {
     "binary": binary_case,
     "quantized": quantized_case,
     "branching": branching_case,
     "dense": dense_case,
+    "joining": joining_case,
 }
 
 

@@ -142,6 +142,14 @@ def test_a_dense_block_copies_each_channel_once():
     assert channels_joined(dense_block(), [Placement(fuse=False)] * 11) == [8, 8, 16, 8, 24, 8]
 
 
+def test_layers_write_into_a_concat_unless_ragged_shared_or_elsewhere():
+    network, _ = cases.side_by_side(0, (16, 8, 3, 8, 5, 24))
+    count = len(network.layers)
+    assert channels_joined(network, placed(("cpu", count))) == [16, 3, 8, 5]
+    elsewhere = placed(("cpu", count - 2), ("gpu:0", 2))
+    assert channels_joined(network, elsewhere) == [16, 8, 3, 8, 5, 24]
+
+
 def test_a_concat_that_another_device_reads_has_a_buffer_of_its_own():
     placements = placed(("cpu", 4), ("gpu:0", 2), ("cpu", 5))
     assert channels_joined(dense_block(), placements) == [8, 8, 16, 8, 8]

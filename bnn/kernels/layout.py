@@ -93,7 +93,8 @@ class Layout:
         (top, left, _, _), (height, width, channels) = self.halo, self.shape
         is_bits = self.element == "bit"
         stored = np.zeros((len(values), *self.stored_shape), "int8" if is_bits else self.element)
-        stored[:, top : top + height, left : left + width, :channels] = values - self.offset
+        slots = slice(self.first_slot, self.first_slot + channels)
+        stored[:, top : top + height, left : left + width, slots] = values - self.offset
         if self.planar:
             stored = stored.transpose(0, 3, 1, 2)
         stored = pack_bits(stored) if is_bits else np.ascontiguousarray(stored)

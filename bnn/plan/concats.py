@@ -1,4 +1,4 @@
-"""How concats are stored. Those of a dense block share a buffer, and copy only what is new."""
+"""How concats are stored. Layers write into them in place, and a dense block's share a buffer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +9,8 @@ from bnn.network import Network
 from bnn.plan import storage
 from bnn.plan.fusion import readers
 from bnn.profiles import Placement
+
+_WHOLE_STORE = 8  # channels; a store to a ragged slice may spill zeros into the next
 
 
 def joined_layout(network: Network, concat: layers.Layer, floats: Element) -> Layout:
@@ -43,4 +45,32 @@ def extensions(
         )
         if reads_a_slice and (start.element, start.offset) == (whole.element, whole.offset):
             found.setdefault(earlier.name, later)
+    return found
+
+
+def slices(
+    network: Network, placements: Sequence[Placement], precision: str
+) -> dict[str, tuple[layers.Layer, int]]:
+    """By a layer's name, the concat that it writes to in place, and its first channel there."""
+    placed = dict(zip((layer.name for layer in network.layers), placements, strict=True))
+    writers = {layer.name for layer in network.layers if layer.type not in ("concat", "flatten")}
+    read_by = readers(network)
+    found: dict[str, tuple[layers.Layer, int]] = {}
+    for concat in network.layers[:-1]:
+        placement, first = placed[concat.name], 0
+        if not (isinstance(concat, layers.Concat) and placement.fuse):
+            continue
+        floats = storage.float_type(placement, precision)
+        element = joined_layout(network, concat, floats).element
+        for name in concat.inputs:
+            value = network.values[name]
+            if (
+                name in writers
+                and len(read_by[name]) == 1
+                and placed[name].device == placement.device
+                and storage.stored_layout(value, floats).element == element
+                and first % _WHOLE_STORE == value.channels % _WHOLE_STORE == 0
+            ):
+                found[name] = concat, first
+            first += value.channels
     return found

@@ -21,7 +21,7 @@ _LONGEST_PART = 6
 class Piece:
     """Steps, and the values that they read and write, by layer name.
 
-    A move has no `layers`, and a flatten that moves nothing has no `steps`.
+    A move has no `layers`, and a flatten or concat that moves nothing has no `steps`.
     """
 
     layers: tuple[layers.Layer, ...]
@@ -46,6 +46,7 @@ class _Storage(NamedTuple):
 
     layouts: dict[str, Layout]
     extensions: dict[str, layers.Layer]
+    slices: dict[str, tuple[layers.Layer, int]]
 
 
 class PiecePlanner(Planner):
@@ -92,9 +93,14 @@ class PiecePlanner(Planner):
 
     def _begin(self, names: list[str], placement: Placement) -> dict[str, Tensor]:
         """Start afresh, with just these values at hand."""
-        layouts, self.extensions = self._storage_under(placement)
-        self.steps, self.copies, self.repacks = [], {}, {}
-        self.results = {name: Tensor.new(placement.device, layouts[name]) for name in names}
+        layouts, self.extensions, self.slices = self._storage_under(placement)
+        self.steps, self.copies, self.repacks, self.joins = [], {}, {}, {}
+        self.results = {
+            name: self._in_concat(name, placement)
+            if name in self.slices or name in self.extensions
+            else Tensor.new(placement.device, layouts[name])
+            for name in names
+        }
         return dict(self.results)
 
     def _storage_under(self, placement: Placement) -> _Storage:
@@ -111,6 +117,6 @@ class PiecePlanner(Planner):
             )
             layouts = {name: tensor.layout for name, tensor in plan.results.items()}
             self._storage[key] = _Storage(
-                layouts | {self._last: plan.scores.layout}, whole.extensions
+                layouts | {self._last: plan.scores.layout}, whole.extensions, whole.slices
             )
         return self._storage[key]

@@ -45,9 +45,12 @@ class Planner:
         self.copies: dict[tuple[Buffer, str], Buffer] = {}
         self.repacks: dict[tuple[Tensor, Layout], Tensor] = {}
         self.extensions: dict[str, layers.Layer] = {}
+        self.slices: dict[str, tuple[layers.Layer, int]] = {}
+        self.joins: dict[str, Buffer] = {}
 
     def plan(self, placements: Sequence[Placement]) -> Plan:
         self.extensions = concats.extensions(self.network, placements, self.precision)
+        self.slices = concats.slices(self.network, placements, self.precision)
         for group in fuse_layers(self.network, placements):
             self._add(group)
         last = self.results[self.network.layers[-1].name]
@@ -100,6 +103,9 @@ class Planner:
         return tensor
 
     def _result(self, name: str, placement: Placement) -> Tensor:
+        if name in self.slices:
+            self.results[name] = self._in_concat(name, placement)
+            return self.results[name]
         value = self.network.values[name]
         layout = storage.stored_layout(value, self._floats(placement))
         if not self.read_by[name] and value.kind != "bits":
@@ -108,25 +114,31 @@ class Planner:
         self.results[name] = Tensor.new(placement.device, layout)
         return self.results[name]
 
+    def _slice(self, buffer: Buffer, name: str, first: int) -> Tensor:
+        shape = self.network.values[name].shape
+        return Tensor(buffer, replace(buffer.layout, shape=shape, first_slot=first))
+
+    def _joined(self, concat: layers.Layer, placement: Placement) -> Buffer:
+        """The buffer of a concat, and of all that extend it."""
+        while concat.name in self.extensions:
+            concat = self.extensions[concat.name]
+        layout = concats.joined_layout(self.network, concat, self._floats(placement))
+        return self.joins.setdefault(concat.name, Buffer(placement.device, layout))
+
+    def _in_concat(self, name: str, placement: Placement) -> Tensor:
+        """Where a value lies that is one of the `slices`, or that a later concat extends."""
+        concat, first = self.slices.get(name) or (self.extensions[name], 0)
+        return self._slice(self._joined(concat, placement), name, first)
+
     def _add_concat(self, group: Group) -> None:
         (layer,), placement = group.members, group.placement
+        buffer = self._joined(layer, placement)
+        self.results[layer.name], first = self._slice(buffer, layer.name, 0), 0
         sources = [self._fetched(name, placement) for name in layer.inputs]
-        if self.extensions.get(layer.inputs[0]) is layer:
-            start = sources.pop(0)
-            buffer, first = start.buffer, start.layout.shape[2]
-        else:
-            widest = layer
-            while widest.name in self.extensions:
-                widest = self.extensions[widest.name]
-            layout = concats.joined_layout(self.network, widest, self._floats(placement))
-            buffer, first = Buffer(placement.device, layout), 0
-        shape = self.network.values[layer.name].shape
-        self.results[layer.name] = Tensor(buffer, replace(buffer.layout, shape=shape))
-        for source in sources:
-            part = Tensor(
-                buffer, replace(buffer.layout, shape=source.layout.shape, first_slot=first)
-            )
-            self.steps.append(Step(steps.Map(), placement, source, part, layers=(layer.name,)))
+        for name, source in zip(layer.inputs, sources, strict=True):
+            part = self._slice(buffer, name, first)
+            if source != part:
+                self.steps.append(Step(steps.Map(), placement, source, part, layers=(layer.name,)))
             first += source.layout.shape[2]
 
     def _add_fused(self, group: Group) -> None:

@@ -104,7 +104,7 @@ def layer_timings(
     rows = []
     for layer, placement in zip(network.layers, placements, strict=True):
         steps = [step for step in planned if layer.name in step.layers]
-        # A flatten that moves nothing may have no step at all.
+        # A flatten or concat that moves nothing may have no step at all.
         carrier, kernel = (steps[-1].layers[0], steps[-1].kernel) if steps else (layer.name, "view")
         rows.append(
             LayerTiming(

@@ -48,11 +48,13 @@ class Rig:
         self._rows: dict[Buffer, np.ndarray] = {}
         written = {tensor.buffer for step in piece.steps for tensor in step.writes}
         for name, tensor in piece.inputs.items():
-            rows = self._rows[tensor.buffer] = tensor.layout.encode(study.expected[name])
+            rows = tensor.layout.encode(study.expected[name])
             self._given[name] = tensor.layout.decode(rows.reshape(-1))
-            if tensor.buffer not in written:  # a concat may add to its first input's buffer
-                device = piece.placement.device
-                self._inputs[tensor.buffer] = Memory(tensor.buffer, device, capacity, rows)
+            # A concat's inputs may be slices of one buffer, to which the piece then adds.
+            self._rows[tensor.buffer] = rows | self._rows.get(tensor.buffer, 0)
+        for buffer, rows in self._rows.items():
+            if buffer not in written:
+                self._inputs[buffer] = Memory(buffer, piece.placement.device, capacity, rows)
 
     def memory(self, count: int) -> dict[Buffer, Memory]:
         """The boundary buffers in order. Outputs are new, so no earlier result can pass a check."""
