@@ -217,6 +217,10 @@ def side_by_side(seed, widths, count=3):
     build = Builder(seed, (3, 4, 2), count=count)
     names = [build.conv(widths[0], kind="float").last]
     bits = build.step().last
+
+    def shortcut():
+        return build.conv(build.shape()[2], (1, 1), source=bits).scale().last
+
     for index, width in enumerate(widths[1:], seed):
         build.conv(width, (1, 1), source=bits).scale()
         [
@@ -224,14 +228,15 @@ def side_by_side(seed, widths, count=3):
             lambda: build.maxpool((3, 3), stride=(1, 1), padding=(1, 1, 1, 1)),
             lambda: build.conv(build.shape()[2], (1, 1), "float"),
             lambda: build.add(layers.Softmax),
-        ][index % 4]()
+            lambda: build.add(layers.Add, inputs=(build.last, shortcut())),
+        ][index % 5]()
         names.append(build.last)
     return build.add(layers.Concat, inputs=names).prelu().done()
 
 
 def joining_case(seed, tiny=False, count=3):
     """Branches that write into their concat in place, between ragged ones that it copies."""
-    widths = (8, 8, 3, 5, 8) if tiny else (8, 40, 3, 5, 64, 8, 136, 16, 7)
+    widths = (8, 8, 3, 5, 8, 8) if tiny else (8, 40, 3, 5, 64, 8, 136, 16, 7)
     return side_by_side(seed, widths, count)
 
 
