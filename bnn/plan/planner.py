@@ -120,10 +120,15 @@ class Planner:
 
     def _joined(self, concat: layers.Layer, placement: Placement) -> Buffer:
         """The buffer of a concat, and of all that extend it."""
-        while concat.name in self.extensions:
-            concat = self.extensions[concat.name]
-        layout = concats.joined_layout(self.network, concat, self._floats(placement))
-        return self.joins.setdefault(concat.name, Buffer(placement.device, layout))
+        if concat.name not in self.joins:
+            chain = [concat]
+            while chain[-1].name in self.extensions:
+                chain.append(self.extensions[chain[-1].name])
+            layout = concats.joined_layout(self.network, chain[-1], self._floats(placement))
+            # A layer may have written into a later concat of the chain already.
+            buffer = self.joins.get(chain[-1].name) or Buffer(placement.device, layout)
+            self.joins.update((each.name, buffer) for each in chain)
+        return self.joins[concat.name]
 
     def _in_concat(self, name: str, placement: Placement) -> Tensor:
         """Where a value lies that is one of the `slices`, or that a later concat extends."""

@@ -54,7 +54,7 @@ def timing_table(timings: Timings) -> str:
             place = [shape_text(step.shape), step.device, profile, step.kernel]
             share = _percent(_ratio(step.ms, total_ms))
             rows.append(["", step.kind, *place, milliseconds(step.ms), share, "", "", ""])
-        # A flatten that moves nothing has no step, so it is listed before the next layer.
+        # A flatten or concat that moves nothing has no step, so it is listed before the next layer.
         while waiting.keys() & step.layers:
             rows.append(_layer_row(waiting.pop(next(iter(waiting)))))
     operations = sum(layer.operations for layer in timings)
