@@ -97,15 +97,24 @@ def shipped_rows(cifar10: Path | None) -> Iterator[Row]:
             yield {"network": name} | against(peer, {"bnn": ours(network, images, batch)}, batch)
 
 
+def thread_counts(most: int) -> list[int]:
+    return [1 << power for power in range(most.bit_length())]
+
+
+def gains(rates: dict[int, float]) -> Row:
+    """From images a second on each number of threads."""
+    more = {f"{count} threads x": rate / rates[1] for count, rate in rates.items() if count > 1}
+    return {"1 thread img/s": round(rates[1])} | more
+
+
 def thread_rows(
     name: str, network: Network, images: np.ndarray, most: int, batches: Sequence[int]
 ) -> Iterator[Row]:
-    counts = [1 << power for power in range(most.bit_length())]
+    counts = thread_counts(most)
     nets = {str(count): bnn.load(network, "cpu", threads=count) for count in counts}
     for batch in batches:
         times = seconds({count: batch_by_batch(net, images, batch) for count, net in nets.items()})
-        row = {"network": name, "batch": batch, "1 thread img/s": round(batch / times["1"])}
-        yield row | {f"{n} threads x": times["1"] / times[str(n)] for n in counts[1:]}
+        yield {"network": name, "batch": batch} | gains({n: batch / times[str(n)] for n in counts})
 
 
 def two_thread_rows(cifar10: Path | None) -> Iterator[Row]:
@@ -115,7 +124,7 @@ def two_thread_rows(cifar10: Path | None) -> Iterator[Row]:
 
 def unshared_row(network: Network, images: np.ndarray, most: int) -> Row:
     """The machine's own limit: threads that share nothing, each with a net of its own."""
-    counts = [1 << power for power in range(most.bit_length())]
+    counts = thread_counts(most)
     nets = [bnn.load(network, "cpu", threads=1) for _ in range(most)]
     with ThreadPoolExecutor(most) as pool:
 
@@ -123,8 +132,8 @@ def unshared_row(network: Network, images: np.ndarray, most: int) -> Row:
             return np.stack([*pool.map(lambda net: net.predict(images), nets[:count])])
 
         times = seconds({str(count): partial(side_by_side, count) for count in counts})
-    row = {"unshared, batch": len(images), "1 thread img/s": round(len(images) / times["1"])}
-    return row | {f"{n} threads x": n * times["1"] / times[str(n)] for n in counts[1:]}
+    rates = {count: count * len(images) / times[str(count)] for count in counts}
+    return {"unshared, batch": len(images)} | gains(rates)
 
 
 def show_scaling(cifar10: Path | None, cores: int) -> None:
