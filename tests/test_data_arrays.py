@@ -129,7 +129,7 @@ def test_cifar_batches(tmp_path, layout):
         tmp_path / "set",
     ):
         for limit in (2, 5, 7):
-            images, labels = read(path, model, training=True, limit=limit)
+            images, labels = read(path, model, training=path.is_dir(), limit=limit)
             assert_array_equal(images, wanted[:limit])
             assert labels == LABELS[:limit].tolist()
 

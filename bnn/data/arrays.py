@@ -18,6 +18,8 @@ from typing import IO, Literal, cast
 
 import numpy as np
 
+from bnn.data.labels import plain
+from bnn.data.parts import missing_part, part_words
 from bnn.data.source import Block, Source, by_range, damaged, reading, ready, spans
 from bnn.errors import DataError, notices
 from bnn.values import shape_text
@@ -30,17 +32,10 @@ MAX_LABEL_BYTES = 1 << 30
 MAX_CHECKED_BYTES = 1 << 28  # the most that is read just to reach a checksum
 _MAX_DEFLATE_RATIO = 1032
 
-# The names of images in an .npz, in order of preference, and of the labels that go with each.
-_NPZ_NAMES = {
-    "images": ("labels", "label", "targets", "y"),
-    "image": ("label", "labels"),
-    "test_images": ("test_labels",),
-    "x_test": ("y_test",),
-    "x": ("y", "labels"),
-    "inputs": ("labels", "targets"),
-    "data": ("labels", "targets", "target"),
-    "arr_0": ("arr_1",),
-}
+# The names of images and of labels in an .npz, in order of preference. Either may be joined to
+# the name of a part, as in Keras's x_train and MedMNIST's test_images.
+_NPZ_IMAGES = ("images", "image", "imgs", "x", "inputs", "data", "features", "arr0")
+_NPZ_LABELS = ("labels", "label", "targets", "target", "y", "arr1")
 
 
 @dataclass(frozen=True)
@@ -239,10 +234,10 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
         raise damaged(path, error) from None
 
 
-def read_npz(path: Path, labelled: bool = True) -> Source:
+def read_npz(path: Path, labelled: bool = True, training: bool = False) -> Source:
     with _archive(path) as archive:
         members = {
-            member.filename.removesuffix(".npy").lower(): member
+            member.filename.removesuffix(".npy"): member
             for member in archive.infolist()
             if member.filename.endswith(".npy")
         }
@@ -254,14 +249,30 @@ def read_npz(path: Path, labelled: bool = True) -> Source:
         found.check_length(members[key].file_size)
         return found
 
-    known = [name for name in _NPZ_NAMES if name in members]
-    if not known and len(members) > 1:
-        raise DataError(
-            f"{path} holds {', '.join(list(members)[:8])}; name the arrays `images` and `labels`"
-        )
-    images = (known or list(members))[0]
-    labels = [name for name in _NPZ_NAMES.get(images, ()) if name in members]
+    images, labels, part = _npz_keys(path, list(members), training)
     if labelled and not labels and len(members) > 1:
-        notices.warning("%s: no array is named `labels`, so there is no accuracy", path)
-    source = replace(array(images).source(path), title=str(path))
-    return replace(source, labels=array(labels[0]).whole()) if labelled and labels else source
+        notices.warning("%s: no array holds labels for `%s`, so there is no accuracy", path, images)
+    source = replace(array(images).source(path), title=f"{path} [{images}]" if part else str(path))
+    return replace(source, labels=array(labels).whole()) if labelled and labels else source
+
+
+def _npz_keys(path: Path, keys: list[str], training: bool) -> tuple[str, str | None, str]:
+    """The keys of the images and of their labels, and the name of their part, if they have one."""
+    spelled = {plain(key): key for key in keys}
+
+    def find(names: tuple[str, ...], part: str) -> str | None:
+        spellings = (each for name in names for each in (name + part, part + name))
+        return next((spelled[each] for each in spellings if each in spelled), None)
+
+    for part in (*part_words(training), ""):
+        if images := find((*_NPZ_IMAGES, "") if part else _NPZ_IMAGES, part):
+            return images, find(_NPZ_LABELS, part), part
+    # A lone array is whatever its owner wants classified, but never trained on by mistake.
+    has_other = any(find((*_NPZ_IMAGES, ""), part) for part in part_words(not training))
+    if has_other and (training or len(keys) > 1):
+        raise missing_part(path, training, "name the arrays to use `images` and `labels`")
+    if len(keys) > 1:
+        raise DataError(
+            f"{path} holds {', '.join(keys[:8])}; name the arrays `images` and `labels`"
+        )
+    return keys[0], None, ""

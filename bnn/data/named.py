@@ -74,9 +74,25 @@ def _cache(name: str) -> Path:
     return cache_dir() / "data" / name
 
 
+def _fashion_folders() -> list[Path]:
+    return [DEBIAN_FASHION, *(root / "FashionMNIST" / "raw" for root in _torchvision_roots())]
+
+
+def training_folder(name: str) -> Path:
+    """Where this machine has a named set's training images. Only test images are downloaded."""
+    if name == FASHION:
+        folders, files = _fashion_folders(), "train-images*"
+    else:
+        folders = [root / "cifar-10-batches-bin" for root in _torchvision_roots()]
+        files = "data_batch_*.bin"
+    for folder in folders:
+        if _is_there(folder) and any(folder.glob(files)):
+            return folder
+    raise DataError(f"{name}'s training images aren't on this machine; pass the folder of {files}")
+
+
 def fashion_mnist(prefer_sample: bool) -> Source:
-    folders = [DEBIAN_FASHION, *(root / "FashionMNIST" / "raw" for root in _torchvision_roots())]
-    for folder in (*folders, _cache(FASHION)):
+    for folder in (*_fashion_folders(), _cache(FASHION)):
         for path in (folder / FASHION_IMAGES, folder / f"{FASHION_IMAGES}.gz"):
             # Images without their labels are a download that was cut short.
             if _is_there(path) and (found := arrays.read_array(path)).labels is not None:

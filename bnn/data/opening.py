@@ -1,12 +1,14 @@
 """Choosing the reader for a name, a file or a folder."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from bnn.data import arrays, cifar, named
 from bnn.data.dataset import DataSet
 from bnn.data.label_files import read_labels
-from bnn.data.labels import Classes, plain
+from bnn.data.labels import UNKNOWN, Classes, plain
+from bnn.data.parts import missing_part, part_words
 from bnn.data.source import Source, reading
 from bnn.errors import DataError
 from bnn.files import expanded
@@ -30,8 +32,9 @@ def open_data(
     """Open the first `limit` images of a named set, a file or a folder, fitted to `network`.
 
     `labels` is a file whose labels replace the source's own. With `prefer_sample`, a named set
-    that would need a download gives way to its shipped sample, if it has one. From the folder of
-    a published set come its test images or, with `training`, its training images.
+    that would need a download gives way to its shipped sample, if it has one. A source that has
+    both parts gives its test images or, with `training`, its training images. One that has only
+    the other part is refused.
 
     With `keep_planes`, images that are stored plane by plane stay so, and the data set's `network`
     takes them that way: the engine reorders them many times faster than NumPy does.
@@ -40,7 +43,7 @@ def open_data(
         raise DataError(f"the limit must be at least 1 image, not {limit}")
     with reading(source):
         # A file of labels is checked against every row, so then a table is read to its end.
-        found = _named(source, network, limit, prefer_sample) or _read(
+        found = _named(source, network, limit, prefer_sample, training) or _read(
             source, network, None if labels else limit, training, labelled=labels is None
         )
         if labels is not None:
@@ -55,11 +58,15 @@ def open_data(
 
 
 def _named(
-    source: str | Path, network: Network, limit: int | None, prefer_sample: bool
+    source: str | Path, network: Network, limit: int | None, prefer_sample: bool, training: bool
 ) -> Source | None:
-    match source.lower() if isinstance(source, str) else None:
+    match name := source.lower() if isinstance(source, str) else None:
+        case named.FASHION | named.CIFAR10 if training:
+            return _read_folder(named.training_folder(name), network, training, labelled=True)
         case named.FASHION:
             return named.fashion_mnist(prefer_sample)
+        case named.SAMPLE if training:
+            raise missing_part(name, training)
         case named.SAMPLE:
             return named.fashion_sample()
         case named.CIFAR10:
@@ -82,22 +89,51 @@ def _read(
         return _read_folder(path, network, training, labelled)
     if not path.is_file():
         raise DataError(f"{path} is a pipe or a device; save the data to a file first")
-    return _read_file(path, network, limit, labelled)
+    return _read_file(path, network, limit, training, labelled)
 
 
 def _read_folder(folder: Path, network: Network, training: bool, labelled: bool) -> Source:
-    for pattern in _TRAINING_FILES if training else _TEST_FILES:
-        found = sorted(path for path in folder.glob(pattern) if path.is_file())
-        if found and pattern.endswith(".bin"):
+    folder = _part_folder(folder, Classes(network), training)
+    if found := _published_files(folder, training):
+        if found[0].suffix == ".bin":
             return cifar.read_batches(str(folder), found)
-        if found:
-            return _read_file(found[0], network, None, labelled)
+        return _read_file(found[0], network, None, training, labelled)
+    if _published_files(folder, not training):
+        raise missing_part(folder, training)
     from bnn.data import pictures
 
     return pictures.read_folder(folder, network, labelled)
 
 
-def _read_file(path: Path, network: Network, limit: int | None, labelled: bool) -> Source:
+def _part_folder(folder: Path, classes: Classes, training: bool) -> Path:
+    """The subfolder train/ or test/, if the folder is divided so."""
+    with os.scandir(folder) as entries:
+        names = sorted(entry.name for entry in entries if entry.is_dir())
+    inside = {name.lower(): name for name in names if not name.startswith(".")}
+    wanted, other = (
+        [inside[word] for word in part_words(part) if word in inside]
+        for part in (training, not training)
+    )
+    # Beside tractor/ and tram/, train/ is a class.
+    only_parts = len(wanted + other) == len(inside) > 0
+    are_classes = all(classes.index(name) != UNKNOWN for name in wanted + other)
+    if are_classes or not ((wanted and other) or only_parts):
+        return folder
+    if not wanted:
+        raise missing_part(folder, training, f"to use those anyway, pass {folder / other[0]}")
+    return folder / wanted[0]
+
+
+def _published_files(folder: Path, training: bool) -> list[Path]:
+    for pattern in _TRAINING_FILES if training else _TEST_FILES:
+        if found := sorted(path for path in folder.glob(pattern) if path.is_file()):
+            return found
+    return []
+
+
+def _read_file(
+    path: Path, network: Network, limit: int | None, training: bool, labelled: bool
+) -> Source:
     """Formats that have a signature are known by it, whatever the file is called."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if not (length := path.stat().st_size):
@@ -110,8 +146,12 @@ def _read_file(path: Path, network: Network, limit: int | None, labelled: bool) 
     if arrays.is_array(start):
         return arrays.read_array(path, labelled)
     if start.startswith(arrays.ZIP_MAGIC):
-        return arrays.read_npz(path, labelled)
+        return arrays.read_npz(path, labelled, training)
     if start[257:262] == b"ustar":
+        if training:
+            raise DataError(
+                f"{path} is read only for its test images; unpack it, and pass the folder"
+            )
         return cifar.read_archive(path)
     if path.suffix.lower() == ".bin":
         return cifar.read_batches(str(path), [path])
