@@ -25,6 +25,11 @@ def expanded(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises for such a user)
 
 
+def resolved(path: PathLike) -> Path:
+    """Where the path leads, through every link. Path.resolve would raise for a circle of them."""
+    return Path(os.path.realpath(path))
+
+
 def cache_dir() -> Path:
     """The folder for compiled kernels and downloads. It may not exist yet."""
     return expanded(os.environ.get("BNN_CACHE_DIR") or platformdirs.user_cache_dir("bnn"))
@@ -42,7 +47,7 @@ def whole_file(path: PathLike) -> Iterator[Path]:
 
     A path that can't be written is refused on entry, so enter before any long work.
     """
-    target = Path(os.path.realpath(path))  # write through a link, not over it
+    target = resolved(path)  # write through a link, not over it
     draft = target.parent / f".bnn-{os.urandom(8).hex()}{Path(path).suffix}"
     try:
         if target.exists() and not target.is_file():
@@ -52,8 +57,7 @@ def whole_file(path: PathLike) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, draft)
     except OSError as error:
-        kind = RunError if error.errno in (ENOSPC, EDQUOT) else BnnError
-        raise kind(f"can't write {path}: {error.strerror}; choose another place") from None
+        raise unwritable(path, error) from None
     try:
         yield draft
         sync(draft)
@@ -66,6 +70,12 @@ def whole_file(path: PathLike) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def unwritable(path: PathLike, error: OSError) -> BnnError:
+    """A full disk is a failure; any other cause is a bad choice of place."""
+    kind = RunError if error.errno in (ENOSPC, EDQUOT) else BnnError
+    return kind(f"can't write {path}: {error.strerror}; choose another place")
 
 
 def sync(path: Path) -> None:

@@ -3,19 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
-
 from bnn.cli import options
-from bnn.errors import BnnError
 from bnn.files import require
 
 
 def export_command(
     net: options.NetArgument,
     output: Annotated[Path, options.output_option("FILE.onnx", "The file to write.")],
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace the file if it exists.")
-    ] = False,
+    overwrite: Annotated[bool, options.overwrite_option("Replace the file if it exists.")] = False,
     random_weights: options.RandomWeightsFlag = False,
     as_json: options.JsonFlag = False,
 ) -> None:
@@ -26,10 +21,11 @@ def export_command(
     from bnn.onnx.files import write_model
     from bnn.report.imports import export_json, export_text
     from bnn.report.output import print_json, print_text
+    from bnn.report.paths import EMPTY_FILE, Output, guard_outputs, net_files
 
-    if output.is_file() and output.stat().st_size and not overwrite:
-        raise BnnError(f"{output} exists; choose another file, or add --overwrite")
-    network = load_config(net, random_weights).network
+    config = load_config(net, random_weights)
+    guard_outputs([Output(output, EMPTY_FILE)], net_files(config), overwrite)
+    network = config.network
     write_model(export_model(network), output)
     about = export_json(output, network)
     if as_json:

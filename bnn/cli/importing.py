@@ -1,13 +1,15 @@
 """The import command."""
 
 import math
+import os
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Argument, Option
 
 from bnn.cli import options
-from bnn.errors import BnnError, ModelError
+from bnn.errors import BnnError
 from bnn.files import expanded, require
 
 if TYPE_CHECKING:
@@ -58,7 +60,7 @@ def import_command(
         Option(metavar="N", min=1, help="Check N images of --data. By default, up to 64."),
     ] = None,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace a model that is already in the folder.")
+        bool, options.overwrite_option("Replace a model that is already in the folder.")
     ] = False,
     as_json: options.JsonFlag = False,
 ) -> None:
@@ -70,19 +72,20 @@ def import_command(
     from bnn.model_files import DESCRIPTION, WEIGHTS, save_model
     from bnn.onnx.check import check, image_count, seeded_images
     from bnn.onnx.conversion import convert
+    from bnn.onnx.external_data import model_files
     from bnn.onnx.files import read_model
     from bnn.onnx.importer import naming
     from bnn.onnx.pixels import notice_stuck_thresholds
     from bnn.report.imports import import_json, import_text, notice_doubts
     from bnn.report.output import print_json, print_text
+    from bnn.report.paths import Output, data_files, guard_outputs, spare_inputs
 
     pixels = _pixel_scale(input_range, mean, std)
     stated, side = _choice("--layout", layout, _LAYOUTS), _choice("--sign-zero", sign_zero, _SIDES)
-    for name in (DESCRIPTION, WEIGHTS, CONFIG):
-        if (output / name).exists() and not overwrite:
-            raise ModelError(f"{output / name} exists; choose another folder, or add --overwrite")
-    if output.exists() and not output.is_dir():
+    if os.path.isfile(output):  # noqa: PTH113  (pathlib's raises for a name that is too long)
         raise BnnError(f"{output} is a file; --output names a folder")
+    outputs = [Output(output / name) for name in (DESCRIPTION, WEIGHTS, CONFIG)]
+    guard_outputs(outputs, chain(model_files(file), data_files(data)), overwrite)
 
     accuracy = None
     with naming(file):
@@ -96,6 +99,7 @@ def import_command(
             from bnn.data import open_data
 
             images = open_data(data, network, limit or image_count(network))
+            spare_inputs(outputs, images.files)
             scores = check(conversion, images.head(len(images)))
             accuracy = images.accuracy(scores)
             data = data if data.lower() in DATA_NAMES else str(expanded(data).resolve())

@@ -1,4 +1,4 @@
-"""End-to-end times of warm `predict` calls, from host memory to host memory."""
+"""Times of warm `predict` calls, from host memory to host memory."""
 
 import statistics
 import time

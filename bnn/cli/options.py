@@ -15,6 +15,10 @@ def output_option(metavar: str, help_text: str) -> Any:
     return Option(metavar=metavar, help=help_text, callback=lambda path: path and expanded(path))
 
 
+def overwrite_option(help_text: str) -> Any:
+    return Option("--overwrite", help=f"{help_text} An input is never replaced.")
+
+
 NetArgument = Annotated[str, Argument(metavar="NET", help=NET_HELP)]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 RandomWeightsFlag = Annotated[

@@ -1,5 +1,6 @@
 """The run command."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -31,9 +32,13 @@ def run(
     trace: Annotated[
         Path | None, options.output_option("FILE", "Write one batch's timings as a Chrome trace.")
     ] = None,
+    overwrite: Annotated[
+        bool, options.overwrite_option("Let --trace replace a file that isn't a trace.")
+    ] = False,
     as_json: options.JsonFlag = False,
 ) -> None:
     """Classify images; print accuracy, speed and each layer's time."""
+    started = time.perf_counter()
     from dataclasses import replace
 
     from bnn.api import load, on_this_machine
@@ -42,11 +47,11 @@ def run(
     from bnn.config import load_config, override
     from bnn.errors import DataError
     from bnn.report.output import print_json, print_text
-    from bnn.report.paths import check_output_path
+    from bnn.report.paths import ANY_FILE, Output, guard_outputs, net_files, spare_inputs
     from bnn.report.run_plot import check_plot_path, write_plot
     from bnn.report.runs import RunReport
     from bnn.report.scores import check_scores_path, write_scores
-    from bnn.report.trace import write_trace
+    from bnn.report.trace import trace_output, write_trace
 
     config = load_config(net, random_weights)
     config = override(config, device, profile, kernel, threads, batch, not no_fuse, precision)
@@ -54,15 +59,19 @@ def run(
         raise DataError(f"{net} names no images to classify; give some with --data")
     # Bad devices, data and paths are all refused before any kernel compiles.
     config = on_this_machine(config, fall_back=device is None)
+    if output:
+        check_scores_path(output)
+    if plot:
+        check_plot_path(plot)
+    outputs = [Output(path, ANY_FILE) for path in (output, plot) if path]
+    outputs += [trace_output(trace)] if trace else []
+    guard_outputs(outputs, net_files(config, data, labels), overwrite)
+    opening_since = time.perf_counter()
     images = open_images(config, data, limit, labels)
+    opening_seconds = time.perf_counter() - opening_since  # a table is read whole as it opens
+    spare_inputs(outputs, images.files)
     if random_weights:
         images.labels = None  # so that no accuracy is printed or drawn
-    if output:
-        check_scores_path(output, images)
-    if plot:
-        check_plot_path(plot, images)
-    if trace:
-        check_output_path(trace, (".json", ".trace"), images)
     config = replace(config, network=images.network)
     with load(config, kernel=kernel) as loaded:
         classified = classify(loaded, images)
@@ -78,12 +87,13 @@ def run(
             accuracy=images.accuracy(classified.scores),
             random_weights=random_weights,
             seconds=classified.seconds,
-            reading_seconds=classified.reading_seconds,
+            reading_seconds=opening_seconds + classified.reading_seconds,
             latencies_ms=latencies(loaded, first),
             timings=loaded.time_layers(first),
             compile_seconds=loaded.compile_seconds,
             threads=loaded.threads,
             precision=loaded.precision,
+            total_seconds=time.perf_counter() - started,
         )
     if trace:
         write_trace(trace, report.timings)

@@ -1,7 +1,7 @@
 """What the sweep and tune commands share: their options, and the study that they open."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +12,7 @@ from bnn.report.output import progress_bar
 
 if TYPE_CHECKING:
     from bnn.config import Config
+    from bnn.report.paths import Output
     from bnn.tuning.study import Study
 
 _MOST_BATCHES = 64
@@ -72,12 +73,24 @@ def _gpu(config: "Config", device: str | None) -> str | None:
 
 
 @contextmanager
-def open_study(config: "Config", device: str | None, data: str, fresh: bool) -> Iterator["Study"]:
+def open_study(
+    config: "Config",
+    device: str | None,
+    data: str,
+    fresh: bool,
+    outputs: Sequence["Output"],
+    overwrite: bool,
+) -> Iterator["Study"]:
+    """Guard the files that the command will write, then get ready to measure."""
     from bnn.data import open_data
+    from bnn.report.paths import guard_outputs, net_files, spare_inputs
     from bnn.tuning.cache import MeasurementCache
     from bnn.tuning.study import SAMPLE_IMAGES, Study
 
-    samples = open_data(data, config.network, SAMPLE_IMAGES).head(SAMPLE_IMAGES)
+    guard_outputs(outputs, net_files(config, data), overwrite)
+    images = open_data(data, config.network, SAMPLE_IMAGES)
+    spare_inputs(outputs, images.files)
+    samples = images.head(SAMPLE_IMAGES)
     with ExitStack() as bar:
 
         def progress(stage: str, length: int) -> Callable[[], object]:

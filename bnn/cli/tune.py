@@ -7,9 +7,11 @@ from typer import Option
 
 from bnn.cli import options, studies
 from bnn.errors import ConfigError
+from bnn.files import resolved
 from bnn.report.output import print_json, print_text
 
 _OBJECTIVES = ("latency", "throughput")
+_TUNED_CONFIG = rb"# Tuned for [^\n]* by bnn "
 
 
 def tune(
@@ -21,6 +23,9 @@ def tune(
     output: Annotated[
         Path | None, options.output_option("FILE.yaml", "Write the fastest placement as a config.")
     ] = None,
+    overwrite: Annotated[
+        bool, options.overwrite_option("Replace a file that tune didn't write.")
+    ] = False,
     objective: Annotated[
         str | None,
         Option(metavar="O", help="latency (the default), or throughput, which picks the batch."),
@@ -44,7 +49,7 @@ def tune(
     from bnn.config import load_config, override, write_config
     from bnn.model_files import DESCRIPTION
     from bnn.report.machine import own_version
-    from bnn.report.paths import check_output_path
+    from bnn.report.paths import Output
     from bnn.report.tunings import tuning_json, tuning_text, verdict
     from bnn.tuning import tuner
 
@@ -56,11 +61,10 @@ def tune(
         raise ConfigError(
             "latency is tuned at one --batch; for several, use --objective throughput"
         )
-    if output:
-        check_output_path(output, (".yaml", ".yml"), None)
-        if DESCRIPTION in (output.name.lower(), output.resolve().name.lower()):
-            raise ConfigError(f"{DESCRIPTION} describes a model; give the config another name")
-    with studies.open_study(config, device, data, fresh) as study:
+    if output and DESCRIPTION in (output.name.lower(), resolved(output).name.lower()):
+        raise ConfigError(f"{DESCRIPTION} describes a model; give the config another name")
+    outputs = [Output(output, _TUNED_CONFIG, (".yaml", ".yml"))] if output else []
+    with studies.open_study(config, device, data, fresh, outputs, overwrite) as study:
         found = tuner.tune(study, batches, max_latency)
     setup = found.chosen.winner.setup
     threads = setup.threads or config.threads

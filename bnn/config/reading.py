@@ -129,6 +129,7 @@ def _read_config(document: Document, random_weights: bool) -> Config:
         model_dir,
         document.where(("data",)),
         gpu_origins=gpu_origins,
+        path=document.path,
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bnn.model_files import DESCRIPTION, WEIGHTS
 from bnn.network import Network
 from bnn.profiles import Placement
 
@@ -17,7 +18,7 @@ class Config:
     """`data` is a data set's name or a path; `data_origin` is the file and line that gave it.
 
     `placed` is false until a config or an option has chosen the devices. `gpu_origins` has the
-    file and line that first asks for each GPU.
+    file and line that first asks for each GPU. `path` is the file that it was read from.
     """
 
     network: Network
@@ -30,6 +31,13 @@ class Config:
     data_origin: str = field(default="", compare=False)
     placed: bool = True
     gpu_origins: dict[str, str] = field(default_factory=dict, compare=False)
+    path: Path | None = field(default=None, compare=False)
+
+    @property
+    def files(self) -> list[Path]:
+        """The config's own file and its model's, where it has them."""
+        model = [self.model_dir / DESCRIPTION, self.model_dir / WEIGHTS] if self.model_dir else []
+        return [self.path, *model] if self.path else model
 
     @staticmethod
     def on_cpu(network: Network, model_dir: Path | None = None) -> "Config":

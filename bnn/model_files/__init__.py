@@ -4,7 +4,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from bnn.errors import ModelError
-from bnn.files import PathLike, sync, whole_file
+from bnn.files import PathLike, resolved, sync, whole_file
 from bnn.model_files.description import MAX_PARAMETERS, Architecture, describe
 from bnn.model_files.untrained import RandomParameters
 from bnn.model_files.weights import StoredParameters, serialize
@@ -41,7 +41,7 @@ def save_model(network: Network, folder: PathLike, overwrite: bool = False) -> N
     if not _describes(folder, text):
         contents[folder / DESCRIPTION] = text.encode()
     for path in contents:
-        if not overwrite and path.exists():
+        if not overwrite and resolved(path).exists():
             raise ModelError(f"{path} exists; choose another folder, or ask to overwrite it")
     is_new = not folder.exists()
     try:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 INK, FAINT = "#1f2933", "#6b7785"
+PNG_SIGNATURE = rb"\x89PNG.*tEXtSoftware\x00bnn, with Matplotlib"
+_PNG_METADATA = {"Software": "bnn, with Matplotlib"}
 _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "text.color": INK,
@@ -30,7 +32,8 @@ def drawing(path: PathLike) -> Iterator["Figure"]:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(layout="constrained")
         yield figure
-        figure.savefig(draft, dpi=130, bbox_inches="tight", pad_inches=0.2)
+        metadata = _PNG_METADATA if draft.suffix.lower() == ".png" else None
+        figure.savefig(draft, dpi=130, bbox_inches="tight", pad_inches=0.2, metadata=metadata)
 
 
 def short(text: str, most: int) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -56,6 +57,12 @@ def with_prefix(number: float) -> str:
     rounded = float(f"{number:.3g}")
     power = min(max(len(str(int(rounded))) - 1, 0) // 3, 6)
     return f"{rounded / 1000**power:.3g} {' kMGTPE'[power].strip()}"
+
+
+def three_digits(number: float) -> str:
+    """At least three, to at most four places, and never an exponent."""
+    places = 2 - math.floor(math.log10(number)) if number > 0 else 0
+    return f"{number:,.{min(max(places, 0), 4)}f}"
 
 
 def milliseconds(ms: float) -> str:

@@ -1,32 +1,141 @@
-"""Checking where a result will be written, before any long work."""
+"""The guard that every output passes before any long work, so that no file is lost."""
 
 import os
-from collections.abc import Collection
+import re
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 
+from bnn.config import DATA_NAMES, Config
 from bnn.data.dataset import DataSet
 from bnn.errors import DataError
-from bnn.files import PathLike
+from bnn.files import PathLike, expanded, resolved, unwritable
+
+ANY_FILE, EMPTY_FILE = rb"", rb"\Z"
+_SIGNATURE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Output:
+    """A file that a command will write.
+
+    `replaces` is a pattern for how the command's own earlier result starts. Such a file, or an
+    empty one, is replaced without --overwrite. With no pattern, nothing is.
+    """
+
+    path: Path
+    replaces: bytes | None = None
+    suffixes: Collection[str] = ()
+
+
+def guard_outputs(outputs: Sequence[Output], inputs: Iterable[Path], overwrite: bool) -> None:
+    """Refuse now what would later fail, or destroy a file. `overwrite` never covers an input."""
+    for output in outputs:
+        if output.suffixes and output.path.suffix.lower() not in output.suffixes:
+            endings = " or ".join(output.suffixes)
+            raise DataError(f"can't write {output.path}: its name must end in {endings}")
+    spare_inputs(outputs, inputs)
+    for output in outputs:
+        _check_writable(output.path)
+    for first, second in permutations([output.path for output in outputs], 2):
+        if _collide(first, second):
+            raise DataError(f"{first} and {second} would be one file; give each output its own")
+    for output in outputs:
+        if not overwrite and not is_replaceable(output):
+            raise DataError(f"{output.path} exists; choose another place, or add --overwrite")
+
+
+def spare_inputs(outputs: Sequence[Output], inputs: Iterable[Path]) -> None:
+    """Refuse an output that is an input under any name. `inputs` is read only if one exists."""
+    existing = {key: output.path for output in outputs if (key := _identity(output.path))}
+    for file in inputs if existing else ():
+        if (key := _identity(file)) in existing:
+            same_name = os.path.abspath(file) == os.path.abspath(existing[key])  # noqa: PTH100
+            alias = "" if same_name else f" ({file})"
+            raise DataError(f"{existing[key]} is one of the inputs{alias}; write to another file")
 
 
 def check_output_path(path: PathLike, suffixes: Collection[str], data: DataSet | None) -> None:
-    """Refuse now what would otherwise fail, or destroy the input, after the run."""
-    path = Path(path)
-    if path.suffix.lower() not in suffixes:
-        raise DataError(f"can't write {path}: its name must end in {' or '.join(suffixes)}")
+    """Guard one result that replaces any file but an input."""
+    output = Output(Path(path), ANY_FILE, suffixes)
+    guard_outputs([output], data_files(*data.files) if data else (), overwrite=False)
+
+
+def is_replaceable(output: Output) -> bool:
+    """Whether writing it unasked loses nothing."""
     try:
-        exists = path.exists()
+        with resolved(output.path).open("rb") as file:
+            start = file.read(_SIGNATURE_BYTES)
     except OSError as error:
-        raise DataError(f"can't write {path}: {error.strerror}; choose another place") from None
-    if data and exists and any(path.samefile(file) for file in _inputs(path, data)):
-        raise DataError(f"{path} is one of the inputs; write to another file")
-    home = next(folder for folder in path.absolute().parents if folder.exists())
-    if path.is_dir() or not home.is_dir() or not os.access(home, os.W_OK):
-        raise DataError(f"can't write {path}: no file can be made there; choose another place")
+        return isinstance(error, FileNotFoundError) or output.replaces == ANY_FILE
+    if output.replaces is None:
+        return False
+    return not start or re.match(output.replaces, start, re.DOTALL) is not None
 
 
-def _inputs(path: Path, data: DataSet) -> list[Path]:
-    """The files read, and those pictures of a folder that could be `path`."""
-    alike = [name for name in data.names or () if name.endswith(path.name)]
-    pictures = [folder / name for folder in data.files if folder.is_dir() for name in alike]
-    return [*data.files, *pictures]
+def net_files(config: Config, *data: PathLike | None) -> Iterator[Path]:
+    """A net's own files, and those of its data and of `data`, whether or not they get read."""
+    yield from config.files
+    yield from data_files(config.data, *data)
+
+
+def data_files(*sources: PathLike | None) -> Iterator[Path]:
+    """Each file with the labels that go with it, and every picture below each folder."""
+    for source in sources:
+        if source is None or (isinstance(source, str) and source.lower() in DATA_NAMES):
+            continue
+        path = expanded(source)
+        if os.path.isdir(path):  # noqa: PTH112  (pathlib's raises for a name that is too long)
+            yield from _pictures(path)
+            continue
+        yield path
+        if "images" in path.name:
+            labels = path.name.replace("images", "labels").replace("idx3", "idx1")
+            yield from (path.with_name(labels.removesuffix(".gz") + end) for end in ("", ".gz"))
+
+
+def _pictures(folder: Path) -> Iterator[Path]:
+    from bnn.data.pictures import SUFFIXES
+
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (key := _identity(parent)) in seen:  # links may lead round in a circle
+            folders.clear()
+            continue
+        seen.add(key)
+        yield from (Path(parent, n) for n in names if n[n.rfind(".") :].lower() in SUFFIXES)
+
+
+def _identity(path: PathLike) -> tuple[int, int] | None:
+    """What all the names and links of one file share, or None if there is no such file."""
+    try:
+        status = resolved(path).stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _collide(first: Path, second: Path) -> bool:
+    """Whether they are one file, or `second` is needed as a folder for `first`."""
+    if (key := _identity(first)) and key == _identity(second):
+        return True
+    return resolved(first).is_relative_to(resolved(second))
+
+
+def _check_writable(path: Path) -> None:
+    target = resolved(path)
+    try:
+        home = next(folder for folder in target.parents if folder.exists())
+        if not home.is_dir() or (target.exists() and not target.is_file()):
+            raise DataError(f"can't write {path}: no file can be made there; choose another place")
+        for name in target.relative_to(home).parts:
+            with suppress(FileNotFoundError):
+                (home / name).stat()  # fails for a name that is too long, or a circle of links
+        tempfile.TemporaryFile(dir=home).close()  # permissions alone don't tell, so try it
+    except OSError as error:
+        raise unwritable(path, error) from None
+    if target.exists() and not os.access(target, os.W_OK):
+        raise DataError(f"can't write {path}: it is read-only; choose another place")

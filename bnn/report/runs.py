@@ -7,7 +7,7 @@ from typing import Any
 
 from bnn.kernels.cores import available_cores
 from bnn.profiles import CPU
-from bnn.report.output import facts, milliseconds
+from bnn.report.output import facts, milliseconds, three_digits
 from bnn.report.timings import layers_json, steps_json, timing_table
 from bnn.scheduler.timing import Timings
 from bnn.values import counted
@@ -17,7 +17,10 @@ _PERCENTILES = (50, 90, 99)
 
 @dataclass(frozen=True)
 class RunReport:
-    """`seconds` is the time of warm `predict` calls over all images; latencies are of one batch."""
+    """`seconds` is the time of warm `predict` calls over all images; latencies are of one batch.
+
+    `total_seconds` is the whole command's, by the clock.
+    """
 
     net: str
     data: str
@@ -31,6 +34,7 @@ class RunReport:
     compile_seconds: float
     threads: int | None
     precision: str
+    total_seconds: float
 
     def as_json(self) -> dict[str, Any]:
         from bnn.report.machine import describe_machine
@@ -48,6 +52,8 @@ class RunReport:
             "seconds": self.seconds,
             "reading_seconds": self.reading_seconds,
             "compile_seconds": self.compile_seconds,
+            "total_seconds": self.total_seconds,
+            "total_images_per_second": self.images / self.total_seconds,
             "latency_ms": self._percentiles() | {"calls": len(self.latencies_ms)},
             "layers": layers_json(self.timings),
             "steps": steps_json(self.timings),
@@ -59,7 +65,7 @@ class RunReport:
         rows = [("net", net), ("data", self.data), ("images", f"{self.images:,}")]
         if self.accuracy is not None:
             rows.append(("accuracy", f"{self.accuracy:.2%}"))
-        speed = f"{self.images / self.seconds:,.0f} images/s end to end"
+        speed = f"{three_digits(self.images / self.seconds)} images/s in predict alone"
         speed += f", in batches of {self.timings.batch:,}"
         if any(layer.device == CPU for layer in self.timings):
             threads = self.threads or available_cores()
@@ -67,10 +73,13 @@ class RunReport:
         latency = ", ".join(f"{p} {milliseconds(ms)}" for p, ms in self._percentiles().items())
         apart = f"{self.compile_seconds:.2f} s to compile or load kernels, "
         apart += f"{self.reading_seconds:.2f} s waiting for data"
+        whole = f"{three_digits(self.images / self.total_seconds)} images/s: "
+        whole += f"{self.total_seconds:.2f} s in all, with loading, reading, timing and writing"
         rows += [
             ("speed", speed),
             ("latency", f"{latency} ms for a batch ({len(self.latencies_ms):,} calls)"),
             ("not counted", apart),
+            ("whole run", whole),
         ]
         title = f"Median times for a batch of {self.timings.batch:,}:"
         return f"{facts(rows)}\n\n{title}\n{timing_table(self.timings)}"

@@ -38,9 +38,9 @@ _LINES = {
 }
 
 
-def write_plots(folder: Path, sweep: Sweep, title: str) -> None:
-    for name, draw in (("heatmap.png", _heat_map), ("throughput.png", _throughput)):
-        with drawing(folder / name) as figure:
+def write_plots(heat_map: Path, throughput: Path, sweep: Sweep, title: str) -> None:
+    for path, draw in ((heat_map, _heat_map), (throughput, _throughput)):
+        with drawing(path) as figure:
             draw(figure, sweep, short(title, 100))
 
 
@@ -113,7 +113,7 @@ def _draw_cells(axes: Axes, grid: list[list[Outcome]]) -> Any:
 def _throughput(figure: Figure, sweep: Sweep, title: str) -> None:
     arrangements = (UNIFORM, HYBRID) if sweep.gpu else (UNIFORM,)
     figure.set_size_inches(2.6 + 4.9 * len(arrangements), 5.2)
-    figure.suptitle(f"{title}\nThroughput end to end, from host memory and back", size=11)
+    figure.suptitle(f"{title}\nThroughput of predict alone, from host memory and back", size=11)
     panels = figure.subplots(1, len(arrangements), sharey=True, squeeze=False)[0]
     for axes, arrangement in zip(panels, arrangements, strict=True):
         for each in sweep.candidates:

@@ -1,14 +1,13 @@
 """A sweep as tables, JSON and CSV."""
 
 import csv
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bnn.files import whole_file
 from bnn.profiles import device_label
-from bnn.report.output import table
+from bnn.report.output import table, three_digits
 from bnn.report.spreadsheets import as_text
 from bnn.tuning.candidates import Candidate
 from bnn.tuning.measurements import Failure, Measurement, Outcome
@@ -111,7 +110,9 @@ def _batch_table(sweep: Sweep, batch: int) -> str:
         rows.append(row(["network", arrangement], whole))
     headers = ["layer", "type", *(each.label for each in sweep.candidates), *directions]
     text = table(headers, rows, 2)
-    return f"Batch of {batch:,}: median ms for each layer alone, then end to end\n{text}"
+    return (
+        f"Batch of {batch:,}: median ms for each layer alone, then for a whole predict call\n{text}"
+    )
 
 
 def fastest(outcomes: Iterable[Outcome | None]) -> Measurement | None:
@@ -123,12 +124,6 @@ def cell(outcome: Outcome | None) -> str:
     if isinstance(outcome, Measurement):
         return "~" * outcome.estimated + three_digits(outcome.ms)
     return "" if outcome is None else outcome_json(outcome)["status"]
-
-
-def three_digits(number: float) -> str:
-    """At least three, to at most four places, and never an exponent."""
-    places = 2 - math.floor(math.log10(number)) if number > 0 else 0
-    return f"{number:,.{min(max(places, 0), 4)}f}"
 
 
 def failure_lines(failures: Mapping[str, Failure]) -> list[str]:

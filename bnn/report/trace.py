@@ -2,15 +2,22 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from bnn.files import PathLike, whole_file
 from bnn.profiles import CPU
+from bnn.report.paths import Output
 from bnn.scheduler.timing import StepTiming, Timings
 from bnn.values import shape_text
 
 _LANES = ("CPU", "Copy", "GPU")
 _PROCESS = 1
+
+
+def trace_output(path: Path) -> Output:
+    """Other programs write Chrome traces too, so ours is known by its process's name."""
+    return Output(path, rb'\{\s*"displayTimeUnit".*"name": "bnn, batch of ', (".json", ".trace"))
 
 
 def write_trace(path: PathLike, timings: Timings) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from bnn.network import Network
 from bnn.profiles import CPU, device_label
-from bnn.report.output import table
-from bnn.report.sweeps import cell, failure_lines, outcome_json, three_digits
+from bnn.report.output import table, three_digits
+from bnn.report.sweeps import cell, failure_lines, outcome_json
 from bnn.tuning.measurements import Measurement
 from bnn.tuning.search import spans_of
 from bnn.tuning.tuner import Finalist, Race, Tuning
@@ -37,7 +37,7 @@ def verdict(tuning: Tuning) -> list[str]:
             f"{counted(changes, 'change')} of device."
         )
     speed = (
-        f"A batch of {race.batch:,} takes {cell(winner.outcome)} ms end to end: "
+        f"A batch of {race.batch:,} takes {cell(winner.outcome)} ms in predict alone: "
         f"{race.images_per_second:,.0f} images/s."
     )
     if threads := winner.setup.threads:

@@ -1,0 +1,52 @@
+"""The folder that a sweep fills, and how a later sweep knows those files for its own."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from bnn.errors import BnnError, notices
+from bnn.files import require, whole_file
+from bnn.profiles import gpu_ordinal
+from bnn.report.figures import PNG_SIGNATURE
+from bnn.report.paths import Output
+from bnn.report.sweeps import LAYER_COLUMNS, NETWORK_COLUMNS, write_csv
+from bnn.tuning.sweep import Sweep
+from bnn.values import counted
+
+_LAYERS, _NETWORKS, _JSON = "sweep.csv", "networks.csv", "sweep.json"
+_HEAT_MAP, _THROUGHPUT = "heatmap.png", "throughput.png"
+
+
+def sweep_outputs(folder: Path) -> list[Output]:
+    signatures = {
+        _LAYERS: ",".join(LAYER_COLUMNS).encode() + rb"\r?\n",
+        _NETWORKS: ",".join(NETWORK_COLUMNS).encode() + rb"\r?\n",
+        _JSON: rb'\{\s*"net": .*"new_measurements": ',
+    }
+    if not _plotting_problem():
+        signatures |= dict.fromkeys((_HEAT_MAP, _THROUGHPUT), PNG_SIGNATURE)
+    return [Output(folder / name, signature) for name, signature in signatures.items()]
+
+
+def write_sweep(folder: Path, found: Sweep, result: dict[str, Any], model: str) -> None:
+    write_csv(folder / _LAYERS, LAYER_COLUMNS, result["layers"] + result["copies"])
+    write_csv(folder / _NETWORKS, NETWORK_COLUMNS, result["networks"])
+    with whole_file(folder / _JSON) as draft:
+        draft.write_text(json.dumps(result, indent=1) + "\n")
+    if problem := _plotting_problem():
+        notices.warning("There are no pictures, as %s", problem)
+        return
+    from bnn.report.sweep_plots import write_plots
+
+    machine = counted(result["threads"], "CPU thread")
+    if found.gpu:
+        machine = f"{result['hardware']['gpus'][gpu_ordinal(found.gpu)]['name']} and {machine}"
+    write_plots(folder / _HEAT_MAP, folder / _THROUGHPUT, found, f"{model} on {machine}")
+
+
+def _plotting_problem() -> str | None:
+    try:
+        require("matplotlib", "plot")
+    except BnnError as error:
+        return str(error)
+    return None
