@@ -1,6 +1,8 @@
 """A plan bound to its devices: weights laid out once, and workspaces lent to calls."""
 
+import os
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -34,6 +36,8 @@ class Executable:
         self.limit = self._limit(batch)
         self._programs = [devices.make_program(segment, threads) for segment in self.segments]
         self._idle: list[Workspace] = []
+        if any(segment.device != CPU for segment in self.segments):
+            _on_gpus.add(self)
         self.setup_seconds = time.perf_counter() - started
 
     def _limit(self, batch: int | None) -> int:
@@ -94,3 +98,16 @@ class Executable:
             self._idle.pop().close()
         while self._programs:
             self._programs.pop().close()
+
+
+_on_gpus: weakref.WeakSet[Executable] = weakref.WeakSet()
+
+
+def _forget_workspaces() -> None:
+    """A forked child lacks its parent's pinned memory. Asking for more tells it why it can't."""
+    for executable in _on_gpus:
+        executable._idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workspaces)

@@ -68,6 +68,7 @@ class Workspace:
         """Fill contiguous `scores`. The images may have any strides and type."""
         addresses = self._addresses
         if images.shape != self._shape:
+            self._shape = ()  # so that an interrupt can't leave one shape's views under another
             self._staged_input = self._staging(self._plan.input, images.shape)
             self._staged_scores = self._staging(self._plan.scores, scores.shape)
             self._shape = images.shape

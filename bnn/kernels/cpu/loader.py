@@ -1,7 +1,5 @@
 """Kernels as machine code in this process: from the disk cache, or compiled on first use."""
 
-import os
-import threading
 from functools import cache
 from pathlib import Path
 
@@ -9,24 +7,17 @@ from llvmlite import binding as llvm
 
 from bnn.kernels.cache import KernelCache
 from bnn.kernels.cpu.targets import Target
+from bnn.kernels.locking import setup_lock
 
 ENTRY = "bnn_kernel"
 
-_lock = threading.Lock()
 _engines: dict[str, llvm.ExecutionEngine] = {}
-
-
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit the lock from a thread that it lacks.
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 def kernel_address(name: str, target: Target, *constants: str | int) -> int:
     """The C function for `name`, such as "dot.dot", a function of `bnn.kernels.cpu.jit`."""
     key = repr((name, target.name, constants))
-    with _lock:
+    with setup_lock:
         if key not in _engines:
             code = _disk().get(key)
             if code is None:

@@ -1,7 +1,6 @@
 """A run of steps on the CPU: tables that one call into compiled code walks."""
 
 import ctypes
-import threading
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ from bnn.kernels.cpu.routines import plan_routine
 from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_step
 from bnn.kernels.cpu.targets import PORTABLE, chosen_target, processor_name
 from bnn.kernels.cpu.threads import KernelFunction, PoolJob, thread_pool
+from bnn.kernels.locking import setup_lock
 from bnn.kernels.steps import Dot
 
 # A thread takes as many images at once as keep a step's tensors in its L2 cache.
@@ -53,7 +53,6 @@ class CpuProgram:
         self.target = chosen_target()
         self.run_task = kernel_address("driver.run_task", PORTABLE)
         self._store = Store()
-        self._lock = threading.Lock()
         self._linked: dict[tuple[int, bool], tuple[records.Routine, RoutinePlan]] = {}
 
         self._arena_offsets, self.arena_bytes = lay_out_arena(segment)
@@ -72,15 +71,10 @@ class CpuProgram:
     def routines(self, count: int, store: Store) -> _Routines:
         """The routines that suit `count` images at once."""
         linked = []
-        with self._lock:
-            for index, step in enumerate(self.segment.steps):
-                pixels = count * step.shape[0] * step.shape[1]
-                key = index, isinstance(step.operation, Dot) and pixels < _FEW_PIXELS
-                if key not in self._linked:
-                    plan = plan_routine(step, self.target, few_pixels=key[1])
-                    self._linked[key] = self._link(plan), plan
-                    plan.passes.clear()  # the store has its own copy of their weights
-                linked.append(self._linked[key])
+        for index, step in enumerate(self.segment.steps):
+            pixels = count * step.shape[0] * step.shape[1]
+            key = index, isinstance(step.operation, Dot) and pixels < _FEW_PIXELS
+            linked.append(self._linked.get(key) or self._link(*key))
         plans = [plan for _, plan in linked]
         return _Routines(
             store.records(*(routine for routine, _ in linked)),
@@ -100,10 +94,16 @@ class CpuProgram:
             max(plan.scratch_bytes for plan in plans),
         )
 
-    def _link(self, plan: RoutinePlan) -> records.Routine:
-        passes = self._store.records(*map(self._link_pass, plan.passes))
-        sizes = plan.positions, plan.channels, plan.block_pixels, plan.block_channels
-        return records.Routine(passes, len(plan.passes), *sizes)
+    def _link(self, index: int, few_pixels: bool) -> tuple[records.Routine, RoutinePlan]:
+        with setup_lock:
+            if (index, few_pixels) not in self._linked:
+                plan = plan_routine(self.segment.steps[index], self.target, few_pixels)
+                passes = self._store.records(*map(self._link_pass, plan.passes))
+                sizes = plan.positions, plan.channels, plan.block_pixels, plan.block_channels
+                routine = records.Routine(passes, len(plan.passes), *sizes)
+                plan.passes.clear()  # the store has its own copy of their weights
+                self._linked[index, few_pixels] = routine, plan
+            return self._linked[index, few_pixels]
 
     def _link_pass(self, plan: PassPlan) -> records.Pass:
         store, boundary = self._store, self.segment.boundary

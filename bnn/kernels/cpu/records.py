@@ -91,8 +91,11 @@ class Job(NamedTuple):
 
 
 class Post(NamedTuple):
+    """A caller's request. The pool clears `job`, at `address`, if it is free to take it."""
+
     job: int
     threads: int
+    address: int
 
 
 class Member(NamedTuple):
@@ -107,7 +110,7 @@ class Member(NamedTuple):
 
 # The pool's shared board, in bytes. What idle threads watch shares one cache line.
 MAX_THREADS = 256
-OPEN, UNFINISHED, ASLEEP = (line * CACHE_LINE for line in (0, 2, 4))
+OPEN, UNFINISHED, IN_USE, ASLEEP = (line * CACHE_LINE for line in (0, 2, 4, 6))
 PHASE, JOB, THREADS, STAMP = (OPEN + 8 * field for field in range(1, 5))
 LOCKS = ASLEEP + 8 * MAX_THREADS
 BOARD_BYTES = LOCKS + 8 * MAX_THREADS

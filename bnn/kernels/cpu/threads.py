@@ -1,13 +1,13 @@
 """The process's pool of worker threads. They live in compiled code, and never need the GIL."""
 
 import ctypes
+import itertools
 import math
 import os
 import sys
 import threading
 import time
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ import numpy as np
 from bnn.kernels.alignment import aligned_zeros
 from bnn.kernels.cpu import records
 from bnn.kernels.cpu.loader import kernel_address
-from bnn.kernels.cpu.records import Member, Post, Store
+from bnn.kernels.cpu.records import Member, Post
 from bnn.kernels.cpu.targets import PORTABLE
+from bnn.kernels.locking import setup_lock
 
 # Every kernel takes the addresses of two records. ctypes releases the GIL while it runs.
 KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
@@ -27,6 +28,10 @@ _ASLEEP_SECONDS, _WAKING_SECONDS = 500e-6, 50e-6
 
 def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _integers(record: tuple[int, ...]) -> Any:
+    return (ctypes.c_int64 * len(record))(*record)
 
 
 def _yield_function() -> int:
@@ -42,6 +47,7 @@ class PoolJob:
     address: int
     threads: int
     best_seconds: float = math.inf
+    post: Any = field(default_factory=lambda: _integers(Post(0, 0, 0)))
 
 
 class Backoff:
@@ -66,21 +72,22 @@ class Backoff:
 
 
 class ThreadPool:
+    """A KeyboardInterrupt can come between any two lines here, so no Python code holds the pool."""
+
     def __init__(self) -> None:
         self._work = KernelFunction(kernel_address("team.work", PORTABLE))
-        self._store, self._last_start = Store(), 0.0
-        self._post: Any = (ctypes.c_int64 * len(Post._fields))()
+        self._last_start = 0.0
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         """Start with no workers, as a forked child does."""
-        self._in_use, self._backoff = threading.Lock(), Backoff()
-        self._members: list[int] = []
+        self._backoff, self._numbers, self._size = Backoff(), itertools.count(1), 1
         self._board = aligned_zeros(records.BOARD_BYTES).view(np.int64)
         # A job's stamp marks its tasks as taken, so it must be new, in a child too.
         self._board[records.STAMP // 8] = time.monotonic_ns()
+        self._caller = self._member(0)
 
     def try_run(self, job: PoolJob) -> bool:
         """Run a job, unless workers wouldn't pay, or another caller has them."""
@@ -89,29 +96,38 @@ class ThreadPool:
         if lone and job.best_seconds < _WAKING_SECONDS:
             return False
         threads = job.threads - self._backoff.resting(start)
-        if threads < 2 or not self._in_use.acquire(False):
+        if threads < 2:
             return False
-        try:
-            while len(self._members) < threads:
-                self._add_member()
-            self._post[:] = job.address, threads
-            self._work(self._members[0], self._post)
+        while self._size < threads:
+            threading.Thread(target=self._serve, name="bnn", daemon=True).start()
+            self._size += 1
+        post = job.post
+        post[:] = job.address, threads, ctypes.addressof(post)
+        self._work(self._caller, post)
+        if not post[0]:
             self._backoff.note(job, start, time.perf_counter())
-        finally:
-            self._in_use.release()
-        return True
+        return not post[0]
 
-    def _add_member(self) -> None:
-        number, api = len(self._members), ctypes.pythonapi
+    def _serve(self) -> None:
+        """A worker numbers itself, so that no two ever share a number, and with it their memory."""
+        if (number := next(self._numbers)) < records.MAX_THREADS:
+            self._work(self._member(number), _integers(Post(0, 0, 0)))
+
+    def _member(self, number: int) -> Any:
+        api = ctypes.pythonapi
         acquire, release = _address(api.PyThread_acquire_lock), _address(api.PyThread_release_lock)
         lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address(api.PyThread_allocate_lock))()
         KernelFunction(acquire)(lock, 1)  # a sleeper waits for someone to release it
         self._board[records.LOCKS // 8 + number] = lock
-        member = Member(self._board.ctypes.data, number, acquire, release, _yield_function())
-        self._members.append(self._store.records(member))
-        if number:
-            arguments = self._members[-1], self._post
-            threading.Thread(target=self._work, args=arguments, name="bnn", daemon=True).start()
+        board = self._board.ctypes.data
+        return _integers(Member(board, number, acquire, release, _yield_function()))
 
 
-thread_pool = cache(ThreadPool)
+_pools: list[ThreadPool] = []
+
+
+def thread_pool() -> ThreadPool:
+    if not _pools:
+        with setup_lock:
+            _pools[:] = _pools or [ThreadPool()]
+    return _pools[0]

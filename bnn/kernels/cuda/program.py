@@ -1,6 +1,5 @@
 """A segment on a GPU: its kernels and weights, and the runners that replay them as graphs."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,6 +9,7 @@ from bnn.kernels.cuda.launches import Grid, StepKernels, kernel_name
 from bnn.kernels.cuda.schedules import Item, Schedule, Use, kernels_of
 from bnn.kernels.cuda.specs import BLOCK_THREADS, Arguments, CopyKernel
 from bnn.kernels.cuda.streams import Kernel, Launch, Transfer
+from bnn.kernels.locking import setup_lock
 from bnn.kernels.steps import Buffer, Copy, Map, Step, Tensor
 from bnn.packing import ceil_div, round_up
 from bnn.profiles import CPU
@@ -46,11 +46,15 @@ class GpuProgram:
         }
         (self.copy_kernel,) = gpu.kernels([CopyKernel()])
         self._variants: dict[tuple[Step, bool], _Variant] = {}
-        self._lock = threading.Lock()
 
     def variants(self, count: int) -> dict[Step, _Variant]:
         keys = [(step, choice.is_wide(count)) for step, choice in self.choices.items()]
-        with self._lock:
+        if not all(key in self._variants for key in keys):
+            self._load(keys)
+        return {key[0]: self._variants[key] for key in keys}
+
+    def _load(self, keys: list[tuple[Step, bool]]) -> None:
+        with setup_lock:
             new = [key for key in keys if key not in self._variants]
             built = [self.choices[step].build(wide) for step, wide in new]
             kernels = self.gpu.kernels([spec for spec, _ in built])
@@ -58,7 +62,6 @@ class GpuProgram:
                 tables = self.gpu.allocate(len(contents))
                 tables.write(contents)
                 self._variants[key] = _Variant(kernel, tables)
-            return {key[0]: self._variants[key] for key in keys}
 
     def runner(self, capacity: int) -> Runner:
         return GpuRunner(self, capacity)

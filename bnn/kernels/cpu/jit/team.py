@@ -10,6 +10,7 @@ from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.primitives import atomic, atomic_load, call, entry, pause, record
 from bnn.kernels.cpu.records import (
     ASLEEP,
+    IN_USE,
     JOB,
     LOCKS,
     OPEN,
@@ -95,6 +96,9 @@ def work(target: Target) -> Kernel:
     def kernel(me: Member, post: Post) -> None:
         board = me.board
         if me.number == 0:
+            if atomic("xchg", board + IN_USE, 1):
+                return
+            atomic("xchg", post.address, 0)
             atomic("xchg", board + JOB, post.job)
             atomic("xchg", board + THREADS, post.threads)
             atomic("add", board + STAMP, 1)
@@ -109,6 +113,7 @@ def work(target: Target) -> Kernel:
                     call(me.acquire, entry(board + LOCKS, me.number), 1)
                 idle = 0
             elif over:
+                atomic("xchg", board + IN_USE, 0)
                 return
             elif wanted:
                 _claim_and_run(me)
