@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bnn import layers
+from bnn import layers, pixels
 from bnn.network import INPUT, Input, Network
 from bnn.values import Window
 
@@ -38,7 +38,8 @@ def chunk_size(network: Network) -> int:
 
 def input_values(taken: Input, images: np.ndarray) -> np.ndarray:
     """The images as the first layer sees them."""
-    return taken.to_nhwc(images).astype(np.int64 if taken.dtype == "uint8" else np.float32)
+    values = taken.to_nhwc(pixels.input_values(images, taken))
+    return values.astype(np.int64 if taken.dtype == "uint8" else np.float32)
 
 
 def activations(network: Network, images: np.ndarray) -> dict[str, np.ndarray]:

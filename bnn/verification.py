@@ -61,7 +61,7 @@ class Verdict:
 
 def verify(net: Net, images: Any, progress: Callable[[int], object] | None = None) -> Verdict:
     """Check every layer unfused, then the fused plan, then the scores of `predict`."""
-    images = inputs.host_images(images, net.network.input)
+    images = inputs.host_images(images, net.network.input, net.floats)
     if not len(images):
         raise DataError("verify needs at least one image")
     takes_bytes = images.dtype == np.uint8
@@ -108,6 +108,7 @@ class _Run:
             if tensor.buffer not in (self.plan.input, self.plan.scores)
         }
         found[last] = self.scores[start:stop].reshape(-1, *self.network.values[last].shape)
+        # The reference's own scaling, so that the first layer shows up any fault in the engine's.
         found[INPUT] = reference.input_values(self.network.input, self.images[start:stop])
         return found
 

@@ -128,7 +128,7 @@ def prepare(job: Job, row: Row) -> tuple[bnn.Net, Any]:
             net = bnn.load(network, "gpu", kernel=kernel, precision=precision)
         scores = net.predict(given)
     if network.input.dtype == "uint8":
-        last = (scores.copy_to_host() if row.place == "gpu" else scores)[-2:]
+        last = (scores.cpu().numpy() if row.place == "gpu" else scores)[-2:]
         np.testing.assert_array_equal(last, reference.scores(network, images[-2:]))
     return net, given
 

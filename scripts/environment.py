@@ -14,13 +14,13 @@ PYTHON = HOME / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
 def driver_extras() -> list[str]:
-    """The CUDA extra that suits this machine's driver, if it has one."""
+    """The CUDA extra that suits this machine's driver and cards, if it has any."""
     sys.path.insert(0, str(ROOT))
     from bnn.errors import DeviceError
-    from bnn.kernels.cuda.probe import driver_major_version
+    from bnn.kernels.cuda.probe import suitable_extra
 
     try:
-        return [f"cuda{driver_major_version()}"]
+        return [suitable_extra()]
     except DeviceError:
         return []
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from bnn import layers, reference
 from bnn.errors import ModelError
-from bnn.network import INPUT, Input, Network
+from bnn.network import INPUT, Input, Network, PixelScale
 from bnn.profiles import PROFILES, Placement
 from bnn.scheduler.net import Net
 from bnn.verification import verify
@@ -16,10 +16,10 @@ TINY_CHANNELS = (1, 3, 8, 31, 32, 33, 65)
 class Builder:
     """Adds layers one by one, keeping each one's output for some images."""
 
-    def __init__(self, seed, shape, dtype="uint8", layout="NHWC", count=3):
+    def __init__(self, seed, shape, dtype="uint8", layout="NHWC", count=3, pixels=None):
         self.rng = np.random.default_rng(seed)
-        self.input = Input(shape, dtype, layout)
-        if dtype == "uint8":
+        self.input = Input(shape, dtype, layout, pixels)
+        if dtype == "uint8" or pixels:
             self.images = self.rng.integers(0, 256, (count, *shape), dtype=np.uint8)
         else:
             self.images = self.rng.normal(size=(count, *shape)).astype(np.float32)
@@ -240,12 +240,28 @@ def joining_case(seed, tiny=False, count=3):
     return side_by_side(seed, widths, count)
 
 
+def scaled_case(seed, tiny=False, count=3):
+    """Pixels for a float input, whose thresholds sit on the very values that they are scaled to."""
+    scale = [
+        PixelScale(0, 1, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        PixelScale(-1, 1),
+        PixelScale(mean=(123.68, 116.78, 103.94)),
+        PixelScale(0, 1),
+    ][seed % 4]
+    shape, layout = [((3, 4, 5), "NCHW"), ((4, 5, 3), "NHWC"), ((60,), "NCHW")][seed % 3]
+    build = Builder(seed, shape, "float32", layout, count, scale)
+    if seed % 5 == 4:
+        build.conv(8, kind="float")
+    return build.step().flatten().gemm(5).done()
+
+
 CASES = {
     "binary": binary_case,
     "quantized": quantized_case,
     "branching": branching_case,
     "dense": dense_case,
     "joining": joining_case,
+    "scaled": scaled_case,
 }
 
 

@@ -1,7 +1,10 @@
 """How CPU work is cut into tasks, and the pool that runs them."""
 
+import itertools
+import math
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +15,8 @@ import pytest
 
 import bnn
 from bnn import reference
-from bnn.kernels.cpu import program, schedule
+from bnn.kernels import cores
+from bnn.kernels.cpu import program, records, schedule, threads
 from bnn.kernels.cpu.schedule import Work
 from bnn.kernels.cpu.threads import Backoff, PoolJob
 from bnn.profiles import PROFILES
@@ -100,10 +104,12 @@ def test_idle_workers_sleep_and_wake_again(eager, case):
     network, images, expected = case
     net = bnn.load(network, "cpu", threads=4)
     net.predict(images)
-    time.sleep(0.05)
-    before = time.process_time()
-    time.sleep(0.2)
-    assert time.process_time() - before < 0.1  # one spinning worker would take 0.2
+    asleep = threads.thread_pool()._board[records.ASLEEP // 8 :][1:4]
+    for _ in range(3000):
+        if asleep.all():
+            break
+        time.sleep(0.01)
+    assert asleep.all()
     np.testing.assert_array_equal(net.predict(images), expected)
 
 
@@ -123,6 +129,86 @@ def test_a_forked_child_starts_workers_of_its_own(eager, case):
     child.start()
     child.join(30)
     assert child.exitcode == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_waits_for_another_threads_first_call(case, monkeypatch):
+    network, images, expected = case
+    net, plan_routine, started = bnn.load(network, "cpu"), program.plan_routine, threading.Event()
+
+    def slowly(*arguments):
+        started.set()
+        time.sleep(0.02)
+        return plan_routine(*arguments)
+
+    monkeypatch.setattr(program, "plan_routine", slowly)
+    warm_up = threading.Thread(target=net.predict, args=(images,))
+    warm_up.start()
+    started.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(net.predict(images), expected), daemon=True
+    )
+    child.start()
+    warm_up.join()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_an_interrupt_at_any_instruction_leaves_the_net_and_the_pool_working(eager, case):
+    network, images, expected = case
+    net, pool = bnn.load(network, "cpu", threads=2), threads.thread_pool()
+    net.predict(images)
+    for moment in itertools.count():
+        events = itertools.count()
+
+        def trace(frame, event, argument, events=events, moment=moment):
+            if frame.f_globals is not vars(threads):
+                return None
+            frame.f_trace_opcodes = True
+            if next(events) == moment:
+                raise KeyboardInterrupt
+            return trace
+
+        pool._backoff, pool._last_start = Backoff(), math.inf
+        sys.settrace(trace)
+        try:
+            net.predict(images)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        pool._backoff, pool._last_start = Backoff(), math.inf
+        jobs_before = pool._board[records.STAMP // 8]
+        np.testing.assert_array_equal(net.predict(images), expected)
+        assert pool._board[records.STAMP // 8] > jobs_before
+    assert moment > 50
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "count"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "800000 100000"}, 2),
+        ("0::/a/b", {"a/cpu.max": "max 100000", "a/b/cpu.max": "50000 100000"}, 1),
+        (
+            "5:cpuset:/x\n4:cpu,cpuacct:/docker/hidden\n0::/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_the_tightest_cpu_quota_counts(tmp_path, monkeypatch, membership, files, count):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cores, "_MEMBERSHIPS", tmp_path / "membership")
+    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert cores.available_cores() == count
 
 
 def test_workers_rest_while_stalls_keep_coming_and_not_for_a_lone_one():

@@ -1,6 +1,7 @@
 """Without a usable GPU, the notice gives the real cause."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +17,7 @@ def nothing_opened(monkeypatch):
 
 @pytest.fixture
 def driver(monkeypatch):
-    monkeypatch.setattr(probe, "driver_major_version", lambda: 12)
+    monkeypatch.setattr(probe, "suitable_extra", lambda: "cuda12")
     monkeypatch.setattr(devices, "find_spec", lambda name: True)
 
 
@@ -27,6 +28,31 @@ def test_no_driver(monkeypatch):
     monkeypatch.setattr(probe.ctypes, "CDLL", missing)
     assert "no NVIDIA driver" in devices.gpu_problem()
     assert devices.describe_gpus() == []
+
+
+@pytest.mark.parametrize(
+    ("version", "cards", "extra"),
+    [
+        (12040, [(9, 0)], "cuda12"),
+        (13000, [(7, 5)], "cuda13"),
+        (13000, [(9, 0), (7, 0)], "cuda12"),
+        (13000, [(6, 1)], "cuda12"),
+        (14000, [], "cuda13"),
+    ],
+)
+def test_the_extra_suits_the_driver_and_the_oldest_card(monkeypatch, version, cards, extra):
+    def answering(answer):
+        return lambda place, *arguments: setattr(place._obj, "value", answer(*arguments))
+
+    library = SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDriverGetVersion=answering(lambda: version),
+        cuDeviceGetCount=answering(lambda: len(cards)),
+        cuDeviceGet=answering(lambda ordinal: ordinal),
+        cuDeviceGetAttribute=answering(lambda attribute, card: cards[card][attribute - 75]),
+    )
+    monkeypatch.setattr(probe.ctypes, "CDLL", lambda name: library)
+    assert probe.suitable_extra() == extra
 
 
 def test_the_extra_that_suits_the_driver_is_named(driver, monkeypatch):

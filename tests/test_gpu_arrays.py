@@ -1,10 +1,12 @@
 """`predict` on a real GPU: arrays from other libraries, streams, threads and memory."""
 
 import gc
+import multiprocessing
 import os
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import cases
@@ -12,7 +14,7 @@ import numpy as np
 import pytest
 
 import bnn
-from bnn import reference
+from bnn import pixels, reference
 from bnn.errors import OutOfMemoryError
 from bnn.scheduler import devices
 
@@ -50,7 +52,81 @@ def test_torch_on_a_side_stream(case, net):
         torch.cuda._sleep(100_000_000)
         given.copy_(source)
         scores = net.predict(given)
-    np.testing.assert_array_equal(torch.as_tensor(scores, device="cuda").cpu(), expected)
+    assert isinstance(scores, torch.Tensor)
+    np.testing.assert_array_equal(scores.cpu(), expected)
+
+
+@pytest.mark.parametrize("way", ["tensor", "interface", "dlpack"])
+def test_scores_outlive_a_late_reader_on_another_stream(case, net, way):
+    torch = pytest.importorskip("torch")
+    _, images, expected = case
+    halves, side = list(torch.from_numpy(images).cuda().split(160)), torch.cuda.Stream()
+    halves[0], halves[1] = halves[0][:140], halves[1][:140]
+    if way != "tensor":
+        halves = [OnlyDlpack(half) for half in halves]
+    take = torch.from_dlpack if way == "dlpack" else partial(torch.as_tensor, device="cuda")
+    for _ in range(5):
+        scores = take(net.predict(halves[0]))
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(20_000_000)
+            copy = scores.clone()
+        scores.record_stream(side)
+        del scores
+        net.predict(halves[1])
+        torch.cuda.synchronize()
+        np.testing.assert_array_equal(copy.cpu(), expected[:140])
+
+
+class OnlyDlpack:
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+def test_jax_arrays_that_are_still_being_made(case, net, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    _, images, expected = case
+
+    @jax.jit
+    def late(x):
+        busy = jax.lax.fori_loop(0, 20, lambda _, m: m @ m, jax.numpy.eye(2048) + x[0, 0, 0, 0] * 0)
+        return x * busy[0, 0].astype("uint8")
+
+    for count in (300, 300, 0):
+        given = late(jax.numpy.asarray(images))
+        scores = jax.numpy.from_dlpack(net.predict(given if count else given[:0]))
+        np.testing.assert_array_equal(scores, expected[:count])
+
+
+def test_pixels_are_scaled_and_floats_checked_as_on_the_host():
+    torch = pytest.importorskip("torch")
+    network, images = cases.scaled_case(0, count=70)
+    floats = pixels.input_values(images, network.input)
+    with bnn.load(network, device="gpu") as net:
+        expected = net.predict(floats)
+        for given in (images, floats):
+            scores = net.predict(torch.from_numpy(given).cuda())
+            np.testing.assert_array_equal(scores.cpu(), expected)
+        with pytest.raises(bnn.DataError, match="floats pass unscaled"):
+            net.predict(torch.from_numpy(images).cuda().float())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_told_why_it_has_no_gpu(case, net):
+    network, images, expected = case
+    net.predict(images)
+
+    def in_the_child():
+        for use in (partial(net.predict, images), partial(bnn.load, network, "gpu")):
+            with pytest.raises(bnn.DeviceError, match=r"forked .* 'spawn'"):
+                use()
+        np.testing.assert_array_equal(bnn.load(network).predict(images), expected)
+
+    child = multiprocessing.get_context("fork").Process(target=in_the_child, daemon=True)
+    child.start()
+    child.join(90)
+    assert child.exitcode == 0
 
 
 def test_torch_slices_and_out(case, net):
@@ -61,7 +137,7 @@ def test_torch_slices_and_out(case, net):
         part = out[start:].zero_()
         assert net.predict(given[start:], out=part) is part
         np.testing.assert_array_equal(part.cpu(), expected[start:])
-    np.testing.assert_array_equal(net.predict(given[5]).copy_to_host(), expected[5:6])
+    np.testing.assert_array_equal(net.predict(given[5]).cpu(), expected[5:6])
     for wrong, mend in (
         (given[::2], "contiguous"),
         (given.float(), "uint8"),
@@ -77,7 +153,7 @@ def test_a_known_form_is_still_checked(case):
     given = torch.from_numpy(images).cuda()
     with bnn.load(network, device="gpu") as net:
         for start in range(12):  # the same shape, at addresses of every alignment
-            scores = net.predict(given[start : start + 150]).copy_to_host()
+            scores = net.predict(given[start : start + 150]).cpu()
             np.testing.assert_array_equal(scores, expected[start : start + 150])
         with pytest.raises(bnn.DataError, match="contiguous"):
             net.predict(given[::2])
@@ -103,7 +179,8 @@ def test_cupy_on_a_side_stream(case, net):
             busy.fill(0)
         given[...] = source
         scores = net.predict(given)
-    np.testing.assert_array_equal(cupy.asarray(scores).get(), expected)
+    assert isinstance(scores, cupy.ndarray)
+    np.testing.assert_array_equal(scores.get(), expected)
 
 
 def test_numba(case, net):

@@ -98,11 +98,30 @@ def test_leaving_the_tensor_cores_is_announced(caplog):
     assert "Layer L3 runs off the tensor cores, as it has groups" in caplog.text
 
 
-def test_old_scores_are_reused_only_on_their_own_stream():
+def test_scores_that_another_library_saw_are_reused_only_once_every_stream_is_done():
     pytest.importorskip("cuda.bindings")
-    from bnn.scheduler.gpu_arrays import GpuScores
+    from bnn.scheduler.gpu_scores import GpuScores
 
-    gpu, spares = SimpleNamespace(allocate=lambda size: SimpleNamespace(size=size)), deque(maxlen=2)
-    first = GpuScores(gpu, 7, (4, 10), spares).memory
-    assert GpuScores(gpu, 7, (4, 10), spares).memory is first
-    assert GpuScores(gpu, 8, (4, 10), spares).memory is not first
+    waits, spares = [], deque(maxlen=2)
+    gpu = SimpleNamespace(
+        allocate=lambda size: SimpleNamespace(size=size, address=256),
+        synchronize=lambda: waits.append(None),
+    )
+    first = GpuScores(gpu, (4, 10), spares).memory
+    assert GpuScores(gpu, (4, 10), spares).__cuda_array_interface__["data"] == (256, False)
+    assert not waits
+    assert GpuScores(gpu, (4, 10), spares).memory is first
+    assert len(waits) == 1
+
+
+def test_code_declares_no_newer_ptx_than_it_needs_and_avoids_what_a_p100_lacks():
+    pytest.importorskip("numba_cuda")
+    from bnn.kernels.cuda import compiler, ptx
+
+    network, _ = cases.Builder(0, (4, 4, 1)).conv(8).done()
+    step = gpu_steps(network, kernel="popcount")[-1]
+    text = compiler.to_ptx(StepKernels(step, TARGETS["sm_75"]).build(False)[0], (7, 5))
+    assert ".version 8.0" in text
+    assert "dp4a.u32" in ptx.retargeted(text, (6, 1))
+    assert "dp4a.u32" not in ptx.retargeted(text, (6, 0))
+    assert compiler.assemble(ptx.retargeted(text, (6, 0)), (7, 5)).startswith(b"\x7fELF")

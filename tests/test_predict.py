@@ -5,6 +5,7 @@ import multiprocessing
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import cases
 import numpy as np
@@ -218,3 +219,45 @@ def test_a_bit_may_differ_only_within_the_tolerance_of_its_threshold(distance, a
 def test_a_kernel_asked_for_on_the_cpu_gets_a_notice(caplog):
     bnn.load("fashion_cpu", kernel="popcount").close()
     assert "kernel has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_integers_are_pixels_where_a_model_records_their_scale(seed):
+    network, images = cases.scaled_case(seed, count=9)
+    scale, axis = network.input.pixels, 1 if network.input.layout == "NCHW" else 2
+    floats = images.reshape(9, *((3, -1) if axis == 1 else (-1, 3))).astype(np.float32)
+    if scale.high != 255:
+        floats = floats / 255 * (scale.high - scale.low) + scale.low
+    mean, std = (
+        np.float32(each).reshape(-1, *[1] * (2 - axis)) for each in (scale.mean, scale.std)
+    )
+    floats = ((floats - mean) / std).reshape(images.shape)
+    with bnn.load(network, device="cpu") as net:
+        for given in (images, images.tolist(), images.astype(np.int16)):
+            np.testing.assert_array_equal(net.predict(given), net.predict(floats))
+    unchanged = bnn.Network(network.input, [layers.Flatten()])
+    with bnn.load(unchanged, device="cpu") as net:
+        assert net.predict(images).tobytes() == net.predict(floats).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("high", "given", "cause"),
+    [
+        (1, [0.0, 200.0], "floats from 0 to 200, but the model takes 0 to 1"),
+        (1, [-1.0, 1.0], "floats from -1 to 1"),
+        (255, [0.25, 1.0], "the model takes 0 to 255"),
+        (1, [0, 1], "just 0 and 1"),
+        (1, [-1, 1], "or as floats"),
+    ],
+)
+def test_values_on_another_scale_than_the_recorded_one_are_refused(high, given, cause):
+    taken = bnn.Input((2,), "float32", pixels=bnn.PixelScale(0, high))
+    net = bnn.load(bnn.Network(taken, [layers.Relu()]), "cpu")
+    with pytest.raises(bnn.DataError, match=cause):
+        net.predict(np.array([given]))
+
+
+def test_a_host_array_that_offers_only_dlpack(case, net):
+    images = case[1]
+    given = SimpleNamespace(__dlpack__=images.__dlpack__, __dlpack_device__=lambda: (1, 0))
+    np.testing.assert_array_equal(net.predict(given), case[2])

@@ -86,6 +86,13 @@ class Affine:
     shift: np.ndarray
 
 
+@dataclass(frozen=True, eq=False)
+class Quotient:
+    """x / divisor."""
+
+    divisor: np.ndarray
+
+
 @dataclass(frozen=True)
 class Residual:
     """x plus the same element of the step's `addend`."""
@@ -115,7 +122,7 @@ class Plane:
     low: int
 
 
-Stage = Affine | Residual | Leak | Levels | Plane
+Stage = Affine | Quotient | Residual | Leak | Levels | Plane
 
 
 @dataclass(frozen=True, eq=False)

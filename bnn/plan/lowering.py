@@ -42,6 +42,15 @@ def stage(layer: layers.Layer, channels: int) -> steps.Stage:
     raise NotImplementedError(layer.type)
 
 
+def pixel_stage(operation: np.ufunc, operand: np.ndarray) -> steps.Stage:
+    """One operation of `pixels.scaling`."""
+    if operation is np.divide:
+        return steps.Quotient(operand)
+    if operation is np.multiply:
+        return steps.Affine(operand, 0 * operand)
+    return steps.Affine(np.ones_like(operand), operation(np.float32(0), operand))
+
+
 def threshold(
     thresholds: np.ndarray, below: np.ndarray, source: Value, as_float: bool
 ) -> steps.Threshold:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bnn import layers
+from bnn import layers, pixels
 from bnn.kernels import steps
 from bnn.kernels.layout import Element, Layout
 from bnn.kernels.steps import Buffer, Step, Tensor
@@ -27,10 +27,17 @@ class Plan:
 
 
 def make_plan(
-    network: Network, placements: Sequence[Placement], home: str = CPU, precision: str = "fp32"
+    network: Network,
+    placements: Sequence[Placement],
+    home: str = CPU,
+    precision: str = "fp32",
+    takes_bytes: bool = False,
 ) -> Plan:
-    """Plan for images that arrive on the device `home`, where the scores must end up too."""
-    return Planner(network, home, precision).plan(placements)
+    """Plan for images that arrive on the device `home`, where the scores must end up too.
+
+    With `takes_bytes` they are uint8, which a network with a pixel scale scales first.
+    """
+    return Planner(network, home, precision).plan(placements, takes_bytes)
 
 
 class Planner:
@@ -48,7 +55,16 @@ class Planner:
         self.slices: dict[str, tuple[layers.Layer, int]] = {}
         self.joins: dict[str, Buffer] = {}
 
-    def plan(self, placements: Sequence[Placement]) -> Plan:
+    def plan(self, placements: Sequence[Placement], takes_bytes: bool = False) -> Plan:
+        given = self.results[INPUT]
+        if takes_bytes and (scaling := pixels.scaling(self.network.input)):
+            given = Tensor.new(self.home, replace(given.layout, element="uint8"))
+            first = placements[0]
+            scaled = Tensor.new(first.device, Layout.dense(given.layout.shape, "float32"))
+            stages = tuple(lowering.pixel_stage(*each) for each in scaling)
+            source = self._moved(given, first.device)
+            self.steps.append(Step(steps.Map(), first, source, scaled, stages=stages))
+            self.results[INPUT] = scaled
         self.extensions = concats.extensions(self.network, placements, self.precision)
         self.slices = concats.slices(self.network, placements, self.precision)
         for group in fuse_layers(self.network, placements):
@@ -56,7 +72,7 @@ class Planner:
         last = self.results[self.network.layers[-1].name]
         scores = self._repacked(last, Layout.dense(last.layout.shape, "float32"), placements[-1])
         scores = self._moved(scores, self.home)
-        return Plan(tuple(self.steps), self.results[INPUT].buffer, scores.buffer, self.results)
+        return Plan(tuple(self.steps), given.buffer, scores.buffer, self.results)
 
     def _add(self, group: Group) -> None:
         if isinstance(group.members[0], layers.Concat):

@@ -20,15 +20,14 @@ if TYPE_CHECKING:
 @cache
 def open_gpu(device: str) -> "Gpu":
     """The GPU named 'gpu:K', or a DeviceError that gives the real cause."""
-    from bnn.kernels.cuda.probe import driver_major_version
+    from bnn.kernels.cuda.probe import suitable_extra
 
-    major = driver_major_version()
+    extra = suitable_extra()
     if os.environ.get("NUMBA_ENABLE_CUDASIM", "0") != "0":
         raise DeviceError("NUMBA_ENABLE_CUDASIM is set, and a simulator is no GPU; unset it")
     if not find_spec("numba_cuda"):
         raise DeviceError(
-            f"the cuda{major} extra is not installed; "
-            f"to add it, run: {install_command(f'cuda{major}')}"
+            f"the {extra} extra is not installed; to add it, run: {install_command(extra)}"
         )
     try:
         from bnn.kernels.cuda import device as cuda_device
@@ -39,6 +38,10 @@ def open_gpu(device: str) -> "Gpu":
         present = ", ".join(f"gpu:{ordinal}" for ordinal in range(count)) or "none"
         raise DeviceError(f"there is no {device}; this machine has {present}")
     return cuda_device.open_device(gpu_ordinal(device))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=open_gpu.cache_clear)  # a child can't use its parent's
 
 
 def gpu_problem() -> str | None:

@@ -1,4 +1,4 @@
-"""Arrays that are already on a GPU, from any library with `__cuda_array_interface__`."""
+"""Arrays that are already on a GPU: PyTorch's, CuPy's, or any with DLPack or the CUDA interface."""
 
 import math
 import sys
@@ -12,61 +12,29 @@ import numpy as np
 from bnn.errors import DataError
 from bnn.kernels.cuda.device import Gpu
 from bnn.kernels.cuda.driver import Context, checked, cu
-from bnn.kernels.cuda.memory import Allocation
 from bnn.kernels.cuda.streams import Transfer
 from bnn.network import Input
+from bnn.pixels import FloatRange
 from bnn.scheduler.devices import open_gpu
 from bnn.scheduler.executable import Executable
+from bnn.scheduler.gpu_scores import GpuScores, Spares
 from bnn.scheduler.inputs import image_count, on_gpu
 
 _ALIGNMENT = 16  # kernels load and store this many bytes at once
 _BYTES, _FLOATS = "|u1", "<f4"
 _DEFAULT_STREAM = 1
-_SPARE_BYTES = 64 << 20
+_SAMPLED_FLOATS = 4096
 _KEPT_ROUTES = 256
 _ATTRIBUTES = [
     cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT,
     cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
 ]
 
-Spares = deque[tuple[tuple[Gpu, int], Allocation]]
 # Plain tuples, as a named one takes half a microsecond to make.
 Form = tuple[tuple[int, ...], str, int]  # an array's shape, type and GPU
-# An array's address, stream and form, and any context of its own, as PyCUDA's may have.
-View = tuple[int, int, Form, Context | None]
-
-
-class GpuScores:
-    """Float32 scores on the GPU, complete. `torch.as_tensor` and `cupy.asarray` wrap them."""
-
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, gpu: Gpu, stream: int, shape: tuple[int, int], spares: Spares) -> None:
-        self.shape, size = shape, 4 * shape[0] * shape[1]
-        # Work that still reads old scores is queued on their stream, so only it may reuse them.
-        self._owner, self._spares = (gpu, stream), spares
-        try:
-            owner, memory = spares.pop()
-            fits = owner == self._owner and size <= memory.size <= 2 * size
-        except IndexError:
-            fits = False
-        self.memory: Allocation = memory if fits else gpu.allocate(size)
-
-    def __del__(self) -> None:
-        # Allocating and freeing each take longer than a small batch does.
-        if hasattr(self, "memory") and self.memory.size <= _SPARE_BYTES:
-            self._spares.append((self._owner, self.memory))
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        data = (self.memory.address if self.shape[0] else 0, False)
-        return {"shape": self.shape, "typestr": _FLOATS, "data": data, "version": 3}
-
-    def copy_to_host(self) -> np.ndarray:
-        return self.memory.read(0, 4 * math.prod(self.shape)).view(np.float32).reshape(self.shape)
+# An array's address, stream and form; any context of its own, as PyCUDA's may have; and what keeps
+# its memory alive.
+View = tuple[int, int, Form, Context | None, object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,27 +50,29 @@ class _Route:
 class GpuCalls:
     """One net's calls on GPU arrays. Each form of array is fitted to the model only once."""
 
-    def __init__(self, wanted: Input, score_count: int) -> None:
-        self._wanted, self._score_count = wanted, score_count
+    def __init__(self, wanted: Input, floats: FloatRange, score_count: int) -> None:
+        self._wanted, self._floats, self._score_count = wanted, floats, score_count
         self._routes: dict[Form, _Route] = {}
         self._spares: Spares = deque(maxlen=2)
 
     def predict(self, images: Any, out: Any, bind: Callable[[bool, str], Executable]) -> Any:
         """Run on the stream on which the images are being made."""
-        given = source, stream, form, context = _view(images, "the images")
+        given = source, stream, form, context, _ = _view(images, "the images")
         route = self._routes.get(form) or self._new_route(form, bind)
         gpu, size = route.gpu, route.shape[0] * route.image_bytes
         if context or source % _ALIGNMENT:
             _await(given)
             copy = gpu.allocate(size)
             gpu.service_stream.run([Transfer(copy.address, source, size)])
-            source, stream = copy.address, _DEFAULT_STREAM
+            source, stream = copy.address, _DEFAULT_STREAM if context else stream
+        if self._floats.is_known and form[1] == _FLOATS and size:
+            self._check_range(gpu, source, size // 4, stream)
         if out is None:
-            scores = GpuScores(gpu, stream, route.shape, self._spares)
-            _run(route, source, scores.memory.address, stream)
+            scores, target = self._new_scores(images, route)
+            _run(route, source, target, stream)
             return scores
 
-        filled = target, own_stream, (*_, ordinal), context = _out_view(out, route.shape)
+        filled = target, own_stream, (*_, ordinal), context, _ = _out_view(out, route.shape)
         score_bytes = 4 * math.prod(route.shape)
         if given[0] - score_bytes < target < given[0] + size:
             raise DataError("out overlaps the images; give it memory of its own")
@@ -116,6 +86,28 @@ class GpuCalls:
             _run(route, source, staged.address, stream)
             gpu.service_stream.run([Transfer(target, staged.address, score_bytes)])
         return out
+
+    def _new_scores(self, images: Any, route: _Route) -> tuple[Any, int]:
+        """An array and its address. A library's own allocator knows when to reuse its memory."""
+        if (torch := sys.modules.get("torch")) and isinstance(images, torch.Tensor):
+            tensor = torch.empty(*route.shape, dtype=torch.float32, device=images.device)
+            return tensor, tensor.data_ptr()
+        if (cupy := sys.modules.get("cupy")) and isinstance(images, cupy.ndarray):
+            with images.device:
+                array = cupy.empty(route.shape, np.float32)
+            return array, array.data.ptr
+        scores = GpuScores(route.gpu, route.shape, self._spares)
+        return scores, scores.memory.address
+
+    def _check_range(self, gpu: Gpu, source: int, count: int, stream: int) -> None:
+        """Only if the first floats look wrong are all fetched, to judge them as on the host."""
+        for length in (min(count, _SAMPLED_FLOATS), count):
+            values = np.empty(length, np.float32)
+            gpu.service_stream.run([Transfer(values.ctypes.data, source, values.nbytes)], stream)
+            span = float(values.min()), float(values.max())
+            if not self._floats.excludes(values, *span):
+                return
+        self._floats.check(values, *span, "the array")
 
     def close(self) -> None:
         """Results that outlive the net still hold the spares."""
@@ -168,8 +160,12 @@ def _view(array: Any, role: str) -> View:
         if role == "out" and array.requires_grad:
             raise DataError("out must not require gradients; pass out.detach()")
         form = array.shape, _BYTES if dtype is torch.uint8 else _FLOATS, ordinal
-        return array.data_ptr(), torch._C._cuda_getCurrentRawStream(ordinal), form, None
-    face = array.__cuda_array_interface__
+        return array.data_ptr(), torch._C._cuda_getCurrentRawStream(ordinal), form, None, array
+    face = getattr(array, "__cuda_array_interface__", None)
+    # An interface that names no stream, as JAX's, doesn't say when its values are ready.
+    is_vague = face and role != "out" and not face.get("stream") and hasattr(array, "__dlpack__")
+    if face is None or is_vague:
+        face, array = _through_dlpack(array, role)
     if face.get("mask") is not None:
         raise DataError(f"{role} must have no mask")
     if role == "out" and face["data"][1]:
@@ -179,7 +175,22 @@ def _view(array: Any, role: str) -> View:
     if not _is_contiguous(shape, face.get("strides"), kind.itemsize):
         raise _scattered(role)
     ordinal, context = _home(address)
-    return address, face.get("stream") or _DEFAULT_STREAM, (shape, kind.str, ordinal), context
+    stream = face.get("stream") or _DEFAULT_STREAM
+    return address, stream, (shape, kind.str, ordinal), context, array
+
+
+def _through_dlpack(array: Any, role: str) -> tuple[dict[str, Any], object]:
+    """The array's interface, and its keeper. Its library makes the default stream wait for it."""
+    from cuda.core.utils import StridedMemoryView
+
+    try:
+        view = StridedMemoryView.from_dlpack(array, _DEFAULT_STREAM)
+        kind = np.dtype(view.dtype)
+    except (BufferError, TypeError, NotImplementedError) as error:
+        raise DataError(f"{role} can't be read through DLPack: {error}") from None
+    strides = view.strides and tuple(kind.itemsize * stride for stride in view.strides)
+    data = view.ptr, view.readonly
+    return {"shape": view.shape, "typestr": kind.str, "data": data, "strides": strides}, view
 
 
 def _out_view(out: Any, shape: tuple[int, int]) -> View:
@@ -216,6 +227,6 @@ def _home(address: int) -> tuple[int, Context | None]:
 
 
 def _await(view: View) -> None:
-    _, stream, (*_, ordinal), context = view
+    _, stream, (*_, ordinal), context, _ = view
     with context or open_gpu(f"gpu:{ordinal}").context:
         checked(cu.cuStreamSynchronize(stream))

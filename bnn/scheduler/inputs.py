@@ -5,17 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from bnn import pixels
 from bnn.errors import DataError
 from bnn.network import Input
 from bnn.values import shape_text
 
 _CHECK_ELEMENTS = 1 << 18
+_DLPACK_CUDA = (2, 13)  # device and managed memory, in DLDeviceType
 
 
 def on_gpu(array: Any) -> bool:
     # Asking a tensor for its interface costs microseconds, and fails if it needs gradients.
     is_cuda: bool | None = getattr(array, "is_cuda", None)
-    return hasattr(array, "__cuda_array_interface__") if is_cuda is None else is_cuda
+    if is_cuda is not None:
+        return is_cuda
+    if hasattr(array, "__cuda_array_interface__"):
+        return True
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
 def image_count(shape: tuple[int, ...], wanted: Input) -> int:
@@ -46,13 +52,15 @@ def _shape_mend(shape: tuple[int, ...], wanted: Input) -> str:
     return f"resize them to {shape_text(wanted.shape)}"
 
 
-def host_images(given: Any, wanted: Input) -> np.ndarray:
-    """A view [N, *shape] whose values all survive a cast to the model's type."""
+def host_images(given: Any, wanted: Input, floats: pixels.FloatRange) -> np.ndarray:
+    """Images [N, *shape]: uint8, or values that all survive a cast to the model's type."""
     images = given if type(given) is np.ndarray else _as_array(given)
     if images.shape[1:] != wanted.shape:
         images = images.reshape(image_count(images.shape, wanted), *wanted.shape)
     if images.dtype.char != "B" and images.size:
-        _check_values(images, wanted)
+        _check_values(images, wanted, floats)
+        if floats.is_known and images.dtype.kind != "f":
+            return images.astype(np.uint8)
     return images
 
 
@@ -62,12 +70,14 @@ def _as_array(given: Any) -> np.ndarray:
     if np.ma.is_masked(given):
         raise DataError("the images have masked values; choose what they become with filled()")
     try:
+        if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
+            return np.from_dlpack(given)
         return np.asarray(given.detach() if hasattr(given, "detach") else given)
     except (TypeError, ValueError) as error:
         raise DataError(f"the images must form one array of numbers: {error}") from None
 
 
-def _check_values(images: np.ndarray, wanted: Input) -> None:
+def _check_values(images: np.ndarray, wanted: Input, floats: pixels.FloatRange) -> None:
     if images.dtype.kind not in "iuf":
         raise DataError(
             f"the images must be numbers, not {images.dtype}; convert to {wanted.dtype}"
@@ -75,8 +85,13 @@ def _check_values(images: np.ndarray, wanted: Input) -> None:
     low, high = float(images.min()), float(images.max())
     if not max(-low, high) <= float(np.finfo(np.float32).max):
         raise DataError("the images hold NaN or infinity; replace them, as numpy.nan_to_num does")
-    if wanted.dtype == "float32":
-        return
+    if wanted.dtype == "float32" and (images.dtype.kind == "f" or not floats.is_known):
+        return floats.check(images, low, high, "the array")
+    if floats.is_known and (low, high) == (0, 1):
+        raise DataError(
+            "the images hold just 0 and 1, which as pixels are all but black; "
+            "multiply by 255, or pass floats, which are not scaled"
+        )
     if images.dtype.kind == "f" and low >= 0 and 0 < high <= 1:
         raise DataError(
             "the images lie in 0..1, but the model takes pixels 0..255; "
@@ -86,6 +101,8 @@ def _check_values(images: np.ndarray, wanted: Input) -> None:
         raise DataError(
             f"the images span {low:g}..{high:g}, but the model takes pixels 0..255; "
             "pass them as uint8, before any normalising"
+            + ", or as floats, which are not scaled"
+            * floats.is_known
         )
     step = max(1, _CHECK_ELEMENTS // images[0].size)
     parts = (images[start : start + step] for start in range(0, len(images), step))

@@ -1,16 +1,17 @@
 """A loaded network."""
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from bnn import pixels
 from bnn.errors import BnnError, ConfigError, DataError
 from bnn.kernels.cores import available_cores
+from bnn.kernels.locking import setup_lock
 from bnn.network import Network
 from bnn.plan.planner import make_plan
 from bnn.profiles import CPU, Placement
@@ -45,7 +46,9 @@ class Net:
         self._score_count = network.score_count
         self._executables: dict[tuple[bool, str], Executable] = {}
         self._uploaders = ThreadPoolExecutor(_UPLOAD_THREADS, "bnn-upload")
-        self._lock = threading.Lock()
+        self.floats = pixels.FloatRange(network.input)
+        self._byte_network = network if pixels.scaling(network.input) else network.taking_bytes()
+        self._gpu_calls: GpuCalls | None = None
         self._calls: list[None] = []  # one entry for each call under way; lists need no lock
         self._closed = False
         self._timing_setup_seconds = 0.0
@@ -64,13 +67,15 @@ class Net:
 
     def predict(self, images: Any, out: Any = None) -> Any:
         """Float32 scores [N, classes], on the GPU if the images are there."""
-        self._calls.append(None)
         try:
+            self._calls.append(None)
             if self._closed:  # `close` may already be freeing what this call would use
                 raise BnnError(_CLOSED)
             if type(images) is not np.ndarray and inputs.on_gpu(images):
-                return self._gpu_calls.predict(images, out, self._executable)
-            return self._predict_on_host(inputs.host_images(images, self.network.input), out)
+                calls = self._gpu_calls or self._start_gpu_calls()
+                return calls.predict(images, out, self._executable)
+            images = inputs.host_images(images, self.network.input, self.floats)
+            return self._predict_on_host(images, out)
         finally:
             self._calls.pop()
             if self._closed:
@@ -107,17 +112,18 @@ class Net:
         for error in filter(None, errors):
             raise error
 
-    @cached_property
-    def _gpu_calls(self) -> "GpuCalls":
-        from bnn.scheduler.gpu_arrays import GpuCalls
+    def _start_gpu_calls(self) -> "GpuCalls":
+        with setup_lock:
+            from bnn.scheduler.gpu_arrays import GpuCalls
 
-        return GpuCalls(self.network.input, self._score_count)
+            self._gpu_calls = GpuCalls(self.network.input, self.floats, self._score_count)
+            return self._gpu_calls
 
     def time_layers(self, images: Any) -> Timings:
         """Time every layer, fused and alone, on one batch from the start of the images."""
         if inputs.on_gpu(images):
             raise DataError("time_layers times the copies too, so pass it images on the host")
-        images = inputs.host_images(images, self.network.input)
+        images = inputs.host_images(images, self.network.input, self.floats)
         if not len(images):
             raise DataError("time_layers needs at least one image")
         takes_bytes = images.dtype == np.uint8
@@ -137,10 +143,6 @@ class Net:
         """The network as it is planned for uint8 images, or for others."""
         return self._byte_network if takes_bytes else self.network
 
-    @cached_property
-    def _byte_network(self) -> Network:
-        return self.network.taking_bytes()
-
     def bind(
         self,
         takes_bytes: bool,
@@ -153,13 +155,15 @@ class Net:
         if self._closed:
             raise BnnError(_CLOSED)
         placements = [replace(each, fuse=each.fuse and fuse) for each in self.placements]
-        plan = make_plan(self.network_for(takes_bytes), placements, home, self.precision)
-        return Executable(plan, self.threads, batch or self.batch, keep_results)
+        network = self.network_for(takes_bytes)
+        with setup_lock:
+            plan = make_plan(network, placements, home, self.precision, takes_bytes)
+            return Executable(plan, self.threads, batch or self.batch, keep_results)
 
     def _executable(self, takes_bytes: bool, home: str) -> Executable:
         key = (takes_bytes or self.network.input.dtype == "uint8", home)
         if key not in self._executables:
-            with self._lock:
+            with setup_lock:
                 if key not in self._executables:
                     self._executables[key] = self.bind(*key)
         return self._executables[key]
@@ -177,12 +181,12 @@ class Net:
     def close(self) -> None:
         """Free all memory, once the calls that are under way have ended."""
         self._closed = True
-        with self._lock:
-            if not self._calls:
-                self._uploaders.shutdown()
-                if "_gpu_calls" in vars(self):
-                    self._gpu_calls.close()
-                while self._executables:
+        if not self._calls:
+            self._uploaders.shutdown()
+            if self._gpu_calls:
+                self._gpu_calls.close()
+            with suppress(KeyError):  # another thread may be closing it too
+                while True:
                     self._executables.popitem()[1].close()
 
     def __enter__(self) -> Self:

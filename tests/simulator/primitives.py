@@ -125,6 +125,10 @@ def rounded_sum(a, b):
     return float32(a) + float32(b)
 
 
+def rounded_quotient(a, b):
+    return float32(a) / float32(b)
+
+
 def pack_halves(low, high):
     return int(np.array([low, high], np.float16).view(np.int32)[0])
 
@@ -266,4 +270,4 @@ def wgmma(element, pairs, columns, steps, adds):
     return multiply
 
 
-OVERLAP_INSTRUCTION = ""
+retargeted = None  # nothing is compiled

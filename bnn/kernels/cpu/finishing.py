@@ -66,6 +66,8 @@ def _stage_pass(step: Step, stage: steps.Stage, is_float: bool) -> PassPlan:
             return PassPlan(("stages.affine", _dtype(is_float)), arguments)
         case steps.Leak(slope):
             return PassPlan(("stages.leak",), LeakArguments(channel_row(slope)))
+        case steps.Quotient(divisor):
+            return PassPlan(("stages.quotient",), LeakArguments(channel_row(divisor)))
         case steps.Levels():
             return _levels_pass(stage)
         case steps.Plane(index, low):

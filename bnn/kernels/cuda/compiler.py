@@ -6,7 +6,7 @@ import sys
 
 from bnn.kernels.cuda.copying import copy_kernel
 from bnn.kernels.cuda.profiled import profile_kernel, softmax_kernel
-from bnn.kernels.cuda.ptx import OVERLAP_INSTRUCTION, DeviceFunction
+from bnn.kernels.cuda.ptx import DeviceFunction, retargeted
 from bnn.kernels.cuda.specs import (
     ADDRESS_COUNT,
     Arguments,
@@ -20,6 +20,16 @@ from bnn.kernels.cuda.specs import (
 from bnn.kernels.cuda.tensor import tensor_kernel
 
 Capability = tuple[int, int]
+# The compiler declares the newest PTX that it knows, which an older assembler refuses, and PyTorch
+# pins an older one. So code declares the first version that has its target and our instructions.
+_FIRST_PTX_VERSIONS = {
+    (9, 0): "8.0",
+    (10, 0): "8.6",
+    (10, 3): "8.8",
+    (11, 0): "9.0",
+    (12, 0): "8.7",
+    (12, 1): "8.8",
+}
 
 
 def kernel_function(spec: Spec) -> DeviceFunction:
@@ -54,7 +64,9 @@ def to_ptx(spec: Spec, capability: Capability) -> str:
     (mangled,) = re.findall(r"\.entry (\w+)", text)
     text = text.replace(mangled, entry_name(spec))
     text = re.sub(r"\.target \w+", f".target {target_name(capability)}", text)
-    return text if capability >= (9, 0) else re.sub(rf"{OVERLAP_INSTRUCTION}\.\w+;", "", text)
+    if version := _FIRST_PTX_VERSIONS.get(max(capability, (9, 0))):
+        text = re.sub(r"\.version [\d.]+", f".version {version}", text)
+    return retargeted(text, capability)
 
 
 def to_cubin(spec: Spec, capability: Capability) -> bytes:

@@ -12,6 +12,7 @@ from bnn.kernels.cuda.binaries import cubins
 from bnn.kernels.cuda.driver import Context, checked, cu
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.cuda.memory import Allocation, pinned_zeros
+from bnn.kernels.cuda.probe import OLDEST_CUDA_13_CARD
 from bnn.kernels.cuda.program import GpuProgram
 from bnn.kernels.cuda.specs import CopyKernel, Spec
 from bnn.kernels.cuda.streams import Kernel, Stream
@@ -70,6 +71,11 @@ class Gpu:
     def allocate(self, size: int) -> Allocation:
         return Allocation(self.context, self.service_stream, size)
 
+    def synchronize(self) -> None:
+        """Wait for the work of every stream, other libraries' included."""
+        with self.context:
+            checked(cu.cuCtxSynchronize())
+
     def allocate_pinned(self, size: int) -> np.ndarray:
         return pinned_zeros(self.context, size)
 
@@ -84,11 +90,14 @@ def device_count() -> int:
 
 def open_device(ordinal: int) -> Gpu:
     """The GPU, once it has been shown that a kernel compiles and loads there."""
+    fix = ""
     try:
         gpu = Gpu(ordinal)
+        if gpu.hardware.capability < OLDEST_CUDA_13_CARD:
+            fix = "; a card this old needs the cuda12 extra, with no CUDA 13 libraries beside it"
         gpu.kernels([CopyKernel()])
     except Exception as error:  # broken CUDA libraries fail in every possible way
         raise DeviceError(
-            f"no kernel can be built for gpu:{ordinal}: {type(error).__name__}: {error}"
+            f"no kernel can be built for gpu:{ordinal}: {type(error).__name__}: {error}{fix}"
         ) from error
     return gpu

@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from bnn.errors import OutOfMemoryError, RunError
+from bnn.errors import DeviceError, OutOfMemoryError, RunError
 
 __all__ = ["Context", "checked", "cu"]
 
@@ -18,6 +18,11 @@ def checked(result: tuple[Any, ...]) -> Any:
         return result[-1]
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise OutOfMemoryError("the GPU is out of memory; free some, or use --device cpu")
+    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise DeviceError(
+            "CUDA doesn't work in a process that was forked after its parent had started CUDA; "
+            "start workers with multiprocessing's 'spawn' method, or load the net with device='cpu'"
+        )
     raise RunError(f"CUDA failed: {cu.cuGetErrorString(status)[1].decode()} ({status.name})")
 
 

@@ -19,6 +19,7 @@ from bnn.kernels.cuda.ptx import (
     prefetch,
     registers,
     rounded_product,
+    rounded_quotient,
     rounded_sum,
     unrolled,
 )
@@ -97,13 +98,14 @@ def _stage(stage: StageSpec, ending: Ending, holding: Holding) -> DeviceFunction
     place_count, octets, octet_step, _ = holding
     table, row_bytes, low, plane = stage.table, ending.row_bytes, stage.low, stage.plane
     is_affine, is_leak = stage.kind == "affine", stage.kind == "leak"
+    is_quotient = stage.kind == "quotient"
 
     @device_function
     def transform(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
         factors, shifts = registers(OCTET, float32), registers(OCTET, float32)
         for octet in unrolled(octets):
             column = advance(call.tables, 4 * channel) + table + 4 * octet * octet_step
-            if is_affine or is_leak:
+            if is_affine or is_leak or is_quotient:
                 load_octet(factors, column)
             if is_affine:
                 load_octet(shifts, column + row_bytes)
@@ -113,6 +115,8 @@ def _stage(stage: StageSpec, ending: Ending, holding: Holding) -> DeviceFunction
                 x = numbers[at]
                 if is_affine:
                     numbers[at] = rounded_sum(rounded_product(x, factors[index]), shifts[index])
+                elif is_quotient:
+                    numbers[at] = rounded_quotient(x, factors[index])
                 elif is_leak:
                     numbers[at] = x if x > float32(0) else rounded_product(x, factors[index])
                 else:

@@ -5,6 +5,7 @@ become registers as long as every index is a constant, which loops over `unrolle
 """
 
 import copy
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -152,6 +153,30 @@ def unrolled(typing: Any, count: Any) -> Any:
     return types.range_state64_type(types.int64), lower
 
 
+# For cards below a compute capability: an instruction that they lack, and what replaces it.
+_SUBSTITUTES = [
+    ((9, 0), r"griddepcontrol\.\w+;", ""),
+    (
+        (6, 1),
+        r"dp4a\.u32\.s32 (\S+), (\S+), (\S+), (\S+);",
+        r"{.reg .b32 a, b, sum; mov.b32 sum, \4;"
+        + "".join(
+            rf" bfe.u32 a, \2, {bit}, 8; bfe.s32 b, \3, {bit}, 8; mad.lo.s32 sum, a, b, sum;"
+            for bit in range(0, 32, 8)
+        )
+        + r" mov.b32 \1, sum;}",
+    ),
+]
+
+
+def retargeted(text: str, capability: tuple[int, int]) -> str:
+    """A kernel's PTX, without the instructions that this card lacks."""
+    for first, instruction, substitute in _SUBSTITUTES:
+        if capability < first:
+            text = re.sub(instruction, substitute, text)
+    return text
+
+
 # Threads
 
 
@@ -179,10 +204,9 @@ sync_block = _instruction("bar.sync 0;")
 sync_warp = _instruction("bar.warp.sync 0xffffffff;")
 
 # On Hopper a kernel may start while the one before still runs, and prepare until it needs that
-# kernel's results. The compiler drops these two for older targets.
-OVERLAP_INSTRUCTION = "griddepcontrol"
-let_next_kernel_start = _instruction(f"{OVERLAP_INSTRUCTION}.launch_dependents;")
-await_previous_kernel = _instruction(f"{OVERLAP_INSTRUCTION}.wait;")
+# kernel's results.
+let_next_kernel_start = _instruction("griddepcontrol.launch_dependents;")
+await_previous_kernel = _instruction("griddepcontrol.wait;")
 
 
 # Arithmetic
@@ -196,6 +220,7 @@ fused_multiply_add = _instruction("fma.rn.f32 $0, $1, $2, $3;", "f", "fff")
 # With an explicit rounding mode, the assembler never merges these two into one.
 rounded_product = _instruction("mul.rn.f32 $0, $1, $2;", "f", "ff")
 rounded_sum = _instruction("add.rn.f32 $0, $1, $2;", "f", "ff")
+rounded_quotient = _instruction("div.rn.f32 $0, $1, $2;", "f", "ff")
 pack_halves = _instruction(
     "{.reg .b16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b};}", "r", "ff"
 )

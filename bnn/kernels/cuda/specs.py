@@ -37,7 +37,7 @@ class Arguments(NamedTuple):
 class StageSpec:
     """`table` has `rows` rows of float32 parameters, one for each channel."""
 
-    kind: Literal["affine", "residual", "leak", "levels", "plane"]
+    kind: Literal["affine", "quotient", "residual", "leak", "levels", "plane"]
     table: int = 0
     rows: int = 0
     low: int = 0

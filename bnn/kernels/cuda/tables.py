@@ -90,6 +90,8 @@ def _stage(stage: steps.Stage, tables: Tables) -> StageSpec:
             return StageSpec("affine", tables.add(tables.rows(rows, np.float32)))
         case steps.Leak():
             return StageSpec("leak", tables.add(tables.rows(stage.slope, np.float32)))
+        case steps.Quotient():
+            return StageSpec("quotient", tables.add(tables.rows(stage.divisor, np.float32, 1)))
         case steps.Levels():
             rows = np.vstack([stage.sign, stage.bounds.T])
             return StageSpec(

@@ -58,6 +58,17 @@ def leak(target: Target) -> Kernel:
     return kernel
 
 
+def quotient(target: Target) -> Kernel:
+    def kernel(stage: LeakArguments, block: Block) -> None:
+        for lane in range(0, block.channels, LANES):
+            divisor = load(FLOATS, stage.slopes + 4 * (block.channel + lane))
+            for pixel in range(block.pixels):
+                address = cell(block, pixel, lane)
+                store(address, load(FLOATS, address) / divisor)
+
+    return kernel
+
+
 def residual(target: Target, element: str) -> Kernel:
     read = reader(element)
 
