@@ -8,10 +8,9 @@ docs/training.md explains the recipe.
 import argparse
 import json
 import sys
-from pathlib import Path
 
 from bnn.errors import BnnError, RunError
-from bnn.files import require
+from bnn.files import expanded, require
 
 
 def positive(text: str) -> float:
@@ -24,16 +23,16 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     sources = "labelled files or folders, fashion-mnist, cifar10 or mnist"
-    add("model", type=Path, help="a folder that holds model.yaml")
+    add("model", type=expanded, help="a folder that holds model.yaml")
     add("--data", nargs="+", required=True, help=f"training images: {sources}")
-    add("--test", nargs="+", help="test images, scored once, after the model is saved")
-    add("--output", type=Path, help="the folder to write (default: the model's own)")
-    add("--overwrite", action="store_true", help="replace weights that are already there")
+    add("--test", nargs="+", default=[], help="test images, scored once, after the model is saved")
+    add("--output", type=expanded, help="the folder to write (default: the model's own)")
+    add("--overwrite", action="store_true", help="replace a model and record that are there")
     length = parser.add_mutually_exclusive_group().add_argument
     length("--epochs", type=positive, default=100, help="passes over the data (default: 100)")
     length("--minutes", type=positive, help="train by the clock instead")
     add("--validation", type=float, default=0.02, help="the share held out (default: 0.02)")
-    add("--shift", type=int, default=1, help="move images by up to this many pixels (default: 1)")
+    add("--shift", type=int, help="the most pixels to move images by (default: 1 for pictures)")
     add("--flip", action="store_true", help="mirror images too; wrong for digits and letters")
     add("--no-cutmix", action="store_true", help="never paste one image's patch on another")
     add("--no-teacher", action="store_true", help="learn from the labels alone")
@@ -43,7 +42,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("--device", help="cpu or cuda[:K] (default: a GPU, if any)")
     add("--compile", action=argparse.BooleanOptionalAction, help="default: only on a GPU")
     options = parser.parse_args(arguments)
-    if not 0 <= options.validation < 1 or options.batch < 2 or options.shift < 0:
+    if not 0 <= options.validation < 1 or options.batch < 2 or (options.shift or 0) < 0:
         parser.error("--validation must be in 0..1, --batch at least 2, and --shift at least 0")
     return options
 

@@ -1,6 +1,8 @@
 """scripts/train.py, on the CPU with tiny networks."""
 
 import json
+import os
+import re
 import sys
 from types import SimpleNamespace
 
@@ -11,10 +13,12 @@ pytest.importorskip("torch", reason="the train extra isn't installed")
 
 import torch
 import train
+from training import recipe
 from training.binary import StepTwin
 from training.examples import Augmentation, Examples
+from training.splits import split
 
-from bnn import load_model, reference
+from bnn import load, load_model, reference
 from bnn.layers import Step
 from bnn.values import Value
 from tests.data_cases import idx, put, saved
@@ -44,6 +48,7 @@ layers:
   - {type: step}
   - {type: conv, channels: 2, size: [6, 4]}
 """
+ROWS = "version: 1\ninput: {shape: [1, 192]}\nlayers: [{type: flatten}, {type: gemm, channels: 3}]"
 LABELS = np.arange(240) % 3
 NOISE = np.random.default_rng(0).integers(0, 150, (240, 8, 8, 3))
 IMAGES = (NOISE + 100 * np.eye(3)[LABELS, None, None]).astype(np.uint8)
@@ -67,12 +72,15 @@ def record(folder):
 
 
 def test_a_network_learns_and_its_record_is_true(tmp_path, run):
-    assert run(PLAIN, "--epochs 8 --no-teacher --flip --validation 0.1 --test a.npz") == 0
+    parts = {"x_train": IMAGES[:200], "y_train": LABELS[:200]}
+    np.savez("b.npz", x_test=IMAGES[200:], y_test=LABELS[200:], **parts)
+    options = "--epochs 8 --no-teacher --flip --validation 0.1 --data b.npz --test b.npz"
+    assert run(PLAIN, options) == 0
     found = record(tmp_path / "model")
-    scores = reference.scores(load_model("model"), IMAGES)
-    assert found["test_accuracy"] == (scores.argmax(axis=1) == LABELS).mean() > 0.9
-    assert found["images"] == {"training": 216, "validation": 24, "test": 240}
-    assert found["epochs"] == 8
+    scores = reference.scores(load_model("model"), IMAGES[200:])
+    assert found["test_accuracy"] == (scores.argmax(axis=1) == LABELS[200:]).mean() > 0.9
+    assert found["images"] == {"training": 180, "validation": 20, "test": 40}
+    assert (round(found["epochs"]), found["options"]["shift"]) == (8, 1)
     assert (tmp_path / "model/model.yaml").read_text() == PLAIN
 
 
@@ -118,19 +126,83 @@ def test_without_torch_the_message_installs_it(monkeypatch, capsys, run):
     assert "bnn-engine[train]" in capsys.readouterr().err
 
 
-def test_refusals_come_before_any_training(tmp_path, capsys, run):
+def test_refusals_come_before_any_training(tmp_path, monkeypatch, capsys, run):
+    monkeypatch.setattr(recipe, "train", None)
     put(tmp_path, "b.npy", saved(np.save, IMAGES))
     weights = put(tmp_path, "taken/weights.safetensors", "precious")
+    notes = put(tmp_path, "model/training.json", "precious")
+    (tmp_path / "linked").mkdir()
+    os.link("a.npz", "linked/weights.safetensors")
+    (tmp_path / "blocked/training.json").mkdir(parents=True)
     for description, options, message in (
         (PLAIN, "--output taken", "--overwrite"),
+        (PLAIN, "--output model", "training.json exists"),
+        (PLAIN, "--output linked --overwrite", "one of the inputs"),
+        (PLAIN, "--output blocked --overwrite", "can't write"),
+        (PLAIN, "--output a.npz/out", "can't write"),
+        (PLAIN, "--test a.npz", "every image of --test is in --data"),
+        (PLAIN, "--validation 0.999", "at least two images"),
+        (ROWS.replace("channels: 3", "channels: 1"), "", "a score for each class"),
         (PLAIN, "--data b.npy", "no labels"),
         (PLAIN, "--device cuda:99", "no such GPU"),
         (PLAIN.replace("type: step", "type: relu"), "", "plain chain"),
         (PLAIN.replace("channels: 16", "channels: 16, weights: float"), "", "binary weights only"),
     ):
-        assert run(description, options) == 2
+        assert run(description, f"--output new {options}") == 2
         assert message in capsys.readouterr().err
-    assert weights.read_text() == "precious"
+    assert weights.read_text() == notes.read_text() == "precious"
+    assert not (tmp_path / "new").exists()
+
+
+def test_no_accuracy_counts_an_image_that_training_saw():
+    def examples(chosen):  # labelled by their place, to tell them apart
+        return Examples(torch.from_numpy(IMAGES[chosen]), torch.tensor(chosen))
+
+    parts = split(examples([*range(100)] * 3), examples([*range(90, 120)]), 0.1, "cpu")
+    assert (len(parts.training), len(parts.validation)) == (270, 30)
+    assert not set(parts.training.labels.tolist()) & set(parts.validation.labels.tolist())
+    assert (parts.test.labels.tolist(), parts.seen_test_images) == ([*range(100, 120)], 10)
+
+
+@pytest.mark.parametrize("name", ["model.yaml", "weights.safetensors", "training.json"])
+def test_files_that_change_during_training_are_kept(tmp_path, monkeypatch, capsys, run, name):
+    def meanwhile(*_):
+        put(tmp_path, f"model/{name}", ODD)
+
+    monkeypatch.setattr(torch.optim.swa_utils, "update_bn", meanwhile)
+    assert run(PLAIN, "--epochs 0.1 --no-teacher") == 1
+    assert "trained-1" in capsys.readouterr().err
+    assert (tmp_path / "model" / name).read_text() == ODD
+    assert load_model("model/trained-1").classes == ("red", "green", "blue")
+
+
+def test_overwrite_replaces_a_model_unless_training_diverges(tmp_path, capsys, run):
+    weights = put(tmp_path, "model/weights.safetensors", "old")
+    assert run(PLAIN, "--epochs 1 --no-teacher --overwrite --rate 1e6") == 1
+    assert "lower --rate" in capsys.readouterr().err and weights.read_text() == "old"
+    assert run(PLAIN, "--epochs 0.1 --no-teacher --overwrite") == 0
+    assert load_model("model").score_count == 3
+
+
+def test_a_recorded_pixel_scale_is_never_half_applied(tmp_path, capsys, run):
+    def scaled(dtype):
+        taken = f"input: {{shape: [8, 8, 3], dtype: {dtype}, pixels: {{low: -1, high: 1}}}}"
+        return re.sub("input: .*", taken, PLAIN)
+
+    assert run(scaled("float32"), "") == 2
+    assert "dtype to uint8" in capsys.readouterr().err
+    np.savez("b.npz", images=IMAGES[:, ::-1], labels=LABELS)
+    assert run(scaled("uint8"), "--epochs 4 --no-teacher --test b.npz") == 0
+    with load("model", device="cpu") as net:
+        right = net.predict(IMAGES[:, ::-1]).argmax(axis=1) == LABELS
+    assert record(tmp_path / "model")["test_accuracy"] == right.mean() > 0.8
+
+
+def test_rows_of_features_are_not_shifted(tmp_path, monkeypatch, run):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    np.savez("rows.npz", images=IMAGES.reshape(240, 1, 192), labels=LABELS)
+    assert run(ROWS, "--data rows.npz --epochs 0.1 --output=~/out") == 0
+    assert record(tmp_path / "home/out")["options"]["shift"] == 0
 
 
 def test_folded_thresholds_pass_what_batch_norm_makes_positive():

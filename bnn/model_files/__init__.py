@@ -14,7 +14,7 @@ from bnn.yaml_files import Document
 DESCRIPTION = "model.yaml"
 WEIGHTS = "weights.safetensors"
 
-__all__ = ["DESCRIPTION", "MAX_PARAMETERS", "WEIGHTS", "load_model", "save_model"]
+__all__ = ["DESCRIPTION", "MAX_PARAMETERS", "WEIGHTS", "describes", "load_model", "save_model"]
 
 
 def load_model(folder: PathLike, random_weights: bool = False) -> Network:
@@ -38,7 +38,7 @@ def save_model(network: Network, folder: PathLike, overwrite: bool = False) -> N
     # Nothing is written that couldn't be read back.
     Architecture(Document(folder / DESCRIPTION, ModelError, text.encode()))
     contents = {folder / WEIGHTS: serialize(network)}
-    if not _describes(folder, text):
+    if not describes(folder, network):
         contents[folder / DESCRIPTION] = text.encode()
     for path in contents:
         if not overwrite and resolved(path).exists():
@@ -57,8 +57,9 @@ def save_model(network: Network, folder: PathLike, overwrite: bool = False) -> N
         raise
 
 
-def _describes(folder: Path, text: str) -> bool:
+def describes(folder: Path, network: Network) -> bool:
+    """Whether the folder's model.yaml is this network's."""
     try:
-        return describe(load_model(folder, random_weights=True)) == text
+        return describe(load_model(folder, random_weights=True)) == describe(network)
     except ModelError:
         return False

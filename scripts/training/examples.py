@@ -1,4 +1,4 @@
-"""Labelled images on the training device, and random variations of them."""
+"""Labelled images, and random variations of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,25 +31,26 @@ class Examples:
     def __getitem__(self, chosen: Tensor | slice) -> "Examples":
         return Examples(self.images[chosen], self.labels[chosen])
 
+    def to(self, device: torch.device) -> "Examples":
+        return Examples(self.images.to(device), self.labels.to(device))
 
-def load_examples(
-    sources: Sequence[str], network: Network, device: torch.device, training: bool
-) -> Examples:
-    """Join files, or a named set's training or test part."""
-    images, labels = [], []
-    for source in sources:
-        data = _open(source, network, training)
+
+def load_examples(sets: Sequence[DataSet]) -> Examples:
+    """Join the sets in the host's memory."""
+    labels = []
+    for data in sets:
         if data.labels is None:
-            raise DataError(f"{source} has no labels, which training needs")
-        images += [network.input.to_nhwc(chunk) for chunk in data.chunks()]
+            raise DataError(f"{data.title} has no labels, which training needs")
         labels.append(data.labels)
+    images = [data.network.input.to_nhwc(chunk) for data in sets for chunk in data.chunks()]
     return Examples(
-        torch.from_numpy(np.ascontiguousarray(np.concatenate(images))).to(device),
-        torch.from_numpy(np.concatenate(labels)).long().to(device),
+        torch.from_numpy(np.ascontiguousarray(np.concatenate(images))),
+        torch.from_numpy(np.concatenate(labels)).long(),
     )
 
 
-def _open(source: str, network: Network, training: bool) -> DataSet:
+def open_part(source: str, network: Network, training: bool) -> DataSet:
+    """The training or the test images of a source that has both; else all that it has."""
     if source.lower() == FASHION and DEBIAN_FASHION.is_dir():
         return open_data(DEBIAN_FASHION, network, training=training)
     if source.lower() not in TORCHVISION_SETS:

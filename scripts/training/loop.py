@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from bnn.errors import RunError
 from training.examples import Augmentation, Examples
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -128,6 +129,8 @@ def fit(
             if progress() >= 1:
                 break
         last_loss = stepper.last_loss.item()
+        if not math.isfinite(last_loss):
+            raise RunError(f"the loss became {last_loss}, so nothing was saved; lower --rate")
         if (reached := min(10, int(progress() * 10))) > tenths:
             tenths = reached
             line = f"{tenths * 10:4}%  epoch {seen / len(examples):.1f}  loss {last_loss:.3f}"

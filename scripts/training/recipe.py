@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bnn import reference
-from bnn.errors import DataError, DeviceError, ModelError, RunError
-from bnn.files import whole_file
-from bnn.model_files import DESCRIPTION, WEIGHTS, load_model, save_model
+from bnn.errors import DeviceError, ModelError, RunError
+from bnn.model_files import load_model
 from bnn.network import Network
 from training.binary import BinaryModel
-from training.examples import Augmentation, Examples, load_examples
+from training.destination import Destination, write_record
+from training.examples import Augmentation, Examples, load_examples, open_part
 from training.loop import Loss, Schedule, accuracy, fit
+from training.splits import Split, split
 from training.teacher import Teacher
 
 TEACHER_TIME = 0.12  # of the whole schedule
@@ -39,6 +40,10 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
+def takes_pictures(network: Network) -> bool:
+    return min(network.input.image_shape[:2]) >= Teacher.SMALLEST_SIDE
+
+
 def make_loss(model: nn.Module, teacher: Teacher | None, smoothing: float) -> Loss:
     def loss(images: Tensor, shares: Tensor) -> Tensor:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda):
@@ -55,9 +60,8 @@ def train(
     model: BinaryModel, examples: Examples, validation: Examples, options: argparse.Namespace
 ) -> dict[str, Any]:
     """Train a teacher where the images suit one, and then `model`."""
-    _, height, width, channels = examples.images.shape
-    classes = model.network.score_count
-    pictures = min(height, width) >= Teacher.SMALLEST_SIDE
+    channels, classes = examples.images.shape[-1], model.network.score_count
+    pictures = takes_pictures(model.network)
     augment = Augmentation(classes, options.shift, options.flip, pictures and not options.no_cutmix)
     compiled = examples.images.is_cuda if options.compile is None else options.compile
     seconds = options.minutes and options.minutes * 60
@@ -88,38 +92,44 @@ def check_against_reference(model: BinaryModel, network: Network, images: Tensor
         raise RunError("the model was saved, but its scores differ from those in PyTorch")
 
 
+def load_split(
+    options: argparse.Namespace, network: Network, destination: Destination, device: torch.device
+) -> Split:
+    data = [open_part(source, network, training=True) for source in options.data]
+    test = [open_part(source, network, training=False) for source in options.test]
+    destination.spare(file for each in data + test for file in each.files)
+    test_examples = load_examples(test) if test else None
+    return split(load_examples(data), test_examples, options.validation, device)
+
+
 def train_and_save(options: argparse.Namespace) -> dict[str, Any]:
-    output = options.output or options.model
     architecture = load_model(options.model, random_weights=True)
-    in_place = output.resolve() == options.model.resolve()
-    taken = [output / WEIGHTS] if in_place else [output / WEIGHTS, output / DESCRIPTION]
-    if any(path.exists() for path in taken) and not options.overwrite:
-        raise ModelError(f"{output} already holds a model; pass --overwrite or another --output")
+    if architecture.score_count < 2:
+        raise ModelError("training needs a score for each class; give the last layer 2 or more")
+    output = options.output or options.model
+    destination = Destination(output, options.model, options.data + options.test, options.overwrite)
+    if options.shift is None:  # shifting would mix up a row's features
+        options.shift = 1 if takes_pictures(architecture) else 0
     torch.manual_seed(options.seed)
     model, device = BinaryModel(architecture), choose_device(options.device)
-    examples = load_examples(options.data, architecture, device, training=True)
-    test = options.test and load_examples(options.test, architecture, device, training=False)
-    # The split ignores --seed, so that runs can be compared.
-    order = torch.from_numpy(np.random.default_rng(0).permutation(len(examples))).to(device)
-    held = round(len(examples) * options.validation)
-    validation, examples = examples[order[:held]], examples[order[held:]]
-    if len(examples) < 2:
-        raise DataError("training needs at least two images")
-    output.mkdir(parents=True, exist_ok=True)  # a folder that can't be made should fail early
+    parts = load_split(options, architecture, destination, device)
 
-    record = train(model, examples, validation, options)
-    network = model.trained_network()
-    save_model(network, output, overwrite=True)
+    record = train(model, parts.training, parts.validation, options)
+    folder = destination.save(model.trained_network())
     settings = ("minutes", "shift", "flip", "no_cutmix", "no_teacher", "batch", "rate", "seed")
     record |= {
-        "test_accuracy": accuracy(model, test) if test else None,
-        "images": {"training": len(examples), "validation": held, "test": len(test or ())},
+        "test_accuracy": None,
+        "images": {name: len(getattr(parts, name)) for name in ("training", "validation", "test")},
+        "seen_test_images": parts.seen_test_images,
         "data": [Path(source).name for source in options.data],
         "options": {name: getattr(options, name) for name in settings},
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "torch": torch.__version__,
     }
-    with whole_file(output / "training.json") as temporary:
-        temporary.write_text(json.dumps(record, indent=2) + "\n")
-    check_against_reference(model, load_model(output), examples.images[:CHECKED_IMAGES])
+    write_record(folder, record)  # at once, so that an older model's never stays beside this one
+    check_against_reference(model, load_model(folder), parts.training.images[:CHECKED_IMAGES])
+    record["test_accuracy"] = accuracy(model, parts.test)
+    write_record(folder, record)
+    if folder != destination.folder:
+        raise RunError(f"files in {output} changed during training, so the model is in {folder}")
     return record

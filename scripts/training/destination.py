@@ -1,0 +1,50 @@
+"""The folder that training writes, guarded before it starts and looked at again when it ends."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from bnn.files import resolved, whole_file
+from bnn.model_files import DESCRIPTION, WEIGHTS, describes, save_model
+from bnn.network import Network
+from bnn.report.paths import Output, data_files, guard_outputs, spare_inputs
+
+RECORD = "training.json"
+
+
+class Destination:
+    def __init__(self, folder: Path, model: Path, sources: Sequence[str], overwrite: bool) -> None:
+        self.folder = resolved(folder)
+        self._in_place = os.path.isdir(self.folder) and self.folder.samefile(model)  # noqa: PTH112
+        # In the model's own folder, model.yaml is only read, and the weights are only written.
+        names = [WEIGHTS, RECORD] if self._in_place else [WEIGHTS, RECORD, DESCRIPTION]
+        inputs = [model / DESCRIPTION] if self._in_place else [model / name for name in names]
+        self._outputs = [Output(folder / name) for name in names]
+        guard_outputs(self._outputs, chain(inputs, data_files(*sources)), overwrite)
+        self._at_start = self._versions()
+
+    def spare(self, inputs: Iterable[Path]) -> None:
+        spare_inputs(self._outputs, inputs)
+
+    def save(self, network: Network) -> Path:
+        """Save the model, and say where: in a new subfolder, if files changed while it trained."""
+        edited = self._in_place and not describes(self.folder, network)
+        folder = self.folder
+        if edited or self._versions() != self._at_start:
+            spares = (self.folder / f"trained-{number}" for number in count(1))
+            folder = next(spare for spare in spares if not os.path.lexists(spare))
+        save_model(network, folder, overwrite=True)
+        return folder
+
+    def _versions(self) -> list[tuple[int, int, int] | None]:
+        paths = (resolved(output.path) for output in self._outputs)
+        found = (path.stat() if path.exists() else None for path in paths)
+        return [each and (each.st_ino, each.st_size, each.st_mtime_ns) for each in found]
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    with whole_file(folder / RECORD) as draft:
+        draft.write_text(json.dumps(record, indent=2) + "\n")
