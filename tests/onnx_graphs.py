@@ -1,17 +1,17 @@
 """Small ONNX graphs, written node by node, with onnxruntime as their judge."""
 
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from bnn import reference
-from bnn.onnx import import_model
+from bnn.onnx import import_model, runtime
 
 QONNX = "qonnx.custom_op.general"
 
 
 def run(model, images, names=None):
     """onnxruntime's outputs, with every operator computed as it is written."""
+    onnxruntime = runtime.onnxruntime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3

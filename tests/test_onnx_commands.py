@@ -92,7 +92,8 @@ def test_a_wrong_or_missing_range_is_never_silent(command, graph):
     [
         ("--input-range 1", "two different numbers"),
         ("--input-range 0,x", "takes numbers"),
-        ("--input-range 0,nan", "takes numbers"),
+        ("--input-range 0,nan", "finite numbers"),
+        ("--input-range 1,1", "two different numbers"),
         ("--mean 0.5", "go with --input-range"),
         ("--input-range 0,1 --mean 1,2", "2 numbers, but the input has 3"),
         ("--input-range 0,1 --std 0", "must be positive"),
@@ -113,7 +114,7 @@ def test_an_unsupported_graph_exits_2(command):
     result = command("import m.onnx --output out")
     assert (result.status, Path("out").exists()) == (2, False)
     assert "m.onnx: node 'Sign_0' (Sign)" in result.err
-    assert command("import m.onnx --output out --sign-zero -1").status == 0
+    assert "made to give -1 at 0" in command("import m.onnx --output out --sign-zero -1").out
 
 
 def test_a_disagreement_exits_1_and_writes_nothing(command, graph, monkeypatch):

@@ -7,7 +7,6 @@ import pytest
 from onnx import helper
 
 from bnn import reference
-from bnn.data.fitting import scaled
 from bnn.errors import ModelError
 from bnn.network import Network, PixelScale
 from bnn.onnx import export_model, import_model
@@ -116,7 +115,7 @@ def test_folded_pixels_meet_a_quantiser_as_scaled_ones_do(shape, layout):
         import_model(model, pixels=scale, layout=layout, uint8=fold) for fold in (False, True)
     )
     pixels = graph.rng.integers(0, 256, (200, *shape), dtype=np.uint8)
-    expected = reference.scores(floats, scaled(pixels, scale, layout))
+    expected = reference.scores(floats, pixels)
     np.testing.assert_array_equal(reference.scores(folded, pixels), expected)
 
 
@@ -126,7 +125,7 @@ def test_folded_pixels_make_a_binary_first_layer_integer(low):
     network = import_model(graph.model(), pixels=PixelScale(low, 1), uint8=True)
     assert all(value.kind != "float" for value in network.values.values())
     pixels = graph.rng.integers(0, 256, (50, 3, 6, 6), dtype=np.uint8)
-    graph.images = scaled(pixels, PixelScale(low, 1), "NCHW")
+    graph.images = pixels / np.float32(255) * (1 - low) + low
     np.testing.assert_array_equal(reference.scores(network, pixels), graph.values())
 
 

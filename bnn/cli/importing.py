@@ -1,6 +1,5 @@
 """The import command."""
 
-import math
 import os
 from itertools import chain
 from pathlib import Path
@@ -74,8 +73,7 @@ def import_command(
     from bnn.onnx.conversion import convert
     from bnn.onnx.external_data import model_files
     from bnn.onnx.files import read_model
-    from bnn.onnx.importer import naming
-    from bnn.onnx.pixels import notice_stuck_thresholds
+    from bnn.onnx.importer import naming, notice_likely_mistakes
     from bnn.report.imports import import_json, import_text, notice_doubts
     from bnn.report.output import print_json, print_text
     from bnn.report.paths import Output, data_files, guard_outputs, spare_inputs
@@ -107,15 +105,13 @@ def import_command(
     save_model(network, output, overwrite)
     config = override(replace(Config.on_cpu(network, output), data=data), device="gpu")
     write_config(config, output / CONFIG)
-    origins = {name: [(n.name, n.op) for n in nodes] for name, nodes in conversion.origins.items()}
-    about = import_json(file, output / CONFIG, network, origins, len(scores), data, accuracy)
+    about = import_json(file, output / CONFIG, conversion, len(scores), data, accuracy)
     if as_json:
         print_json(about)
     else:
         print_text(import_text(about))
     notice_doubts(network, len(scores), accuracy)
-    if pixels:
-        notice_stuck_thresholds(network)
+    notice_likely_mistakes(network, pixels)
 
 
 def _choice(option: str, text: str | None, choices: dict[str, T]) -> T | None:
@@ -133,19 +129,13 @@ def _pixel_scale(input_range: str | None, mean: str | None, std: str | None) -> 
             raise BnnError("--mean and --std go with --input-range, which is 0,1 for torchvision")
         return None
     ends = _numbers("--input-range", input_range)
-    if len(ends) != 2 or ends[0] == ends[1]:
+    if len(ends) != 2:
         raise BnnError(f"--input-range takes two different numbers, like 0,1, not {input_range!r}")
-    deviations = _numbers("--std", std or "1")
-    if min(deviations) <= 0:
-        raise BnnError(f"--std must be positive, not {std!r}")
-    return PixelScale(*ends, _numbers("--mean", mean or "0"), deviations)
+    return PixelScale(*ends, _numbers("--mean", mean or "0"), _numbers("--std", std or "1"))
 
 
 def _numbers(option: str, text: str) -> tuple[float, ...]:
     try:
-        numbers = tuple(map(float, text.strip("[]() ").split(",")))
+        return tuple(map(float, text.strip("[]() ").split(",")))
     except ValueError:
-        numbers = (math.nan,)
-    if not all(map(math.isfinite, numbers)):
-        raise BnnError(f"{option} takes numbers with commas between them, not {text!r}")
-    return numbers
+        raise BnnError(f"{option} takes numbers with commas between them, not {text!r}") from None

@@ -191,11 +191,7 @@ class Builder:
                 "choose what 0 becomes with --sign-zero +1 or --sign-zero -1"
             )
         self.sided_signs.add(sign.node.output)
-        return replace(sign, apply=lambda y, _: sided_sign(y, side))
-
-
-def sided_sign(x: np.ndarray, side: int) -> np.ndarray:
-    return np.where(x == 0, side, np.sign(x)).astype(x.dtype)
+        return replace(sign, apply=lambda y, _: np.where(y == 0, side, np.sign(y)).astype(y.dtype))
 
 
 def _bare_sign(formula: Formula, stairs: Staircase) -> Operation | None:

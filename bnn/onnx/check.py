@@ -1,29 +1,34 @@
-"""Comparing a converted network with its source, layer by layer.
+"""Comparing a converted network with its source, which onnxruntime runs, layer by layer.
 
 Wherever a layer has a counterpart among the source's tensors, the two are compared, and the next
 layers go on from the source's values. Results that neither side rounds must be identical. Floats
 may be off by the tolerance, and so may a bit whose input lies within it of the threshold.
 """
 
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from bnn import layers, reference
-from bnn.errors import RunError
+from bnn import layers, pixels, reference
+from bnn.errors import DataError, RunError
 from bnn.network import INPUT, Network
-from bnn.onnx.builder import PADDING, Landmark, sided_sign
+from bnn.onnx.builder import PADDING, Landmark, SourceTensor
 from bnn.onnx.conversion import Conversion
-from bnn.onnx.operators import evaluate
+from bnn.onnx.graph import UnsupportedNode
+from bnn.onnx.rewrites import free_batch
+from bnn.onnx.source import Source
+from bnn.scheduler.inputs import host_images
 from bnn.verification import TOLERANCES, magnitude
 
-# Given one image as a batch of one, and the names of tensors, it returns those tensors.
-Source = Callable[[np.ndarray, Collection[str]], Mapping[str, np.ndarray]]
+# Given a batch of the source's inputs and the names of tensors, it returns those tensors.
+Runner = Callable[[np.ndarray, Collection[str]], Mapping[str, np.ndarray]]
 
 _TOLERANCE = TOLERANCES["fp32"]
 _MOST_IMAGES, _FEWEST_IMAGES = 64, 2
 # Rough costs in NumPy, in units of one operation of a matrix product. The budget is a few seconds.
 _BUDGET, _LAYER_COST, _VALUE_COST, _THRESHOLD_COST = 2e10, 2e6, 1000, 30
+_MOST_BATCH_VALUES = 1 << 26  # over all layers; a larger fixed batch is restated for one image
 
 
 class Disagreement(RunError):
@@ -43,54 +48,95 @@ def image_count(network: Network) -> int:
 
 
 def seeded_images(network: Network) -> np.ndarray:
-    """Inputs on each of the usual scales. The small whole numbers bring out ties and zeros."""
+    """Pixels, where the model says what they become, or else floats on each of the usual scales.
+
+    Every fourth input holds only three different values, which brings out ties and zeros.
+    """
     rng, given = np.random.default_rng(0), network.input
-    pixels = rng.integers(0, 256, (image_count(network), *given.shape), dtype=np.uint8)
-    if given.dtype == "uint8":
-        return pixels
-    images = pixels.astype(np.float32)
+    noise = rng.integers(0, 256, (image_count(network), *given.shape), dtype=np.uint8)
+    if given.dtype == "uint8" or given.pixels:
+        noise[3::4] = np.array([0, 128, 255])[noise[3::4] % 3]
+        return noise
+    images = noise.astype(np.float32)
     images[0::4] = images[0::4] / 127.5 - 1
     images[2::4] /= 255
     images[3::4] = images[3::4] % 3 - 1
     return images
 
 
-def check(conversion: Conversion, images: np.ndarray, source: Source | None = None) -> np.ndarray:
+def check(conversion: Conversion, images: np.ndarray, run: Runner | None = None) -> np.ndarray:
     """Raise a Disagreement at the first difference, or return the scores that both agree on.
 
-    The source is run by `onnx.reference`, unless another runtime is given.
+    The images are taken as `predict` takes them. `run` replaces the source's run, node by node.
     """
-    network, (output,) = conversion.network, conversion.source.outputs
-    run = source or (lambda image, names: _run_source(conversion, image, names))
-    names = {output, *(mark.tensor.name for mark in conversion.landmarks.values())}
-    scores, chunk = [], reference.chunk_size(network)
-    for start in range(0, len(images), chunk):
-        part = images[start : start + chunk].astype(network.input.dtype)
-        runs = [run(image[None], names) for image in part]
-        tensors = {name: np.stack([each[name].ravel() for each in runs]) for name in names}
+    given = conversion.network.input
+    images = host_images(images, given, pixels.FloatRange(given))
+    if not len(images):
+        raise DataError("there are no images to check on")
+    if given.dtype == "uint8":
+        images = images.astype(np.uint8, copy=False)
+    scores, start = [], 0
+    for part, tensors in _source_tensors(conversion, images, run):
         with np.errstate(all="ignore"):  # NaN and infinity show as disagreements
             scores.append(_compare(conversion, part, tensors, start))
+        start += len(part)
     return np.concatenate(scores)
 
 
-def _run_source(
-    conversion: Conversion, image: np.ndarray, names: Collection[str]
-) -> Mapping[str, np.ndarray]:
-    graph = conversion.source
-    tensors = {**graph.constants, graph.input.name: image}
-    for node in graph.nodes:
-        inputs = [tensors.get(name) for name in node.inputs]
-        if side := conversion.sided_signs.get(node.output):
-            tensors[node.output] = sided_sign(tensors[node.inputs[0]], side)
-        else:
-            tensors.update(zip(node.outputs, evaluate(node, inputs), strict=False))
-    return {name: tensors[name] for name in names}
+def _source_tensors(
+    conversion: Conversion, images: np.ndarray, run: Runner | None
+) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    """A few images at a time, with the source's scores and landmarks for them."""
+    network, graph = conversion.network, conversion.source
+    values = sum(value.size for value in network.values.values())
+    if values * (graph.input.batch or 1) > _MOST_BATCH_VALUES:
+        graph = free_batch(graph)
+    run = run or Source(graph, conversion.sided_signs).tensors
+    wanted = [conversion.scores, *(mark.tensor for mark in conversion.landmarks.values())]
+    batch = graph.input.batch or 1
+    chunk = max(reference.chunk_size(network) // batch, 1) * batch
+    for start in range(0, len(images), chunk):
+        part = images[start : start + chunk]
+        fed = pixels.input_values(part, conversion.source_input)
+        try:
+            tensors = _in_batches(run, fed, batch, wanted)
+        except UnsupportedNode:
+            if graph.input.batch:
+                raise
+            # A Squeeze without axes loses the batch axis of a single image.
+            tensors = _in_batches(run, fed, 2, wanted)
+        yield part, tensors
+
+
+def _in_batches(
+    run: Runner, images: np.ndarray, batch: int, wanted: Sequence[SourceTensor]
+) -> dict[str, np.ndarray]:
+    """Each tensor as [images, values]. The last batch is filled up with the first images."""
+    by_name = {tensor.name: tensor for tensor in wanted}
+    rows: dict[str, list[np.ndarray]] = {name: [] for name in by_name}
+    for start in range(0, len(images), batch):
+        found = run(images.take(range(start, start + batch), axis=0, mode="wrap"), by_name.keys())
+        for name, tensor in by_name.items():
+            rows[name].append(_by_image(found[name], tensor, batch))
+    return {name: np.concatenate(parts)[: len(images)] for name, parts in rows.items()}
+
+
+def _by_image(found: np.ndarray, tensor: SourceTensor, batch: int) -> np.ndarray:
+    """A row for each image. The batch lies along the axis that is longer than for one image."""
+    shape = tensor.index.shape
+    if found.size != batch * tensor.index.size:
+        raise Disagreement(
+            f"the source's tensor {tensor.name!r} has shape {list(found.shape)} for a batch of "
+            f"{batch}, and the import expected {list(shape)} for each image"
+        )
+    axis = int(np.argmax(np.not_equal(found.shape, shape))) if found.ndim == len(shape) > 0 else 0
+    return found.reshape(math.prod(shape[:axis]), batch, -1).swapaxes(0, 1).reshape(batch, -1)
 
 
 def _compare(
     conversion: Conversion, images: np.ndarray, tensors: Mapping[str, np.ndarray], first: int
 ) -> np.ndarray:
-    network, (output,) = conversion.network, conversion.source.outputs
+    network, output = conversion.network, conversion.scores.name
     results = {INPUT: reference.input_values(network.input, images)}
     slacks = {INPUT: np.zeros((len(images), 1, 1, 1))}
 

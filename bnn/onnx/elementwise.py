@@ -13,6 +13,7 @@ from bnn.onnx.formulas import Formula, Kind, Operation
 from bnn.onnx.graph import Node
 from bnn.onnx.operators import batch_norm_factors, evaluate, threshold_axis
 
+ARITHMETIC = {"Add", "Sum", "Sub", "Mul", "Div"}
 _COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
 STAIRS = {
     *_COMPARISONS,
@@ -22,11 +23,18 @@ STAIRS = {
 _CURVES = {"Tanh", "Sigmoid", "HardSigmoid", "Softsign", "Erf", "Atan"}
 _OF_LEVELS = {"Where", "Not", "And", "Or", "Xor", "Pow"}
 OPERATORS = {
-    *("Add", "Sum", "Sub", "Mul", "Div", "Neg", "BatchNormalization", "DequantizeLinear", "Cast"),
+    *("Neg", "BatchNormalization", "DequantizeLinear", "Cast"),
     *("CastLike", "Relu", "LeakyRelu", "PRelu", "Abs", "Clip", "Min", "Max"),
+    *ARITHMETIC,
     *STAIRS,
     *_CURVES,
     *_OF_LEVELS,
+}
+_ORDER_KEEPING_TYPES = {
+    TensorProto.FLOAT,
+    TensorProto.DOUBLE,
+    TensorProto.FLOAT16,
+    TensorProto.INT64,
 }
 _ALONG_AN_AXIS = {"BatchNormalization", "MultiThreshold", "QuantizeLinear", "DequantizeLinear"}
 
@@ -46,6 +54,8 @@ def apply(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     operands = [x for x in inputs if isinstance(x, Activation)]
     if len(operands) > 1 and not share_levels(node, operands):
         raise ModelError("it is supported with one computed input only; the rest must be constant")
+    if node.get("block_size"):
+        raise ModelError("scales in blocks are supported for weights only")
     x = operands[0]
     if node.op == "Cast" and not x.formula.discrete and node.get("to") == TensorProto.FLOAT:
         return x
@@ -97,9 +107,9 @@ def _for_each_channel(
             found = given
         elif node.op in _ALONG_AN_AXIS and given.ndim and len(given) > 1:
             rank = x.index.ndim
-            axis = (
-                threshold_axis(node, rank) if node.op == "MultiThreshold" else node.get("axis", 1)
-            )
+            axis = node.get("axis", 1)
+            if node.op == "MultiThreshold":
+                axis = threshold_axis(node, x.index.shape, given)
             rows = np.arange(len(given)).reshape(-1, *[1] * (rank - 1 - axis % rank))
             chosen = _by_channel(rows, x.index, channels)
             found = None if chosen is None else given[chosen]
@@ -163,9 +173,20 @@ def _extended(node: Node, arguments: list[Any]) -> Formula:
     )
 
 
+def _may_wrap(node: Node, constants: Sequence[np.ndarray]) -> bool:
+    return node.op in ARITHMETIC and any(is_narrow(constant.dtype) for constant in constants)
+
+
+def is_narrow(dtype: np.dtype) -> bool:
+    """Whether everyday numbers can wrap round in this type."""
+    return dtype.kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4)
+
+
 def _meaning(node: Node, inputs: list[Any], discrete: bool) -> tuple[Kind, Sequence[Any], bool]:
     """An operation's kind, its parameters, and whether it is monotone. Its operand is None."""
     constants = [given for given in inputs if given is not None]
+    if discrete and _may_wrap(node, constants):
+        return "curve", (), False
     match node.op, inputs:
         case "Add" | "Sum", _:
             return "affine", (1, sum(constants)), True
@@ -203,5 +224,5 @@ def _meaning(node: Node, inputs: list[Any], discrete: bool) -> tuple[Kind, Seque
     if discrete:
         # A choice between two constants keeps the order; anything else is judged level by level.
         choice = node.op == "Where" and inputs[0] is None
-        return "curve", (), choice or (node.op == "Cast" and node.get("to") != TensorProto.BOOL)
+        return "curve", (), choice or (node.op == "Cast" and node.get("to") in _ORDER_KEEPING_TYPES)
     raise ModelError("in this form it is supported only on the result of a binariser or quantiser")

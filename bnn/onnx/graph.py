@@ -62,6 +62,17 @@ class Node:
         """A node that does this one's job, or part of it, under the same name."""
         return Node(self.name, op, inputs, (output or self.output,), attributes)
 
+    def as_proto(self, inputs: Sequence[Any]) -> onnx.NodeProto:
+        """The node alone, reading in0, in1 and so on. An input that is None is left out."""
+        attributes = {
+            name: numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+            for name, value in self.attributes.items()
+            if not (isinstance(value, list) and not value)
+        }
+        takes = ["" if given is None else f"in{place}" for place, given in enumerate(inputs)]
+        gives = [f"out{place}" for place in range(len(self.outputs))]
+        return helper.make_node(self.op, takes, gives, **attributes)
+
     def refusal(self, reason: str) -> UnsupportedNode:
         return UnsupportedNode(f"node {self.name!r} ({self.op}): {reason}")
 
@@ -92,10 +103,13 @@ class GraphInput:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """`aliases` holds, for each tensor that a rewrite has dropped, the one that stands for it."""
+
     input: GraphInput
     nodes: Sequence[Node]
     constants: Mapping[str, np.ndarray]
     outputs: tuple[str, ...]
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def producers(self) -> dict[str, Node]:
@@ -108,6 +122,9 @@ class Graph:
             for name in node.inputs:
                 found[name].append(node)
         return found
+
+    def is_used(self, name: str) -> bool:
+        return bool(self.readers.get(name)) or name in self.outputs
 
     def made_by(self, name: str, *ops: str) -> Node | None:
         """The node that makes a tensor, if its operator is one of these."""
@@ -132,9 +149,15 @@ def read_graph(model: onnx.ModelProto) -> Graph:
     if len(inputs) != 1:
         names = [entry.name for entry in inputs]
         raise ModelError(f"the graph must have one input besides its weights, not {names}")
+    nodes = []
+    for node in (_node(proto, opset) for proto in model.graph.node):
+        if node.op == "Constant" and isinstance(node.get("value"), np.ndarray):
+            constants[node.output] = node.get("value")
+        else:
+            nodes.append(node)
     graph = Graph(
         _input(inputs[0]),
-        [_node(node, opset) for node in model.graph.node],
+        nodes,
         constants,
         tuple(entry.name for entry in model.graph.output),
     )
@@ -170,7 +193,8 @@ def _node(proto: onnx.NodeProto, opset: int) -> Node:
     op = proto.op_type if known else f"{proto.domain}.{proto.op_type}"
     if proto.domain == _CHANNELS_LAST_DOMAIN:
         op = f"{proto.op_type}NHWC"
-    outputs = tuple(proto.output) or ("",)
+    named = max((place for place, name in enumerate(proto.output) if name), default=0)
+    outputs = tuple(proto.output[: named + 1]) or ("",)
     node = Node(proto.name or outputs[0], op, tuple(proto.input), outputs, opset=opset)
     with node.blamed():
         return replace(node, attributes={a.name: _attribute(a) for a in proto.attribute})

@@ -6,34 +6,32 @@ import numpy as np
 from onnx import TensorProto
 
 from bnn import layers, reference
-from bnn.data.fitting import scaled
 from bnn.errors import notices
-from bnn.network import INPUT, Input, Network, PixelScale
+from bnn.network import INPUT, Input, Network
 from bnn.onnx.graph import Graph, Node
+from bnn.pixels import scaling
 
+_OPERATORS: dict[np.ufunc, str] = {
+    np.add: "Add",
+    np.subtract: "Sub",
+    np.multiply: "Mul",
+    np.divide: "Div",
+}
 _PICTURES, _DARKEST, _OVEREXPOSED = 16, 4, (-128, 384)
 _STUCK_SHARE = 0.98  # of a channel's values
 _MOST_STUCK = 0.75  # of the channels
 
 
-def scaling_pixels(graph: Graph, given: Input, scale: PixelScale) -> Graph:
-    """The graph for uint8 pixels, which it scales in the float32 steps that `bnn run` takes."""
-
-    def per_channel(numbers: tuple[float, ...]) -> np.ndarray:
-        spread = np.repeat if given.layout == "NCHW" else np.tile
-        return spread(numbers, given.value.size // len(numbers)).reshape(given.shape)
-
-    steps: list[tuple[str, float | np.ndarray]] = []
-    if (scale.low, scale.high) != (0, 255):
-        steps = [("Div", 255), ("Mul", scale.high - scale.low), ("Add", scale.low)]
-    steps += [("Sub", per_channel(scale.mean)), ("Div", per_channel(scale.std))]
+def scaling_pixels(graph: Graph, given: Input) -> Graph:
+    """The graph for uint8 pixels, with nodes that scale them as `predict` would for `given`."""
     pixels = f"{graph.input.name}/pixels"
     nodes = [Node(pixels, "Cast", (pixels,), (f"{pixels}/0",), {"to": TensorProto.FLOAT})]
     constants = {}
-    for place, (op, operand) in enumerate(steps, 1):
-        if np.any(operand != (1 if op in ("Mul", "Div") else 0)):
-            constants[name := f"{pixels}/{place}/by"] = np.asarray(operand, np.float32)
-            nodes.append(Node(pixels, op, (nodes[-1].output, name), (f"{pixels}/{place}",)))
+    for place, (operation, by_channel) in enumerate(scaling(given), 1):
+        name, op = f"{pixels}/{place}/by", _OPERATORS[operation]
+        constants[name] = np.empty((1, *given.shape), np.float32)
+        given.to_nhwc(constants[name])[:] = by_channel
+        nodes.append(Node(pixels, op, (nodes[-1].output, name), (f"{pixels}/{place}",)))
     nodes[-1] = replace(nodes[-1], outputs=(graph.input.name,))
     taking = replace(graph.input, name=pixels, dtype="uint8")
     return replace(graph.with_nodes([*nodes, *graph.nodes], **constants), input=taking)
@@ -63,9 +61,7 @@ def _stuck_layer(network: Network) -> layers.Layer | None:
     darkest, brightest = np.sort(ends, axis=0)[..., None]
     pixels = rng.uniform(darkest, brightest, (count, given.value.size))
     images = pixels.clip(_DARKEST, 255).astype(np.uint8)
-    if given.pixels:
-        images = scaled(images, given.pixels, given.layout)
-    results = {INPUT: given.to_nhwc(images).astype(np.float32)}
+    results = {INPUT: reference.input_values(given, images).astype(np.float32)}
     for layer in network.layers[: network.layers.index(first) + 1]:
         results[layer.name] = reference.evaluate(layer, [results[name] for name in layer.inputs])
     levels = results[first.name].reshape(-1, network.values[first.name].channels)

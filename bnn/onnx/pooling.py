@@ -11,7 +11,6 @@ from bnn.onnx import geometry, pictures
 from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula, affine
 from bnn.onnx.graph import Node
-from bnn.onnx.operators import softmax_axes
 from bnn.values import Window
 
 
@@ -101,8 +100,10 @@ def _mean(builder: Builder, node: Node, x: Activation, window: Window, counts_pa
 def reduce(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     """The mean, sum or maximum of each channel's pixels, rows or columns."""
     x = inputs[0]
-    everything = range(2 if node.op.startswith("Global") else 0, x.index.ndim)
-    axes = sorted(int(axis) % x.index.ndim for axis in node.setting("axes", inputs, 1, everything))
+    axes = sorted(int(axis) % x.index.ndim for axis in node.setting("axes", inputs, 1, ()))
+    if not axes and node.get("noop_with_empty_axes"):
+        return x
+    axes = axes or list(range(2 if node.op.startswith("Global") else 0, x.index.ndim))
     rows = _rows(x.index, axes)
     height, width, channels = shape = builder.values[x.layer].shape
     for size, spanned in (((height, width), [0, 1]), ((1, width), [1]), ((height, 1), [0])):
@@ -126,13 +127,22 @@ def reduce(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
 
 def softmax(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     x = builder.computed(inputs[0])
-    rows = np.sort(_rows(x.index, list(softmax_axes(node, x.index.ndim))), axis=1)
+    rows = np.sort(_rows(x.index, _softmax_axes(node, x.index.ndim)), axis=1)
+    if rows.shape[1] == 1:
+        raise ModelError("it must span the scores, but spans the batch or a single value")
     if len(rows) == 1:
         x = builder.flattened(x, node)
     pixels = _rows(pictures.places(builder.values[x.layer].shape), [2])
     if not np.array_equal(rows[rows[:, 0].argsort()], pixels):
         raise ModelError("it must span either a whole image or each pixel's channels")
     return replace(x, layer=builder.add(layers.Softmax(node.op == "LogSoftmax"), [x.layer], node))
+
+
+def _softmax_axes(node: Node, rank: int) -> list[int]:
+    """Before opset 13, a softmax spans every axis from its own onwards."""
+    if node.opset < 13:
+        return list(range(node.get("axis", 1) % rank, rank))
+    return [node.get("axis", -1) % rank]
 
 
 def _rows(index: np.ndarray, axes: list[int]) -> np.ndarray:

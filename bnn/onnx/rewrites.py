@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from bnn.onnx.graph import Graph, Node
 from bnn.onnx.operators import evaluate
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_RANDOM = ("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
 _BROADCASTS = (
     *("Add", "Sum", "Sub", "Mul", "Div", "Max", "Min", "Where"),
     *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"),
@@ -17,11 +19,9 @@ _BROADCASTS = (
 
 
 def tidy(graph: Graph) -> Graph:
-    """The rewrites that change no rounding, so that the result can stand for the source."""
+    """The importer's rewrites that change no rounding. The check's source goes without them."""
     for rewrite in (
-        drop_identities,
-        drop_closing_choice,
-        drop_unused,
+        refuse_training,
         lower_channels_last,
         fold_constants,
         drop_dropout,
@@ -29,7 +29,6 @@ def tidy(graph: Graph) -> Graph:
         free_batch,
         lower_im2col,
         lower_masked_assignment,
-        join_log_softmax,
         drop_unused,
     ):
         graph = rewrite(graph)
@@ -51,18 +50,36 @@ def drop_identities(graph: Graph) -> Graph:
     return _bypassing(graph, lambda node: node.inputs[0] if node.op in passive else None)
 
 
+def refuse_training(graph: Graph) -> Graph:
+    """Stop at a node whose result depends on chance, or on the other images of its batch."""
+    for node in graph.nodes:
+        advice = "call model.eval() before exporting"
+        if node.op in _RANDOM:
+            raise node.refusal(f"it draws random numbers; {advice}")
+        # Before opset 14, only a batch norm's further outputs tell of training.
+        learns = node.get("training_mode") or len(node.outputs) > 1
+        if node.op.startswith("BatchNormalization") and learns:
+            raise node.refusal(f"it is in training mode; {advice}")
+        mode = node.inputs[2] if node.op == "Dropout" and len(node.inputs) > 2 else ""
+        if mode and _constant_value(graph, mode, otherwise=np.True_).any():
+            raise node.refusal(
+                f"it is in training mode, so the scores are random; {advice}, "
+                "and give F.dropout training=self.training"
+            )
+    return graph
+
+
+def _constant_value(graph: Graph, name: str, otherwise: Any) -> np.ndarray:
+    needed = drop_unused(replace(graph, outputs=(name,)))
+    return fold_constants(needed).constants.get(name, otherwise)
+
+
 def drop_dropout(graph: Graph) -> Graph:
     """Dropout does nothing once training is over."""
 
     def unchanged(node: Node) -> str | None:
-        if node.op != "Dropout":
-            return None
-        if len(node.inputs) > 2 and graph.constants.get(node.inputs[2], np.False_).any():
-            raise ModelError(
-                "it is in training mode, so the scores are random; call model.eval() before "
-                "exporting, and give F.dropout training=self.training"
-            )
-        return node.inputs[0]
+        mask_is_used = any(map(graph.is_used, node.outputs[1:]))
+        return node.inputs[0] if node.op == "Dropout" and not mask_is_used else None
 
     return _bypassing(graph, unchanged)
 
@@ -88,17 +105,33 @@ def merge_duplicates(graph: Graph) -> Graph:
     return _bypassing(graph, earlier)
 
 
-def drop_closing_choice(graph: Graph) -> Graph:
-    """End at the scores that a closing TopK or ArgMax chooses among."""
-
-    def scores(output: str) -> str:
+def closing_choices(graph: Graph) -> dict[str, Node]:
+    """The TopK or ArgMax behind each output that has one. It must choose as bnn chooses a class."""
+    choices, chosen = {}, set()
+    for output in graph.outputs:
         name = output
         while node := graph.made_by(name, "Cast", *_RESHAPES):
             name = node.inputs[0]
-        choice = graph.made_by(name, "TopK", "ArgMax")
-        return choice.inputs[0] if choice else output
+        if choice := graph.made_by(name, "TopK", "ArgMax"):
+            choices[output] = choice
+            chosen.add(name)
+    for choice in choices.values():
+        if not choice.get("largest", 1):
+            fault = "it chooses the smallest scores, and bnn's class is the largest; negate them"
+        elif choice.get("select_last_index"):
+            fault = "it chooses the last of equal scores, and bnn's class is the first; keep them"
+        elif choice.outputs[-1] not in chosen:
+            fault = "it gives the best scores without their classes; keep them all"
+        else:
+            continue
+        raise choice.refusal(f"{fault}, and export the model without this node")
+    return choices
 
-    outputs = tuple(dict.fromkeys(map(scores, graph.outputs)))
+
+def drop_closing_choice(graph: Graph) -> Graph:
+    """End at the scores that a closing TopK or ArgMax chooses among."""
+    scores = {output: node.inputs[0] for output, node in closing_choices(graph).items()}
+    outputs = tuple(dict.fromkeys(scores.get(output, output) for output in graph.outputs))
     if len(outputs) > 1:
         raise ModelError(f"the graph must have one output, not {list(outputs)}; export the scores")
     return replace(graph, outputs=outputs)
@@ -267,7 +300,8 @@ def _bypassing(graph: Graph, equal_to: Callable[[Node], str | None]) -> Graph:
             same[node.output] = same.get(earlier, earlier)
         else:
             kept.append(replace(node, inputs=tuple(same.get(name, name) for name in node.inputs)))
-    return replace(graph, nodes=kept, outputs=tuple(same.get(name, name) for name in graph.outputs))
+    outputs = tuple(same.get(name, name) for name in graph.outputs)
+    return replace(graph, nodes=kept, outputs=outputs, aliases={**graph.aliases, **same})
 
 
 def _replacing(graph: Graph, ops: Sequence[str], by: Callable[[Node], Sequence[Node]]) -> Graph:

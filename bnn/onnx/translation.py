@@ -1,10 +1,11 @@
 """Walking a graph, node by node, for one image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from bnn import layers
 from bnn.errors import ModelError
@@ -21,6 +22,7 @@ _MOVES = {
     *("Slice", "Split", "Gather", "Pad", "Expand", "SpaceToDepth"),
 }
 _BINARISERS = {"Where", *elementwise.STAIRS}
+_RETYPING = {"CastLike", "DequantizeLinear", *_BINARISERS}
 _WINDOWED = {"Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
 _MAKERS: dict[str, Callable[[Builder, Node, list[Any]], Activation]] = {
     "Conv": products.conv,
@@ -34,9 +36,14 @@ _MAKERS: dict[str, Callable[[Builder, Node, list[Any]], Activation]] = {
 }
 
 
-def translate(graph: Graph, given: Input, sign_zero: Side | None) -> tuple[Builder, str]:
-    """The layers for a graph, and the name of the one that yields its scores."""
-    walk = _Walk(graph, given, sign_zero)
+def translate(
+    graph: Graph, given: Input, sign_zero: Side | None, in_source: Collection[str]
+) -> tuple[Builder, str, SourceTensor]:
+    """The layers for a graph, the name of the one that yields its scores, and those scores.
+
+    `in_source` names the tensors that the file has too, as rewrites add others.
+    """
+    walk = _Walk(graph, given, sign_zero, in_source)
     for node in graph.nodes:
         walk.visit(node)
     (output,) = graph.outputs
@@ -46,7 +53,9 @@ def translate(graph: Graph, given: Input, sign_zero: Side | None) -> tuple[Build
     node, builder = graph.producers[output], walk.builder
     with node.blamed():
         last = pictures.in_order(builder, node, scores)
-    return builder, builder.add(layers.Flatten(), [INPUT], node) if last == INPUT else last
+    if last == INPUT:
+        last = builder.add(layers.Flatten(), [INPUT], node)
+    return builder, last, SourceTensor(output, scores.index)
 
 
 def find_input(graph: Graph, stated: AxisOrder | None, usual: AxisOrder) -> Input:
@@ -84,8 +93,11 @@ def _as_read(guess: Input, planes: np.ndarray) -> Input:
 
 
 class _Walk:
-    def __init__(self, graph: Graph, given: Input, sign_zero: Side | None) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: Graph, given: Input, sign_zero: Side | None, in_source: Collection[str] = ()
+    ) -> None:
+        self.graph, self.in_source = graph, in_source
+        self.dtypes: dict[str, np.dtype] = {graph.input.name: np.dtype(graph.input.dtype)}
         self.builder = Builder(given, sign_zero)
         index = pictures.places(given.image_shape)
         index = index.transpose(2, 0, 1) if given.planar else index
@@ -102,15 +114,31 @@ class _Walk:
             inputs = [self.tensors[name] if name else None for name in node.inputs]
             for name, result in zip(node.outputs, self._results(node, inputs), strict=False):
                 if isinstance(result, Activation):
-                    result = self._shared(
-                        name, replace(result, tensor=SourceTensor(name, result.index))
-                    )
+                    self._note_type(node, name, result)
+                    # A move keeps the values, so the tensor before it can still vouch for them.
+                    earlier = result.tensor if node.op in _MOVES else None
+                    tensor = SourceTensor(name, result.index) if name in self.in_source else earlier
+                    result = self._shared(name, replace(result, tensor=tensor))
                 self.tensors[name] = result
+
+    def _note_type(self, node: Node, name: str, x: Activation) -> None:
+        """Layers compute with real numbers, so only a table of levels can wrap or round down."""
+        dtype = [self.dtypes[read] for read in node.inputs if read in self.dtypes][-1]
+        if node.op == "Cast":
+            dtype = helper.tensor_dtype_to_np_dtype(node.attributes["to"])
+        elif node.op in _RETYPING:
+            dtype = self._sample(x).dtype
+        self.dtypes[name] = dtype
+        wraps = node.op in elementwise.ARITHMETIC and elementwise.is_narrow(dtype)
+        rounds = node.op in ("Div", "ReduceMean") and dtype.kind == "i"
+        if (wraps or rounds) and not x.formula.discrete:
+            raise ModelError(
+                f"it computes in {dtype}, which wraps or rounds down; cast its input to float first"
+            )
 
     def _results(self, node: Node, inputs: list[Any]) -> list[Any]:
         if node.op == "CastLike" and isinstance(inputs[1], Activation):
-            like = inputs[1].formula(np.zeros((1, self._channels(inputs[1])), np.float32))
-            inputs = [inputs[0], like[0, :1]]
+            inputs = [inputs[0], np.zeros(1, self.dtypes[node.inputs[1]])]
         operands = [x for x in inputs if isinstance(x, Activation)]
         if not operands:  # arithmetic on shapes
             return evaluate(node, inputs)
@@ -120,7 +148,7 @@ class _Walk:
             return _moved(node, operands[0], inputs[1:])
         if node.op not in _MAKERS:
             raise ModelError("this operator isn't supported")
-        if any(self.graph.readers.get(name) for name in node.outputs[1:] if name):
+        if any(self.graph.is_used(name) for name in node.outputs[1:] if name):
             raise ModelError("only its first output is supported")
         sliding = node.op in ("Conv", "MaxPool", "AveragePool") and operands[0] is inputs[0]
         if sliding and pictures.lies_on_its_side(self.builder, inputs[0]):
@@ -136,8 +164,8 @@ class _Walk:
         )
         return [maker(self.builder, node, inputs)]
 
-    def _channels(self, x: Activation) -> int:
-        return self.builder.values[x.layer].channels
+    def _sample(self, x: Activation) -> np.ndarray:
+        return x.formula(np.zeros((1, self.builder.values[x.layer].channels), np.float32))
 
     def _shared(self, name: str, x: Activation) -> Activation:
         """Compute floats that several nodes read once, so that all follow the same fused step."""
@@ -160,7 +188,7 @@ def _moved(node: Node, x: Activation, constants: list[Any]) -> list[Activation]:
             raise ModelError(f"the padded input holds more than {MAX_ELEMENTS:,} values")
         # Padding is what stays the same when the values change.
         once, again = (evaluate(node, [x.index + step, *constants])[0] for step in (0.0, 1.0))
-        indices = [np.where(once == again, PADDING, once).astype(np.int32)]
+        indices = [np.where((once == again) | np.isnan(once), PADDING, once).astype(np.int32)]
         fill = np.zeros(x.index.shape, np.float32) if fill is None else fill
     else:
         indices = evaluate(node, [x.index, *constants])

@@ -1,7 +1,7 @@
 """What an import made of each part of its source, and what an export wrote."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +12,9 @@ import numpy as np
 from bnn.errors import notices
 from bnn.layers import Layer, Weighted
 from bnn.network import INPUT, Network
+from bnn.onnx.conversion import Conversion
+from bnn.onnx.graph import Node
+from bnn.onnx.importer import has_low_bit_activations
 from bnn.report.output import facts, table, with_prefix
 from bnn.values import Value, shape_text
 
@@ -22,13 +25,12 @@ _TELLING_IMAGES = 32
 def import_json(
     file: Path,
     config: Path,
-    network: Network,
-    origins: Mapping[str, Sequence[tuple[str, str]]],
+    conversion: Conversion,
     checked: int,
     data: str | None,
     accuracy: float | None,
 ) -> dict[str, Any]:
-    """`origins` holds the name and the operator of the source's nodes behind each layer."""
+    network = conversion.network
     as_bytes = _float_layers(network.taking_bytes())
     floats = _float_layers(network)
     layers = [
@@ -39,7 +41,7 @@ def import_json(
             "arithmetic": _arithmetic(network, layer),
             "float": layer.name in floats,
             "integer_for_uint8": layer.name in floats - as_bytes,
-            "nodes": [{"name": name, "op": op} for name, op in dict.fromkeys(origins[layer.name])],
+            "nodes": _nodes(conversion.origins[layer.name]),
         }
         for layer in network.layers
     ]
@@ -47,9 +49,20 @@ def import_json(
         "source": str(file),
         "config": str(config),
         "input": asdict(network.input),
-        "check": {"images": checked, "data": data, "accuracy": accuracy},
+        "check": {
+            "images": checked,
+            "data": data,
+            "accuracy": accuracy,
+            "sign_zero": next(iter(conversion.sided_signs.values()), None),
+        },
+        "low_bit_activations": has_low_bit_activations(network),
         "layers": layers,
     }
+
+
+def _nodes(nodes: Sequence[Node]) -> list[dict[str, str]]:
+    distinct = dict.fromkeys((node.name, node.op) for node in nodes)
+    return [{"name": name, "op": op} for name, op in distinct]
 
 
 def _float_layers(network: Network) -> set[str]:
@@ -92,12 +105,16 @@ def import_text(about: dict[str, Any]) -> str:
         agreed = f"agrees with the source on {check['images']} seeded inputs"
     if check["accuracy"] is not None:
         agreed += f", of which {check['accuracy']:.1%} are classed right"
+    if check["sign_zero"]:
+        agreed += f"; the source's bare Signs were made to give {check['sign_zero']:+} at 0"
     summary = [
         ("input", _input_text(about["input"])),
         ("float", _floats_text([layer for layer in about["layers"] if layer["float"]])),
         ("check", agreed),
         ("config", about["config"]),
     ]
+    if not about["low_bit_activations"]:
+        summary.insert(0, ("WARNING", "the graph has no binary or low-bit activations"))
     headers = ("layer", "type", "shape", "arithmetic", "from")
     return f"{table(headers, rows, len(headers))}\n\n{facts(summary)}"
 

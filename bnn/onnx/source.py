@@ -1,0 +1,59 @@
+"""The source graph as its file has it, run in onnxruntime.
+
+It runs node by node, so that a file which onnxruntime would reject whole, over its domains, its
+IR version or its declared shapes, is still judged by onnxruntime's arithmetic.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from bnn.onnx import qonnx, runtime
+from bnn.onnx.graph import Graph, Node
+
+
+class Source:
+    """`sided_signs` says, by their outputs, what some Signs are to make of 0."""
+
+    def __init__(self, graph: Graph, sided_signs: Mapping[str, int]) -> None:
+        self._input, self._sided_signs = graph.input.name, sided_signs
+        self._constants: dict[str, Any] = dict(graph.constants)
+        self._nodes: list[Node] = []
+        for node in graph.nodes:
+            if all(name in self._constants for name in node.inputs if name):
+                self._run(node, self._constants)
+            else:
+                self._nodes.append(node)
+        self._last_readers = {name: node for node in self._nodes for name in node.inputs}
+
+    def tensors(self, batch: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
+        """The named tensors for a batch of inputs, as float32."""
+        tensors = {**self._constants, self._input: batch}
+        for node in self._nodes:
+            self._run(node, tensors)
+            for name in node.inputs:
+                if self._last_readers[name] is node and name not in names:
+                    tensors.pop(name, None)
+        return {name: _as_floats(tensors[name]) for name in names}
+
+    def _run(self, node: Node, tensors: dict[str, Any]) -> None:
+        with node.blamed():
+            results = self._results(node, [tensors[name] if name else None for name in node.inputs])
+        tensors.update(zip(node.outputs, results, strict=False))
+
+    def _results(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
+        if node.op in qonnx.OPERATORS:
+            floats = [_as_floats(x) for x in inputs if x is not None]
+            return [qonnx.OPERATORS[node.op](node, *floats)]
+        results = runtime.run(node, inputs)
+        if side := self._sided_signs.get(node.output):
+            results[0][results[0] == 0] = side
+        return results
+
+
+def _as_floats(x: Any) -> np.ndarray:
+    if isinstance(x, np.ndarray) and x.dtype == np.float32:
+        return x
+    return runtime.compute("Cast", x, to=TensorProto.FLOAT)
