@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 from bnn.data import cifar, dataset, open_data
 from bnn.errors import DataError
 from bnn.network import PixelScale
+from bnn.pixels import input_values
 from tests.data_cases import (
     CLASSES,
     LABELS,
@@ -170,7 +171,9 @@ def test_layout_and_scale_follow_the_input(tmp_path, channels, stored, layout, f
         view=wanted.shape[1:] if form == "viewed row" else (),
     )
     path = put(tmp_path, "a.npy", saved(np.save, arranged(images, stored)))
-    assert_array_equal(read(path, model)[0].ravel(), wanted.ravel(), strict=True)
+    found, _ = read(path, model)
+    assert found.dtype == np.uint8
+    assert_array_equal(input_values(found, model.input).ravel(), wanted.ravel(), strict=True)
 
 
 def test_pixels_that_need_no_scaling_stay_bytes(tmp_path):

@@ -83,6 +83,7 @@ def open_study(
 ) -> Iterator["Study"]:
     """Guard the files that the command will write, then get ready to measure."""
     from bnn.data import open_data
+    from bnn.pixels import input_values
     from bnn.report.paths import guard_outputs, net_files, spare_inputs
     from bnn.tuning.cache import MeasurementCache
     from bnn.tuning.study import SAMPLE_IMAGES, Study
@@ -100,7 +101,7 @@ def open_study(
 
         yield Study(
             config.network,
-            samples.astype(config.network.input.dtype),
+            input_values(samples, config.network.input),
             _gpu(config, device),
             config.threads,
             config.precision,

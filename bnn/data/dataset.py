@@ -1,7 +1,6 @@
 """A source of images, fitted to one network."""
 
 import math
-import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ from bnn.data.fitting import Fitter, stored_layout
 from bnn.data.labels import Classes, one_each
 from bnn.data.source import MAX_IMAGES, Block, Source, in_memory
 from bnn.errors import DataError, notices
+from bnn.kernels.cores import available_cores
 from bnn.network import Network
 
 CHUNK_BYTES = 1 << 23
@@ -21,7 +21,10 @@ _SAMPLE_REACH = 100_000  # a stream is read again up to here
 
 
 class DataSet:
-    """Images ready for `predict`, with their labels (as score indices) and names, if any."""
+    """Images ready for `predict`, with their labels (as score indices) and names, if any.
+
+    Pixels are uint8, whatever the model takes; `bnn.pixels.input_values` gives the model's floats.
+    """
 
     def __init__(self, source: Source, network: Network, limit: int | None = None) -> None:
         source = _with_count(source, network)
@@ -67,7 +70,7 @@ class DataSet:
 
     def _read_ahead(self, count: int, size: int) -> Iterator[np.ndarray]:
         """Fitted blocks, which threads prepare while the caller computes."""
-        readers = min(MAX_READERS, os.cpu_count() or 1) if self._source.parallel else 1
+        readers = min(MAX_READERS, available_cores()) if self._source.parallel else 1
         pool = ThreadPoolExecutor(readers, thread_name_prefix="bnn-data")
         pending: deque[Future[np.ndarray]] = deque()
         try:
@@ -85,7 +88,7 @@ class DataSet:
 
     def _chunk_size(self, batch: int) -> int:
         wanted = self.network.input
-        widest = max(self._source.dtype.itemsize, np.dtype(wanted.dtype).itemsize)
+        widest = max(self._source.dtype.itemsize, 1 if self._fit.are_pixels else 4)
         most = min(self._source.block_size, CHUNK_BYTES // (math.prod(wanted.shape) * widest))
         return max(1, most // batch) * batch
 

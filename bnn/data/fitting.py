@@ -1,17 +1,16 @@
-"""From stored images to what a network's input takes: its shape, its layout and its scale."""
+"""From stored images to what a network's input takes: its shape, its layout and its type."""
 
 import math
 
 import numpy as np
 
 from bnn.data.source import Source
-from bnn.errors import DataError, ModelError, notices
-from bnn.network import MOST_COLOURS, AxisOrder, Input, PixelScale
+from bnn.errors import DataError, notices
+from bnn.network import MOST_COLOURS, AxisOrder, Input
+from bnn.pixels import FloatRange, scaling
 from bnn.values import shape_text
 
 _PEEKED_IMAGES = 64
-# Resampling overshoots a little. Values much further out are on another scale.
-_RANGE_SLACK = 0.5
 
 
 def is_flat(wanted: Input) -> bool:
@@ -45,7 +44,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 class Fitter:
-    """Converts the blocks of one source. Integers are pixels; floats are already scaled."""
+    """Converts the blocks of one source. Pixels come out as uint8, for `predict` to scale."""
 
     def __init__(self, source: Source, wanted: Input) -> None:
         self.title, self.wanted = source.title, wanted
@@ -66,13 +65,11 @@ class Fitter:
             order = "plane by plane" if layout == "NCHW" else "pixel by pixel, colours together"
             notices.warning("%s: flat rows are read in the model's order, %s", self.title, order)
         self.are_pixels = source.dtype.kind != "f" or wanted.dtype == "uint8"
-        # Bytes that stay bytes take the engine's integer path.
-        scale = wanted.pixels if wanted.dtype != "uint8" else None
-        self.scale = scale if scale and not _is_identity(scale) else None
-        if self.are_pixels and wanted.dtype != "uint8" and not scale:
+        self._range = FloatRange(wanted)
+        if self.are_pixels and wanted.dtype != "uint8" and not wanted.pixels:
             self._refuse_pixels(source)
             self.are_pixels = False
-        elif self.are_pixels and self.scale and _first_range(source) == (0, 1):
+        elif self.are_pixels and scaling(wanted) and _first_range(source) == (0, 1):
             raise DataError(
                 f"{self.title} holds just 0 and 1, which as pixels are all but black; "
                 "multiply by 255, or save an array of floats, which pass unscaled"
@@ -102,8 +99,6 @@ class Fitter:
 
     def __call__(self, block: np.ndarray) -> np.ndarray:
         block = self._arranged(self._bytes(block) if self.are_pixels else self._floats(block))
-        if self.are_pixels and self.scale:
-            block = scaled(block, self.scale, self.wanted.layout)
         return block.reshape(len(block), *self.wanted.shape)
 
     def _bytes(self, block: np.ndarray) -> np.ndarray:
@@ -124,17 +119,7 @@ class Fitter:
         least, most = float(values.min()), float(values.max())
         if not math.isfinite(least + most):
             raise DataError(f"{self.title} holds NaN or infinite values; remove those images")
-        if scale := self.wanted.pixels:
-            channels = max(len(scale.mean), len(scale.std))
-            ends = scaled(np.repeat([[0], [255]], channels, axis=1), scale, "NHWC")
-            low, high = float(ends.min()), float(ends.max())
-            slack = (high - low) * _RANGE_SLACK
-            too_faint = high > 100 and least >= 0 and most <= 1 and (values % 1).any()
-            if too_faint or least < low - slack or most > high + slack:
-                raise DataError(
-                    f"{self.title} holds floats from {least:g} to {most:g}, but the model takes "
-                    f"{low:g} to {high:g}; floats pass unscaled, so save pixels as uint8"
-                )
+        self._range.check(values, least, most, self.title)
         return values
 
     def _arranged(self, block: np.ndarray) -> np.ndarray:
@@ -153,24 +138,3 @@ def _first_range(source: Source) -> tuple[float, float]:
         return 0, 255
     first = next(source.blocks(min(source.shape[0], _PEEKED_IMAGES), _PEEKED_IMAGES))()
     return float(first.min()), float(first.max())
-
-
-def _is_identity(scale: PixelScale) -> bool:
-    return (scale.low, scale.high, *set(scale.mean), *set(scale.std)) == (0, 255, 0, 1)
-
-
-def scaled(pixels: np.ndarray, scale: PixelScale, layout: AxisOrder) -> np.ndarray:
-    """Scale in float32, one step at a time, so that values round as they do in torchvision."""
-    values = pixels.astype(np.float32)
-    if (scale.low, scale.high) != (0, 255):
-        values /= 255
-        values *= scale.high - scale.low
-        values += scale.low
-    for numbers, operation in ((scale.mean, np.subtract), (scale.std, np.divide)):
-        each = np.array(numbers, np.float32)
-        repeats, spare = divmod(values[0].size, len(each))
-        if spare:
-            raise ModelError(f"the input doesn't split into the {len(each)} channels of its scale")
-        row = np.repeat(each, repeats) if layout == "NCHW" else np.tile(each, repeats)
-        operation(values, row.reshape(values.shape[1:]), out=values)
-    return values
