@@ -33,7 +33,7 @@ def files(command, monkeypatch, tmp_path_factory):
         Image.fromarray(image).save(f"pics/0/{index}.png" if index < 4 else "far/4.png")
     Path("pics/1").symlink_to("../far")
     Path("far/back").symlink_to("../pics")
-    for name in ("images.npy", "mnist/t10k-images.npy"):
+    for name in ("images.npy", "mnist/t10k-images.npy", "mnist/train-images.npy"):
         np.save(name, IMAGES)
     np.save("labels.npy", [0, 1, 2, 0, 1])
     Path("other.csv").write_text("0\n" * 5)
@@ -70,6 +70,7 @@ def refused(command, monkeypatch):
         ("run m --data images.npy --labels other.csv --output x.npy", "x.npy", "labels.npy"),
         ("run m --data images.npy --labels other.csv --output x.csv", "x.csv", "other.csv"),
         ("run m --data mnist --output x.npy", "x.npy", "mnist/t10k-images.npy"),
+        ("run m --data mnist --output x.npy", "x.npy", "mnist/train-images.npy"),
         ("run mine.json --data random --output x.npy", "x.npy", "images.npy"),
         ("run mine.json --trace x.json", "x.json", "mine.json"),
         ("run m --random-weights --trace x.json", "x.json", "m/weights.safetensors"),
@@ -99,6 +100,8 @@ def test_import_and_export_spare_their_inputs(command, refused):
     onnx = pytest.importorskip("onnx")
     for name in ("m/weights.safetensors", "mine.yaml", "labels.npy"):
         assert "one of the inputs" in refused(f"export mine.yaml --output {name} --overwrite")
+    for folder in ("out", "/"):
+        assert "can't write" in refused(f"export m --output {folder}")
     assert command("export m --output a.onnx").status == 0
     os.link("a.onnx", "out/config.yaml")
     assert "one of the inputs" in refused("import a.onnx --output out --overwrite")
@@ -133,6 +136,12 @@ def test_scores_replace_any_other_file_even_among_the_pictures(command):
     Path("pics/scores.csv").write_text("old")
     assert command("run m --data pics --output pics/scores.csv").status == 0
     assert len(Path("pics/scores.csv").read_text().splitlines()) == 6
+
+
+def test_a_table_has_no_labels_beside_it_to_spare(command):
+    np.savetxt("new_images.csv", IMAGES.reshape(5, -1), "%d", ",")
+    line = "run m --data new_images.csv --output new_labels.csv"
+    assert command(line).status == command(line).status == 0
 
 
 def test_two_outputs_are_never_one_file(refused):

@@ -11,11 +11,13 @@ from pathlib import Path
 
 from bnn.config import DATA_NAMES, Config
 from bnn.data.dataset import DataSet
+from bnn.data.opening import TABLE_SUFFIXES
 from bnn.errors import DataError
 from bnn.files import PathLike, expanded, resolved, unwritable
 
 ANY_FILE, EMPTY_FILE = rb"", rb"\Z"
 _SIGNATURE_BYTES = 1024
+_PUBLISHED_FILE = re.compile(r"(train|t10k)-(images|labels)|.*\.bin\Z")  # as MNIST and CIFAR have
 
 
 @dataclass(frozen=True)
@@ -83,21 +85,22 @@ def net_files(config: Config, *data: PathLike | None) -> Iterator[Path]:
 
 
 def data_files(*sources: PathLike | None) -> Iterator[Path]:
-    """Each file with the labels that go with it, and every picture below each folder."""
+    """Each file with the labels that go with it, and all the data below each folder."""
     for source in sources:
         if source is None or (isinstance(source, str) and source.lower() in DATA_NAMES):
             continue
         path = expanded(source)
         if os.path.isdir(path):  # noqa: PTH112  (pathlib's raises for a name that is too long)
-            yield from _pictures(path)
+            yield from _folder_data(path)
             continue
         yield path
-        if "images" in path.name:
+        if "images" in path.name and path.suffix.lower() not in TABLE_SUFFIXES:
             labels = path.name.replace("images", "labels").replace("idx3", "idx1")
             yield from (path.with_name(labels.removesuffix(".gz") + end) for end in ("", ".gz"))
 
 
-def _pictures(folder: Path) -> Iterator[Path]:
+def _folder_data(folder: Path) -> Iterator[Path]:
+    """Every picture, and both parts of a published set, though a command reads only one."""
     from bnn.data.pictures import SUFFIXES
 
     seen = set()
@@ -106,7 +109,9 @@ def _pictures(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(key)
-        yield from (Path(parent, n) for n in names if n[n.rfind(".") :].lower() in SUFFIXES)
+        for name in names:
+            if name[name.rfind(".") :].lower() in SUFFIXES or _PUBLISHED_FILE.match(name):
+                yield Path(parent, name)
 
 
 def _identity(path: PathLike) -> tuple[int, int] | None:
@@ -128,7 +133,7 @@ def _collide(first: Path, second: Path) -> bool:
 def _check_writable(path: Path) -> None:
     target = resolved(path)
     try:
-        home = next(folder for folder in target.parents if folder.exists())
+        home = next((folder for folder in target.parents if folder.exists()), target)
         if not home.is_dir() or (target.exists() and not target.is_file()):
             raise DataError(f"can't write {path}: no file can be made there; choose another place")
         for name in target.relative_to(home).parts:
