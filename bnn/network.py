@@ -14,6 +14,7 @@ from bnn.values import MAX_OPERATIONS, Shape, Value, whole_numbers
 INPUT = "input"  # the name by which a layer reads the network's input
 MAX_LAYERS = 4096
 MOST_COLOURS = 4  # an axis that is longer is not a picture's channels
+WHITE = (255, 255, 255)
 
 InputType = Literal["uint8", "float32"]
 AxisOrder = Literal["NHWC", "NCHW"]
@@ -36,6 +37,7 @@ class Input:
     `shape` is as the caller's array has it: three sizes in the order of `layout`, two for a
     single channel, or one for a flat row (where `layout` says how a picture is flattened).
     The first layer sees it reshaped to `view`, if that gives three sizes in the order of `layout`.
+    `background` is the colour behind the transparent parts of picture files.
     """
 
     shape: tuple[int, ...]
@@ -43,11 +45,16 @@ class Input:
     layout: AxisOrder = "NHWC"
     pixels: PixelScale | None = None
     view: tuple[int, ...] = ()
+    background: tuple[int, ...] = WHITE
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", whole_numbers(self.shape, "the input's shape"))
         if len(self.view):
             object.__setattr__(self, "view", whole_numbers(self.view, "the input's view"))
+        colour = whole_numbers(self.background, "the input's background", len(WHITE))
+        if not 0 <= min(colour) <= max(colour) <= 255:
+            raise ModelError(f"the input's background must lie in 0..255, not {list(colour)}")
+        object.__setattr__(self, "background", colour)
         for name, choices in (("dtype", get_args(InputType)), ("layout", get_args(AxisOrder))):
             given = getattr(self, name)
             if not isinstance(given, str) or given not in choices:
@@ -126,12 +133,24 @@ class Network:
         object.__setattr__(self, "layers", tuple(layers))
         object.__setattr__(self, "classes", tuple(self.classes))
         object.__setattr__(self, "values", values)
-        if self.classes and len(self.classes) != self.score_count:
+        if self.classes and len(self.classes) not in (self.score_count, self.class_count):
             raise ModelError(f"{len(self.classes)} class names for {self.score_count} scores")
 
     @property
     def score_count(self) -> int:
         return self.values[self.layers[-1].name].size
+
+    @property
+    def class_count(self) -> int:
+        """A single score is a logit, which chooses between two classes."""
+        return max(2, self.score_count)
+
+    @property
+    def class_names(self) -> Sequence[str]:
+        """A name for each class: its own, or its index. A lone name is the positive class's."""
+        if len(self.classes) == 1:
+            return f"not {self.classes[0]}", self.classes[0]
+        return self.classes or [str(index) for index in range(self.class_count)]
 
     def operations(self, layer: Layer) -> int:
         """The layer's arithmetic operations for one image."""
@@ -152,6 +171,11 @@ class Network:
         return replace(
             self, input=replace(self.input, shape=(channels, height, width), layout="NCHW")
         )
+
+
+def best_classes(scores: np.ndarray) -> np.ndarray:
+    """Each row's class: the first of its highest scores or, for a single score, 1 if positive."""
+    return scores.argmax(axis=1) if scores.shape[1] > 1 else (scores[:, 0] > 0).astype(np.intp)
 
 
 def checked_output(layer: Layer, values: dict[str, Value]) -> Value:

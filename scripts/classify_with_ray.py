@@ -10,7 +10,7 @@ import logging
 import os
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -23,11 +23,16 @@ import typer
 import bnn
 from bnn.cli import options, run_script
 from bnn.config import Config, load_config, override
-from bnn.data.pictures import list_pictures, load_pictures
+from bnn.data import DataSet, Hints
+from bnn.data.folders import is_clutter, list_pictures
+from bnn.data.hints import NO_HINTS
+from bnn.data.pictures import load_pictures
+from bnn.data.source import in_memory
 from bnn.files import require, whole_file
 from bnn.kernels.cores import available_cores
+from bnn.network import best_classes
 from bnn.report.output import print_text, progress_bar
-from bnn.report.paths import check_output_path
+from bnn.report.paths import ANY_FILE, EMPTY_FILE, Output, guard_outputs, net_files
 
 PICTURES_IN_A_PART = 256
 RESULT_COLUMNS = {"scores", "prediction"}
@@ -40,6 +45,7 @@ class Part:
     path: Path
     first_id: int
     count: int
+    hints: Hints
 
     def read(self, network: bnn.Network) -> tuple[dict[str, Any], np.ndarray]:
         """The columns to keep, and the images."""
@@ -53,7 +59,7 @@ class Pictures(Part):
     def read(self, network: bnn.Network) -> tuple[dict[str, Any], np.ndarray]:
         files = [self.path / name for name in self.names]
         names = [name.encode(errors="backslashreplace").decode() for name in self.names]
-        return {"file": names}, load_pictures(files, network)
+        return {"file": names}, load_pictures(files, network, self.hints)
 
 
 @dataclass(frozen=True)
@@ -65,12 +71,12 @@ class RowGroup(Part):
             table = _parquet_file(self.path).read_row_group(self.index)
         columns = dict(zip(table.column_names, table.columns, strict=True))
         try:
-            return columns, _images(columns.pop("image").combine_chunks(), network)
+            return columns, _images(columns.pop("image").combine_chunks(), network, self.hints)
         except bnn.DataError as error:
             raise bnn.DataError(f"{self.path}, row group {self.index}: {error}") from None
 
 
-def _images(column: Any, network: bnn.Network) -> np.ndarray:
+def _images(column: Any, network: bnn.Network, hints: Hints) -> np.ndarray:
     """A column of encoded pictures, of tensors, or of nested or flat lists."""
     import pyarrow as pa
     import pyarrow.compute
@@ -80,9 +86,10 @@ def _images(column: Any, network: bnn.Network) -> np.ndarray:
     if column.null_count:
         raise bnn.DataError("some rows have no image; filter them out")
     if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
-        return load_pictures([io.BytesIO(each) for each in column.to_pylist()], network)
+        return load_pictures([io.BytesIO(each) for each in column.to_pylist()], network, hints)
     shape = [len(column)]
     tensor_shape = getattr(column.type, "shape", None)
+    permutation = getattr(column.type, "permutation", None)
     column = getattr(column, "storage", column)
     while hasattr(column, "value_lengths"):
         lengths = column.value_lengths().unique().to_pylist()
@@ -90,8 +97,10 @@ def _images(column: Any, network: bnn.Network) -> np.ndarray:
             raise bnn.DataError("the images differ in size; resize them, or store them as PNG")
         shape, column = shape + lengths, column.flatten()
     values = column.to_numpy(zero_copy_only=False).reshape(shape[0], *(tensor_shape or shape[1:]))
-    is_flat = values.shape[1:] == (np.prod(network.input.shape),)
-    return values.reshape(-1, *network.input.shape) if is_flat else values
+    if permutation:  # the shape is that of the stored values; this orders their axes
+        values = values.transpose(0, *(axis + 1 for axis in permutation))
+    data = DataSet(in_memory("the column image", values), network, hints=hints)
+    return data.head(len(data))
 
 
 @contextmanager
@@ -111,13 +120,33 @@ def _parquet_file(path: Path) -> Any:
         return pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
 
 
+def _parquet_paths(folder: Path) -> Iterator[Path]:
+    """Spark and Arrow start the names of unfinished and summary files with an underscore."""
+    for path in sorted(folder.rglob("*.parquet")):
+        names = path.relative_to(folder).parts
+        if not path.is_dir() and not any(is_clutter(name) or name[0] == "_" for name in names):
+            yield path
+
+
+def _are_results(columns: Sequence[str]) -> bool:
+    return "image" not in columns and set(columns) >= RESULT_COLUMNS
+
+
+def _result_file(path: Path) -> Output:
+    """Parquet keeps its columns at its end, so an earlier result isn't known by how it starts."""
+    with suppress(bnn.DataError):
+        if os.path.isfile(path) and _are_results(_parquet_file(path).schema_arrow.names):  # noqa: PTH113
+            return Output(path, ANY_FILE, (".parquet",))
+    return Output(path, EMPTY_FILE, (".parquet",))
+
+
 def _image_tables(source: Path) -> Iterator[tuple[Path, Any]]:
     """Each Parquet file of images, opened. A folder may hold an earlier run's results too."""
     in_folder = source.is_dir()
-    for path in sorted(source.rglob("[!._]*.parquet")) if in_folder else [source]:
+    for path in _parquet_paths(source) if in_folder else [source]:
         file = _parquet_file(path)
         names = file.schema_arrow.names
-        if in_folder and "image" not in names and set(names) >= RESULT_COLUMNS:
+        if in_folder and _are_results(names):
             continue
         if "image" not in names or RESULT_COLUMNS & set(names):
             raise bnn.DataError(
@@ -127,7 +156,7 @@ def _image_tables(source: Path) -> Iterator[tuple[Path, Any]]:
         yield path, file
 
 
-def find_parts(source: Path) -> list[Part]:
+def find_parts(source: Path, hints: Hints = NO_HINTS) -> list[Part]:
     if not source.exists():
         raise bnn.DataError(f"no file or folder is named {source}")
     parts: list[Part] = []
@@ -139,13 +168,13 @@ def find_parts(source: Path) -> list[Part]:
             raise bnn.DataError(f"{path} and {first_path} differ in columns; classify them apart")
         for index in range(file.num_row_groups):
             if count := file.metadata.row_group(index).num_rows:
-                parts.append(RowGroup(path, first_id, count, index))
+                parts.append(RowGroup(path, first_id, count, hints, index))
                 first_id += count
     if first_path is None:
         names = list_pictures(source)
         for start in range(0, len(names), PICTURES_IN_A_PART):
             some = names[start : start + PICTURES_IN_A_PART]
-            parts.append(Pictures(source, start, len(some), some))
+            parts.append(Pictures(source, start, len(some), hints, some))
     if not parts:
         raise bnn.DataError(f"{source} holds no images")
     return parts
@@ -168,12 +197,12 @@ class Classifier:
             scores = self.net.predict(images)
         except bnn.BnnError as error:  # Ray would bury the message in its own tracebacks
             return pa.table({"error": [str(error)], "kind": [type(error).__name__]})
-        best = pa.array(scores.argmax(axis=1))
+        best = pa.array(best_classes(scores))
         return pa.table(
             {"id": np.arange(part.count) + part.first_id}
             | columns
             | {
-                "prediction": pa.array(network.classes).take(best) if network.classes else best,
+                "prediction": pa.array(network.class_names).take(best) if network.classes else best,
                 "scores": pa.FixedSizeListArray.from_arrays(scores.ravel(), scores.shape[1]),
             }
         )
@@ -263,20 +292,26 @@ def classify(config: Config, parts: list[Part], workers: int | None) -> Iterator
 def main(
     net: options.NetArgument,
     source: Annotated[Path, typer.Argument(help="A folder of pictures or Parquet, or one file.")],
-    output: Annotated[Path, typer.Option(metavar="FILE", help="The Parquet file to write.")],
+    output: Annotated[Path, options.output_option("FILE", "The Parquet file to write.")],
     workers: Annotated[
         int | None, typer.Option(min=1, help="By default, one for each GPU or each core.")
     ] = None,
     device: options.DeviceOption = None,
     address: Annotated[str | None, typer.Option(help="A running cluster's, such as auto.")] = None,
+    data_layout: options.DataLayoutOption = None,
+    picture_range: options.PictureRangeOption = None,
+    overwrite: Annotated[
+        bool, options.overwrite_option("Replace a file that isn't an earlier result.")
+    ] = False,
 ) -> None:
     """Classify a folder of pictures, or Parquet files, on several Ray workers."""
     parquet = require("pyarrow.parquet", "ray")
-    check_output_path(output, (".parquet",), None)
     config = override(load_config(net), device)
-    parts = find_parts(source.resolve())
-    if output.resolve() in {part.path for part in parts}:
-        raise bnn.DataError(f"{output} is one of the inputs; write the scores elsewhere")
+    outputs = [_result_file(output)]
+    tables_in_source = _image_tables(source) if source.is_dir() else ()
+    inputs = chain(net_files(config, source), (path for path, _ in tables_in_source))
+    guard_outputs(outputs, inputs, overwrite)
+    parts = find_parts(source.resolve(), Hints.parse(data_layout, picture_range))
     total = sum(part.count for part in parts)
     cores = max(workers or 0, available_cores())
     with whole_file(output) as draft, progress_bar(total) as advance, running_ray(address, cores):

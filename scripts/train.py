@@ -26,6 +26,8 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add("model", type=expanded, help="a folder that holds model.yaml")
     add("--data", nargs="+", required=True, help=f"training images: {sources}")
     add("--test", nargs="+", default=[], help="test images, scored once, after the model is saved")
+    add("--data-layout", metavar="NCHW|NHWC", help="how flat rows hold colour pictures")
+    add("--picture-range", metavar="LO,HI", help="the range of 16-bit, signed or float pictures")
     add("--output", type=expanded, help="the folder to write (default: the model's own)")
     add("--overwrite", action="store_true", help="replace a model and record that are there")
     length = parser.add_mutually_exclusive_group().add_argument

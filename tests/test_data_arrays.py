@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from bnn.data import cifar, dataset, open_data
+from bnn.data import Hints, cifar, dataset, open_data
 from bnn.errors import DataError
 from bnn.network import PixelScale
 from bnn.pixels import input_values
@@ -230,6 +230,7 @@ def test_values_that_would_be_mangled_are_refused(tmp_path, values, options, mes
         (saved(np.savez, images=GREY, labels=LABELS + 1), "image 0: the label '3' is none of"),
         (saved(np.savez, images=GREY, labels=np.full(14, 2**30, "u4").view("U2")), "not Unicode"),
         (saved(np.savez, a=GREY, b=LABELS), "name the arrays"),
+        (saved(np.savez, GREY, LABELS, GREY, LABELS), "name the arrays"),
         (b"what is this?", "no format that bnn reads"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -328,3 +329,35 @@ def test_a_limit_does_not_wait_for_a_far_checksum(tmp_path, monkeypatch, caplog)
     path = put(tmp_path, "a.gz", gzip.compress(idx(np.zeros((60_000, 4, 5), np.uint8))))
     assert len(read(path, limit=3)[0]) == 3
     assert "checksum is untested" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["npy", "csv"])
+@pytest.mark.parametrize("stored", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_flat_colour_rows_need_their_layout(tmp_path, suffix, stored, layout):
+    images = {"NHWC": pixels(5, 5, 3), "NCHW": pixels(5, 5, 3).transpose(0, 3, 1, 2)}
+    np.save(tmp_path / "a.npy", rows := images[stored].reshape(7, -1))
+    np.savetxt(tmp_path / "a.csv", rows, "%d", ",")
+    path, model = tmp_path / f"a.{suffix}", network(images[layout].shape[1:], layout=layout)
+    with pytest.raises(DataError, match="--data-layout NCHW"):
+        read(path, model)
+    assert_array_equal(read(path, model, hints=Hints(stored))[0], images[layout])
+    flat = network((75,), layout=layout)  # its rows are its own input, unless told otherwise
+    assert_array_equal(read(path, flat)[0], rows)
+    assert_array_equal(read(path, flat, hints=Hints(stored))[0], images[layout].reshape(7, -1))
+
+
+def test_labels_that_count_from_one_are_refused_under_a_limit_too(tmp_path):
+    path = put(tmp_path, "a.npz", saved(np.savez, images=GREY, labels=np.sort(LABELS) + 1))
+    with pytest.raises(DataError, match="the label '3'"):
+        read(path, limit=2)
+
+
+def test_numbers_that_could_be_names_are_said_to_be_positions(tmp_path, caplog):
+    model = network(classes=("0", "2", "1"))
+    as_text = put(tmp_path, "a.npz", saved(np.savez, images=GREY, labels=LABELS.astype(str)))
+    assert read(as_text, model)[1] == [1, 0, 2, 2, 0, 1, 2]
+    assert not caplog.text
+    as_numbers = put(tmp_path, "b.npz", saved(np.savez, images=GREY, labels=LABELS))
+    assert read(as_numbers, model)[1] == LABELS.tolist()
+    assert "are positions" in caplog.text

@@ -142,3 +142,10 @@ def test_a_headed_column_never_stands_in_for_a_missing_value(tmp_path, heading):
 def test_y_is_a_value_where_the_model_needs_it(tmp_path):
     images, labels = read(put(tmp_path, "a.csv", "id,x,y\n1,5,1\n2,6,0\n"), network((2,)))
     assert (images.tolist(), labels) == ([[5, 1], [6, 0]], None)
+
+
+@pytest.mark.parametrize("header", [[["image_name", *HEADINGS]], []])
+def test_a_column_of_file_names_is_known_under_any_heading(tmp_path, header):
+    path = put(tmp_path, "a.csv", text([*header, ["b.png", *VALUES[0]], ["a.png", *VALUES[1]]]))
+    data = open_data(path, network(), labels=put(tmp_path, "b.csv", "a.png,1\nb.png,2\n"))
+    assert (data.names, data.labels.tolist()) == (["b.png", "a.png"], [2, 1])

@@ -14,6 +14,8 @@ import pytest
 from PIL import Image
 
 import bnn
+from bnn.data import Hints
+from tests.data_cases import network, put
 
 pa = pytest.importorskip("pyarrow", reason="needs the ray extra")
 parquet = pytest.importorskip("pyarrow.parquet")
@@ -173,3 +175,46 @@ def test_an_interrupt_waits_for_ray_to_start_and_then_stops_it(script, monkeypat
         pass
     signal.signal(signal.SIGINT, before)
     ray.shutdown.assert_called_once()
+
+
+def test_a_tensors_permutation_orders_its_axes(script, tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (2, 5, 5, 5), np.uint8)
+    kind = pa.fixed_shape_tensor(pa.uint8(), (5, 5, 5), permutation=(1, 2, 0))
+    planes = pa.array(images.transpose(0, 3, 1, 2).reshape(2, -1).tolist(), kind.storage_type)
+    table = pa.table({"image": pa.ExtensionArray.from_storage(kind, planes)})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    _, found = script.find_parts(tmp_path)[0].read(network((5, 5, 5)))
+    np.testing.assert_array_equal(found, images)
+
+
+def test_flat_colour_lists_need_their_layout(script, tmp_path):
+    images, model = IMAGES[:3, :4, :5, 0][None].transpose(0, 2, 3, 1), network((4, 5, 3))
+    rows = images.transpose(0, 3, 1, 2).reshape(1, -1).tolist()
+    parquet.write_table(pa.table({"image": rows}), tmp_path / "a.parquet")
+    put(tmp_path, "@eaDir/a.parquet", "an index")
+    with pytest.raises(bnn.DataError, match="--data-layout"):
+        script.find_parts(tmp_path)[0].read(model)
+    (part,) = script.find_parts(tmp_path, Hints("NCHW"))
+    np.testing.assert_array_equal(part.read(model)[1], images)
+
+
+def test_only_an_earlier_result_is_replaced_unasked(script, tmp_path, monkeypatch):
+    monkeypatch.setattr(script, "running_ray", mock.Mock(side_effect=NotImplementedError))
+    monkeypatch.chdir(tmp_path)
+    put(tmp_path, "pictures/a.png", png(IMAGES[0]))
+    Path("rows").mkdir()
+    parquet.write_table(pa.table({"image": [png(IMAGES[0])]}), "rows/a.parquet")
+    parquet.write_table(pa.table({"sales": [1]}), "other.parquet")
+    parquet.write_table(pa.table({"scores": [1], "prediction": [1]}), "old.parquet")
+    os.link("rows/a.parquet", "rows.parquet")
+    os.link("pictures/a.png", "picture.parquet")
+    for source, output, overwrite, error, words in (
+        ("rows", "rows.parquet", True, bnn.DataError, "one of the inputs"),
+        ("rows/a.parquet", "rows/a.parquet", True, bnn.DataError, "one of the inputs"),
+        ("pictures", "picture.parquet", True, bnn.DataError, "one of the inputs"),
+        ("pictures", "other.parquet", False, bnn.DataError, "--overwrite"),
+        ("pictures", "other.parquet", True, NotImplementedError, None),  # it got as far as Ray
+        ("pictures", "old.parquet", False, NotImplementedError, None),  # it got as far as Ray
+    ):
+        with pytest.raises(error, match=words):
+            script.main("fashion_cpu", Path(source), Path(output), overwrite=overwrite)

@@ -107,7 +107,7 @@ def test_confusion_counts_true_classes_by_row():
 )
 def test_plots_draw_any_model(tmp_path, model, labels):
     pytest.importorskip("matplotlib")
-    data = DataSet(in_memory("scans", GREY[:2].reshape(2, 20), labels), model)
+    data = DataSet(in_memory("scans", GREY[:2].reshape(2, *model.input.shape), labels), model)
     write_plot(tmp_path / "a.png", np.eye(2, model.score_count), data)
     with Image.open(tmp_path / "a.png") as drawn:
         halves = np.array_split(np.asarray(drawn.convert("L"))[150:], 2, axis=1)

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from io import TextIOWrapper
@@ -73,6 +74,8 @@ def _run_app(commands: typer.Typer, name: str | None = None) -> NoReturn:
     # Unwinding removes any half-written file, which the default for this signal wouldn't.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     show_notices()
+    # Pillow warns of odd EXIF tags, which change no pixel.
+    warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
     try:
         commands(prog_name=name)
     except KeyboardInterrupt:

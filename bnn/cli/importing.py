@@ -54,6 +54,8 @@ def import_command(
         str | None,
         Option(metavar="NAME|PATH", help="Check on these images, and name them in the config."),
     ] = None,
+    data_layout: options.DataLayoutOption = None,
+    picture_range: options.PictureRangeOption = None,
     limit: Annotated[
         int | None,
         Option(metavar="N", min=1, help="Check N images of --data. By default, up to 64."),
@@ -94,9 +96,10 @@ def import_command(
         if data is None:
             scores = check(conversion, seeded_images(network))
         else:
-            from bnn.data import open_data
+            from bnn.data import Hints, open_data
 
-            images = open_data(data, network, limit or image_count(network))
+            hints = Hints.parse(data_layout, picture_range)
+            images = open_data(data, network, limit or image_count(network), hints=hints)
             spare_inputs(outputs, images.files)
             scores = check(conversion, images.head(len(images)))
             accuracy = images.accuracy(scores)

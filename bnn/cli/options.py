@@ -65,3 +65,19 @@ LabelsOption = Annotated[
         "--labels", metavar="FILE", help="Labels for --data: .npy, IDX, CSV, or one on each line."
     ),
 ]
+DataLayoutOption = Annotated[
+    str | None,
+    Option(
+        "--data-layout",
+        metavar="NCHW|NHWC",
+        help="How flat rows hold colour pictures: plane by plane, or pixel by pixel.",
+    ),
+]
+PictureRangeOption = Annotated[
+    str | None,
+    Option(
+        "--picture-range",
+        metavar="LO,HI",
+        help="The range of 16-bit, signed or float pictures, such as 0,4095 for 12 bits.",
+    ),
+]

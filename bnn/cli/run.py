@@ -14,6 +14,8 @@ def run(
     batch: options.BatchOption = None,
     data: options.DataOption = None,
     labels: options.LabelsOption = None,
+    data_layout: options.DataLayoutOption = None,
+    picture_range: options.PictureRangeOption = None,
     limit: options.LimitOption = None,
     device: options.DeviceOption = None,
     profile: options.ProfileOption = None,
@@ -45,6 +47,7 @@ def run(
     from bnn.cli.images import open_images
     from bnn.cli.measuring import classify, latencies
     from bnn.config import load_config, override
+    from bnn.data import Hints
     from bnn.errors import DataError
     from bnn.report.output import print_json, print_text
     from bnn.report.paths import ANY_FILE, Output, guard_outputs, net_files, spare_inputs
@@ -67,7 +70,7 @@ def run(
     outputs += [trace_output(trace)] if trace else []
     guard_outputs(outputs, net_files(config, data, labels), overwrite)
     opening_since = time.perf_counter()
-    images = open_images(config, data, limit, labels)
+    images = open_images(config, data, Hints.parse(data_layout, picture_range), limit, labels)
     opening_seconds = time.perf_counter() - opening_since  # a table is read whole as it opens
     spare_inputs(outputs, images.files)
     if random_weights:

@@ -12,6 +12,7 @@ from bnn.report.output import progress_bar
 
 if TYPE_CHECKING:
     from bnn.config import Config
+    from bnn.data import Hints
     from bnn.report.paths import Output
     from bnn.tuning.study import Study
 
@@ -77,6 +78,7 @@ def open_study(
     config: "Config",
     device: str | None,
     data: str,
+    hints: "Hints",
     fresh: bool,
     outputs: Sequence["Output"],
     overwrite: bool,
@@ -89,7 +91,7 @@ def open_study(
     from bnn.tuning.study import SAMPLE_IMAGES, Study
 
     guard_outputs(outputs, net_files(config, data), overwrite)
-    images = open_data(data, config.network, SAMPLE_IMAGES)
+    images = open_data(data, config.network, SAMPLE_IMAGES, hints=hints)
     spare_inputs(outputs, images.files)
     samples = images.head(SAMPLE_IMAGES)
     with ExitStack() as bar:

@@ -31,12 +31,15 @@ def sweep(
     threads: options.ThreadsOption = None,
     precision: options.PrecisionOption = None,
     data: studies.DataOption = "random",
+    data_layout: options.DataLayoutOption = None,
+    picture_range: options.PictureRangeOption = None,
     fresh: studies.FreshFlag = False,
     random_weights: options.RandomWeightsFlag = False,
     as_json: options.JsonFlag = False,
 ) -> None:
     """Time every layer on the CPU and under every profile."""
     from bnn.config import load_config, override
+    from bnn.data import Hints
     from bnn.report.sweep_files import sweep_outputs, write_sweep
     from bnn.report.sweeps import sweep_json, sweep_text
     from bnn.tuning import sweep as sweeping
@@ -45,7 +48,8 @@ def sweep(
     config = override(load_config(net, random_weights), threads=threads, precision=precision)
     batches = studies.parse_batches(batch) or ([config.batch] if config.batch else _SWEPT_BATCHES)
     outputs = sweep_outputs(output) if output else []
-    with studies.open_study(config, device, data, fresh, outputs, overwrite) as study:
+    hints = Hints.parse(data_layout, picture_range)
+    with studies.open_study(config, device, data, hints, fresh, outputs, overwrite) as study:
         found = sweeping.sweep(study, batches, budget)
     result = studies.study_json(net, study, random_weights) | sweep_json(found)
     if output:

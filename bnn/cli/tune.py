@@ -39,6 +39,8 @@ def tune(
     ] = None,
     precision: options.PrecisionOption = None,
     data: studies.DataOption = "random",
+    data_layout: options.DataLayoutOption = None,
+    picture_range: options.PictureRangeOption = None,
     fresh: studies.FreshFlag = False,
     random_weights: options.RandomWeightsFlag = False,
     as_json: options.JsonFlag = False,
@@ -47,6 +49,7 @@ def tune(
     from dataclasses import replace
 
     from bnn.config import load_config, override, write_config
+    from bnn.data import Hints
     from bnn.model_files import DESCRIPTION
     from bnn.report.machine import own_version
     from bnn.report.paths import Output
@@ -64,7 +67,8 @@ def tune(
     if output and DESCRIPTION in (output.name.lower(), resolved(output).name.lower()):
         raise ConfigError(f"{DESCRIPTION} describes a model; give the config another name")
     outputs = [Output(output, _TUNED_CONFIG, (".yaml", ".yml"))] if output else []
-    with studies.open_study(config, device, data, fresh, outputs, overwrite) as study:
+    hints = Hints.parse(data_layout, picture_range)
+    with studies.open_study(config, device, data, hints, fresh, outputs, overwrite) as study:
         found = tuner.tune(study, batches, max_latency)
     setup = found.chosen.winner.setup
     threads = setup.threads or config.threads

@@ -13,6 +13,8 @@ def verify(
     net: options.NetArgument,
     device: options.DeviceOption = None,
     data: options.DataOption = None,
+    data_layout: options.DataLayoutOption = None,
+    picture_range: options.PictureRangeOption = None,
     limit: Annotated[
         int | None,
         typer.Option(
@@ -36,6 +38,7 @@ def verify(
     from bnn.api import load, on_this_machine
     from bnn.cli.images import open_images
     from bnn.config import DATA_NAMES, load_config, override
+    from bnn.data import Hints
     from bnn.errors import DataError, notices
     from bnn.report.output import print_json, print_text, progress_bar
     from bnn.report.verdicts import verdict_json, verdict_text
@@ -45,13 +48,14 @@ def verify(
     config = on_this_machine(config, fall_back=False)
     if limit is None and (data or "random").lower() == "random":
         limit = _DEFAULT_IMAGES
+    hints = Hints.parse(data_layout, picture_range)
     try:
-        images = open_images(config, data, limit)
+        images = open_images(config, data, hints, limit)
     except DataError as error:
         if data is not None or config.data not in DATA_NAMES:
             raise
         notices.warning("%s\nChecking random images instead.", error)
-        images = open_images(config, "random", limit)
+        images = open_images(config, "random", hints, limit)
     done = 0
     config = replace(config, network=images.network)
     with load(config, kernel=kernel) as loaded, progress_bar(len(images)) as advance:

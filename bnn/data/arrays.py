@@ -264,6 +264,8 @@ def _npz_keys(path: Path, keys: list[str], training: bool) -> tuple[str, str | N
         spellings = (each for name in names for each in (name + part, part + name))
         return next((spelled[each] for each in spellings if each in spelled), None)
 
+    if "arr3" in spelled:  # two parts with no names, in an order that only their owner knows
+        spelled.pop("arr0", None)
     for part in (*part_words(training), ""):
         if images := find((*_NPZ_IMAGES, "") if part else _NPZ_IMAGES, part):
             return images, find(_NPZ_LABELS, part), part

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from bnn.data.folders import is_picture_name
 from bnn.data.labels import HEADINGS, plain
 from bnn.errors import DataError, notices
 
@@ -122,6 +123,9 @@ def _assign(
         label = column_headed(headings[: len(row)], HEADINGS if spare else _SURE_LABEL_HEADINGS)
         name = column_headed(headings[: len(row)], NAME_HEADINGS)
         values = [at for at in values if at != label and at not in marks]
+    if files := [at for at, cell in enumerate(row) if is_picture_name(cell.strip())]:
+        name = name if name in files else files[0]
+        values = [at for at in values if at not in files]
     if series := _numbered_series({at: headings[at] for at in values}, size):
         if others := [repr(headings[at]) for at in sorted(set(values) - set(series))]:
             hint = "; labels need the heading `label`" if label is None else ""

@@ -9,11 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from bnn.data.fitting import Fitter, stored_layout
+from bnn.data.hints import NO_HINTS, Hints
 from bnn.data.labels import Classes, one_each
 from bnn.data.source import MAX_IMAGES, Block, Source, in_memory
-from bnn.errors import DataError, notices
+from bnn.errors import DataError
 from bnn.kernels.cores import available_cores
-from bnn.network import Network
+from bnn.network import Network, best_classes
 
 CHUNK_BYTES = 1 << 23
 MAX_READERS = 4
@@ -26,7 +27,9 @@ class DataSet:
     Pixels are uint8, whatever the model takes; `bnn.pixels.input_values` gives the model's floats.
     """
 
-    def __init__(self, source: Source, network: Network, limit: int | None = None) -> None:
+    def __init__(
+        self, source: Source, network: Network, limit: int | None = None, hints: Hints = NO_HINTS
+    ) -> None:
         source = _with_count(source, network)
         self._count = min(source.shape[0], limit or source.shape[0])
         if self._count > MAX_IMAGES:
@@ -36,7 +39,7 @@ class DataSet:
             )
         if self._count < source.shape[0] and source.check_whole:
             source.check_whole()
-        self._source, self._fit = source, Fitter(source, network.input)
+        self._source, self._fit = source, Fitter(source, network.input, hints.layout)
         self.network = network
         self.title, self.files, self.is_random = source.title, source.files, source.is_random
         self.names = source.names and source.names[: self._count]
@@ -48,12 +51,14 @@ class DataSet:
     def _labels(self) -> np.ndarray | None:
         if self._source.labels is None:
             return None
-        if self.network.score_count == 1:
-            notices.warning("the model gives a single score, so there is no accuracy")
-            return None
         title = str(self._source.labels_file or self.title)
-        labels = one_each(self._source.labels, self._source.shape[0], title)[: len(self)]
-        return Classes(self.network).indices(labels, lambda at: f"{title}, image {at}")
+        labels = one_each(self._source.labels, self._source.shape[0], title)
+        if self._source.labels_are_classes:
+            return labels[: len(self)]
+        # Labels that count from 1 show it only in their last class, which may lie past the limit.
+        from_one = labels.dtype.kind in "iuf" and labels.min() == 1
+        found = Classes(self.network).of_images(labels if from_one else labels[: len(self)], title)
+        return None if found is None else found[: len(self)]
 
     def chunks(self, batch: int = 1) -> Iterator[np.ndarray]:
         """All the images in order, in whole batches where the source allows."""
@@ -104,10 +109,10 @@ class DataSet:
         return {index: self._fitted(block)[0] for index, block in blocks if index in chosen}
 
     def accuracy(self, scores: np.ndarray) -> float | None:
-        """The share of images whose highest score is their label's; the first of a tie wins."""
+        """The share of images whose best class is their label."""
         if self.labels is None:
             return None
-        return int(np.count_nonzero(scores.argmax(axis=1) == self.labels)) / len(self)
+        return int(np.count_nonzero(best_classes(scores) == self.labels)) / len(self)
 
 
 def _joined(pieces: list[np.ndarray]) -> np.ndarray:

@@ -8,14 +8,29 @@ from bnn.data.source import Source
 from bnn.errors import DataError, notices
 from bnn.network import MOST_COLOURS, AxisOrder, Input
 from bnn.pixels import FloatRange, scaling
-from bnn.values import shape_text
+from bnn.values import Shape, shape_text
 
+PICTURE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
 _PEEKED_IMAGES = 64
 
 
 def is_flat(wanted: Input) -> bool:
     """Whether the input is a row, which doesn't say what shape its pictures have."""
     return len(wanted.view or wanted.shape) == 1
+
+
+def picture_shape(wanted: Input) -> Shape:
+    """The picture that fills this input. A flat row is taken for a square one."""
+    if is_flat(wanted):
+        for channels in (1, 3):
+            side = math.isqrt(wanted.shape[0] // channels)
+            if side * side * channels == wanted.shape[0]:
+                return side, side, channels
+    elif wanted.image_shape[2] in PICTURE_MODES:
+        return wanted.image_shape
+    raise DataError(
+        f"the model's input, {shape_text(wanted.shape)}, is not a picture's; pass an array or CSV"
+    )
 
 
 def stored_layout(
@@ -46,7 +61,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 class Fitter:
     """Converts the blocks of one source. Pixels come out as uint8, for `predict` to scale."""
 
-    def __init__(self, source: Source, wanted: Input) -> None:
+    def __init__(self, source: Source, wanted: Input, row_layout: AxisOrder | None) -> None:
         self.title, self.wanted = source.title, wanted
         shape = source.shape[1:]
         if source.dtype.kind not in "biuf":
@@ -61,9 +76,8 @@ class Fitter:
         self.channels = wanted.image_shape[2]
         if is_flat(wanted):
             self.channels = 1 if len(shape) != 3 else shape[2 if layout == "NHWC" else 0]
-        if len(shape) == 1 and len(_squeezed(wanted.shape)) > 1 and self.channels > 1:
-            order = "plane by plane" if layout == "NCHW" else "pixel by pixel, colours together"
-            notices.warning("%s: flat rows are read in the model's order, %s", self.title, order)
+        if len(_squeezed(shape)) == 1 and not source.layout and not source.is_random:
+            self._settle_rows(row_layout)
         self.are_pixels = source.dtype.kind != "f" or wanted.dtype == "uint8"
         self._range = FloatRange(wanted)
         if self.are_pixels and wanted.dtype != "uint8" and not wanted.pixels:
@@ -76,6 +90,19 @@ class Fitter:
             )
         elif wanted.dtype == "uint8" and not is_flat(wanted) and _first_range(source) == (0, 1):
             self._doubt_faint_pixels(source)
+
+    def _settle_rows(self, stated: AxisOrder | None) -> None:
+        """A flat row doesn't tell where its colours lie, unless the model itself takes rows."""
+        wanted = self.wanted
+        if stated and stated != wanted.layout:
+            self.layout = stated
+            self.channels = picture_shape(wanted)[2] if is_flat(wanted) else self.channels
+        elif not stated and self.channels > 1 and len(_squeezed(wanted.shape)) > 1:
+            raise DataError(
+                f"{self.title} holds flat rows, which don't tell where their {self.channels} "
+                "channels lie; give --data-layout NCHW for one plane after another, as CIFAR and "
+                "PyTorch have them, or --data-layout NHWC for each pixel's channels together"
+            )
 
     def _doubt_faint_pixels(self, source: Source) -> None:
         """A model may have been trained on integers 0 and 1. `predict` draws the same line."""

@@ -3,10 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
-from bnn.errors import DataError
+from bnn.errors import DataError, notices
 from bnn.network import Network
 
 # In order of preference: beside `label`, a column `y` is a coordinate.
@@ -21,13 +22,17 @@ def plain(name: str) -> str:
 
 class Classes:
     def __init__(self, network: Network) -> None:
-        self.count = network.score_count
-        self.names = network.classes
+        self.count = network.class_count
+        self.names = network.class_names if network.classes else ()
+        # A single score that has no name may be a measurement, and not a choice of two classes.
+        self.may_be_none = network.score_count == 1 and len(network.classes) < 2
         self._exact = {name: index for index, name in enumerate(self.names)}
         self._loose: dict[str, int] = {}
         for index, name in enumerate(self.names):
             self._loose[plain(name)] = UNKNOWN if plain(name) in self._loose else index
         self._loose.pop("", None)
+        if self.count == 2:
+            self._loose = {"false": 0, "true": 1} | self._loose
 
     def index(self, label: str) -> int:
         """The class that this text stands for, or UNKNOWN."""
@@ -60,6 +65,31 @@ class Classes:
             first = int(found.argmin())
             label = str(labels[first])[:40]
             raise DataError(f"{place(first)}: the label {label!r} is none of {self.described()}")
+        return found
+
+    def of_images(self, labels: np.ndarray, title: str) -> np.ndarray | None:
+        """The classes of a whole set's labels, unless the model turns out to have no classes."""
+        if self.may_be_none and self.lookup(labels).min() == UNKNOWN:
+            with suppress(ValueError):
+                if set(signs := labels.astype(float)) == {-1, 1}:  # as a hinge loss has them
+                    return (signs > 0).astype(np.int32)
+            notices.warning(
+                "%s: there is no accuracy, because the model gives a single score, and the labels "
+                "aren't 0 and 1; if they are two classes, name both in model.yaml",
+                title,
+            )
+            return None
+        found = self.indices(labels, lambda at: f"{title}, image {at}")
+        if labels.dtype.kind in "iuf" and any(name.isdecimal() for name in self.names):
+            positions = np.unique(found)
+            as_names = self.lookup(positions.astype(str))
+            if as_names.min() != UNKNOWN and (as_names != positions).any():
+                notices.warning(
+                    "%s: labels in an array of numbers are positions among %s; "
+                    "if they are the classes' names, save them as text, with astype(str)",
+                    title,
+                    self.described(),
+                )
         return found
 
     def described(self) -> str:

@@ -1,12 +1,12 @@
 """Choosing the reader for a name, a file or a folder."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
-from bnn.data import arrays, cifar, named
+from bnn.data import arrays, cifar, folders, named
 from bnn.data.dataset import DataSet
-from bnn.data.label_files import read_labels
+from bnn.data.hints import NO_HINTS, Hints
+from bnn.data.label_files import with_labels
 from bnn.data.labels import UNKNOWN, Classes, plain
 from bnn.data.parts import missing_part, part_words
 from bnn.data.source import Source, reading
@@ -28,13 +28,14 @@ def open_data(
     prefer_sample: bool = False,
     training: bool = False,
     keep_planes: bool = False,
+    hints: Hints = NO_HINTS,
 ) -> DataSet:
     """Open the first `limit` images of a named set, a file or a folder, fitted to `network`.
 
     `labels` is a file whose labels replace the source's own. With `prefer_sample`, a named set
     that would need a download gives way to its shipped sample, if it has one. A source that has
     both parts gives its test images or, with `training`, its training images. One that has only
-    the other part is refused.
+    the other part is refused. `hints` settle what a file leaves open.
 
     With `keep_planes`, images that are stored plane by plane stay so, and the data set's `network`
     takes them that way: the engine reorders them many times faster than NumPy does.
@@ -44,17 +45,15 @@ def open_data(
     with reading(source):
         # A file of labels is checked against every row, so then a table is read to its end.
         found = _named(source, network, limit, prefer_sample, training) or _read(
-            source, network, None if labels else limit, training, labelled=labels is None
+            source, network, None if labels else limit, training, labels is None, hints
         )
         if labels is not None:
             if found.is_random:
                 raise DataError("random images have no labels; leave out --labels")
-            path = expanded(labels)
-            given = read_labels(path, Classes(network), found.names)
-            found = replace(found, labels=given, labels_file=path, files=(*found.files, path))
+            found = with_labels(found, expanded(labels), Classes(network))
         if keep_planes and found.layout == "NCHW":
             network = network.taking_planes()
-        return DataSet(found, network, limit)
+        return DataSet(found, network, limit, hints)
 
 
 def _named(
@@ -62,7 +61,7 @@ def _named(
 ) -> Source | None:
     match name := source.lower() if isinstance(source, str) else None:
         case named.FASHION | named.CIFAR10 if training:
-            return _read_folder(named.training_folder(name), network, training, labelled=True)
+            return _read_folder(named.training_folder(name), network, training, True, NO_HINTS)
         case named.FASHION:
             return named.fashion_mnist(prefer_sample)
         case named.SAMPLE if training:
@@ -77,7 +76,12 @@ def _named(
 
 
 def _read(
-    source: str | Path, network: Network, limit: int | None, training: bool, labelled: bool
+    source: str | Path,
+    network: Network,
+    limit: int | None,
+    training: bool,
+    labelled: bool,
+    hints: Hints,
 ) -> Source:
     """Unless `labelled`, the source's own labels are left unread, so they can do no harm."""
     path = expanded(source)
@@ -86,30 +90,32 @@ def _read(
         names = ", ".join(close[:1] or named.NAMES)
         raise DataError(f"no file or folder is named {str(source)!r}; by name, try {names}")
     if path.is_dir():
-        return _read_folder(path, network, training, labelled)
+        return _read_folder(path, network, training, labelled, hints)
     if not path.is_file():
         raise DataError(f"{path} is a pipe or a device; save the data to a file first")
-    return _read_file(path, network, limit, training, labelled)
+    return _read_file(path, network, limit, training, labelled, hints)
 
 
-def _read_folder(folder: Path, network: Network, training: bool, labelled: bool) -> Source:
+def _read_folder(
+    folder: Path, network: Network, training: bool, labelled: bool, hints: Hints
+) -> Source:
     folder = _part_folder(folder, Classes(network), training)
     if found := _published_files(folder, training):
         if found[0].suffix == ".bin":
             return cifar.read_batches(str(folder), found)
-        return _read_file(found[0], network, None, training, labelled)
+        return _read_file(found[0], network, None, training, labelled, hints)
     if _published_files(folder, not training):
         raise missing_part(folder, training)
     from bnn.data import pictures
 
-    return pictures.read_folder(folder, network, labelled)
+    return pictures.read_folder(folder, network, hints, labelled)
 
 
 def _part_folder(folder: Path, classes: Classes, training: bool) -> Path:
     """The subfolder train/ or test/, if the folder is divided so."""
     with os.scandir(folder) as entries:
         names = sorted(entry.name for entry in entries if entry.is_dir())
-    inside = {name.lower(): name for name in names if not name.startswith(".")}
+    inside = {name.lower(): name for name in names if not folders.is_clutter(name)}
     wanted, other = (
         [inside[word] for word in part_words(part) if word in inside]
         for part in (training, not training)
@@ -132,7 +138,7 @@ def _published_files(folder: Path, training: bool) -> list[Path]:
 
 
 def _read_file(
-    path: Path, network: Network, limit: int | None, training: bool, labelled: bool
+    path: Path, network: Network, limit: int | None, training: bool, labelled: bool, hints: Hints
 ) -> Source:
     """Formats that have a signature are known by it, whatever the file is called."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -161,11 +167,13 @@ def _read_file(
         from bnn.data import tables
 
         return tables.read_table(path, network, limit, labelled)
-    from bnn.data import pictures
+    if suffix in folders.SUFFIXES:
+        from bnn.data import pictures
 
-    if suffix in pictures.SUFFIXES:
-        return pictures.read_picture(path, network)
+        return pictures.read_picture(path, network, hints)
+    if suffix in folders.UNSUPPORTED:
+        raise folders.unsupported(path, folders.UNSUPPORTED[suffix])
     raise DataError(
         f"{path} is in no format that bnn reads: .npy, .npz, IDX, CIFAR .bin, .csv, or a picture "
-        f"({', '.join(pictures.FORMATS)})"
+        f"({', '.join(folders.FORMATS)})"
     )

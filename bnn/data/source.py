@@ -30,7 +30,9 @@ class Source:
     dtype: np.dtype
     blocks: Callable[[int, int], Iterator[Block]]
     labels: np.ndarray | None = None  # as stored: numbers, one-hot rows or class names
+    labels_are_classes: bool = False  # the reader has already turned text into classes
     names: Sequence[str] | None = None
+    folder: Path | None = None  # where the names are those of files below it
     layout: AxisOrder | None = None  # where the format settles it
     files: Sequence[Path] = ()
     block_size: int = MAX_IMAGES  # slow readers ask for small blocks, to keep every thread busy

@@ -9,6 +9,7 @@ import math
 import tempfile
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, groupby, islice
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def read_table(path: Path, network: Network, limit: int | None, labelled: bool =
             store.append(values)
             if undecided:
                 ends.append(values[:, [0, -1]])
-            if labelled and columns.label is not None and network.score_count > 1:
+            if labelled and columns.label is not None:
                 labels.append(_labels(path, block, texts[columns.label], classes))
             if columns.name is not None:
                 names += [name.strip() for name in texts[columns.name]]
@@ -64,7 +65,8 @@ def read_table(path: Path, network: Network, limit: int | None, labelled: bool =
 
     found = np.concatenate(labels) if labels else None
     shape = (store.count, size)
-    return Source(str(path), shape, store.dtype, blocks, found, names or None, files=(path,))
+    source = Source(str(path), shape, store.dtype, blocks, names=names or None, files=(path,))
+    return replace(source, labels=found, labels_are_classes=not classes.may_be_none)
 
 
 def _lines(path: Path, text: io.TextIOWrapper, longest: int) -> Iterator[Line]:
@@ -151,6 +153,8 @@ def _fault(path: Path, block: list[Line], columns: Columns) -> DataError:
 
 
 def _labels(path: Path, block: list[Line], texts: np.ndarray, classes: Classes) -> np.ndarray:
+    if classes.may_be_none:
+        return texts
     return classes.indices(texts, lambda row: f"{path}, line {block[row][0]}")
 
 

@@ -18,7 +18,7 @@ from bnn.model_files.schema import (
     ModelKeys,
     PixelKeys,
 )
-from bnn.network import INPUT, MAX_LAYERS, Input, Network, PixelScale, checked_output
+from bnn.network import INPUT, MAX_LAYERS, WHITE, Input, Network, PixelScale, checked_output
 from bnn.values import Value, shape_text
 from bnn.yaml_files import Document, brief, choose, inline
 
@@ -90,7 +90,7 @@ def _read_input(document: Document) -> Input:
     if keys.pixels is not None:
         pixels = PixelScale(**dict(document.parse(PixelKeys, "input", "pixels")))
     with document.blame("input", "view"):
-        found = Input(keys.shape, keys.dtype, keys.layout, pixels, keys.view or ())
+        found = Input(keys.shape, keys.dtype, keys.layout, pixels, keys.view or (), keys.background)
     with document.blame("input", "shape"):
         channels = found.value.channels
     with document.blame("input", "pixels"):
@@ -175,6 +175,8 @@ def describe(network: Network) -> str:
         keys["view"] = [int(size) for size in taken.view]
     if taken.pixels:
         keys["pixels"] = {key: _short(value) for key, value in asdict(taken.pixels).items()}
+    if taken.background != WHITE:
+        keys["background"] = _short(taken.background)
     lines = [f"version: {FORMAT_VERSION}", f"input: {inline(keys)}"]
     if network.classes:
         lines.append(f"classes: {inline([str(name) for name in network.classes])}")

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.network import AxisOrder, InputType
+from bnn.network import WHITE, AxisOrder, InputType
 from bnn.values import MAX_ELEMENTS, MAX_REACH, NO_MARGINS, Pair, Shape, Value, Window
 from bnn.yaml_files import Schema, one_of
 
@@ -53,6 +53,7 @@ Count = Annotated[int, Field(ge=1, le=MAX_ELEMENTS)]
 Reach = Annotated[int, Field(ge=1, le=MAX_REACH)]
 Margin = Annotated[int, Field(ge=0, le=MAX_REACH)]
 Weight = Annotated[int, Field(ge=-layers.MAX_WEIGHT, le=layers.MAX_WEIGHT)]
+Pixel = Annotated[int, Field(ge=0, le=255)]
 Sizes = Annotated[tuple[Reach, Reach], _repeated(1, 2)]
 Padding = Annotated[tuple[Margin, Margin, Margin, Margin], _repeated(1, 2, 4)]
 Floats = Annotated[tuple[float, ...], OneOrMore]
@@ -72,6 +73,7 @@ class InputKeys(Schema):
     layout: Annotated[AxisOrder, one_of("layout", get_args(AxisOrder))] = "NHWC"
     view: tuple[Count, Count, Count] | None = None
     pixels: dict[str, Any] | None = None
+    background: Annotated[tuple[Pixel, ...], _repeated(1, 3)] = WHITE
 
 
 class PixelKeys(Schema):

@@ -93,7 +93,7 @@ def convert(
         name for name in source.producers if tidy.aliases.get(name, name) in builder.sided_signs
     ]
     return Conversion(
-        Network(given, layers, metadata.classes),
+        Network(replace(given, background=metadata.background), layers, metadata.classes),
         source,
         source_input,
         replace(scores, name=source.outputs[0]),

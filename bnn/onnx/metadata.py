@@ -6,7 +6,7 @@ import onnx
 import pydantic
 
 from bnn.errors import ModelError
-from bnn.network import AxisOrder, Network, PixelScale
+from bnn.network import WHITE, AxisOrder, Network, PixelScale
 
 _KEY = "bnn"
 
@@ -16,13 +16,15 @@ class Metadata:
     layout: AxisOrder | None = None
     pixels: PixelScale | None = None
     classes: tuple[str, ...] = ()
+    background: tuple[int, ...] = WHITE
 
 
 _JSON = pydantic.TypeAdapter(Metadata)
 
 
 def write_metadata(model: onnx.ModelProto, network: Network) -> None:
-    metadata = Metadata(network.input.layout, network.input.pixels, tuple(network.classes))
+    taken = network.input
+    metadata = Metadata(taken.layout, taken.pixels, tuple(network.classes), taken.background)
     onnx.helper.set_model_props(model, {_KEY: _JSON.dump_json(metadata).decode()})
 
 

@@ -150,7 +150,7 @@ def _input_text(given: dict[str, Any]) -> str:
 
 def notice_doubts(network: Network, checked: int, accuracy: float | None) -> None:
     """Say so if pictures can't be fed to the network, or seem to reach it on the wrong scale."""
-    chance = 1 / network.score_count
+    chance = 1 / network.class_count
     if accuracy is not None and checked >= _TELLING_IMAGES and accuracy < min(2 * chance, 0.55):
         notices.warning(
             "The accuracy is near chance; check --input-range, --mean, --std and --layout."

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bnn.config import DATA_NAMES, Config
 from bnn.data.dataset import DataSet
+from bnn.data.folders import is_picture_name
 from bnn.data.opening import TABLE_SUFFIXES
 from bnn.errors import DataError
 from bnn.files import PathLike, expanded, resolved, unwritable
@@ -101,8 +102,6 @@ def data_files(*sources: PathLike | None) -> Iterator[Path]:
 
 def _folder_data(folder: Path) -> Iterator[Path]:
     """Every picture, and both parts of a published set, though a command reads only one."""
-    from bnn.data.pictures import SUFFIXES
-
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (key := _identity(parent)) in seen:  # links may lead round in a circle
@@ -110,7 +109,7 @@ def _folder_data(folder: Path) -> Iterator[Path]:
             continue
         seen.add(key)
         for name in names:
-            if name[name.rfind(".") :].lower() in SUFFIXES or _PUBLISHED_FILE.match(name):
+            if is_picture_name(name) or _PUBLISHED_FILE.match(name):
                 yield Path(parent, name)
 
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bnn.data.dataset import DataSet
+from bnn.data.fitting import picture_shape
 from bnn.errors import DataError
 from bnn.files import PathLike, require
-from bnn.network import Input
+from bnn.network import Input, best_classes
 from bnn.report.figures import INK, drawing, short
 from bnn.report.paths import check_output_path
-from bnn.report.scores import class_names
 from bnn.values import counted
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ def check_plot_path(path: PathLike, data: DataSet | None = None) -> None:
 def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
     """Without labels, a count of each predicted class stands in for the matrix."""
     check_plot_path(path, data)
-    guesses = scores.argmax(axis=1)
-    names = [short(name, 16) for name in class_names(data.network)]
+    guesses = best_classes(scores)
+    names = [short(name, 16) for name in data.network.class_names]
     summary = counted(len(data), "image")
     if (accuracy := data.accuracy(scores)) is not None:
         summary = f"accuracy {accuracy:.2%} on {summary}"
@@ -136,8 +136,6 @@ def _draw_sheet(panel: "SubFigure", guesses: np.ndarray, data: DataSet, names: l
 
 def _viewable(image: np.ndarray, wanted: Input) -> np.ndarray:
     """Grey or RGB values in 0..1. An input that is no picture shows as a strip or a mean."""
-    from bnn.data.pictures import picture_shape
-
     try:
         height, width, channels = picture_shape(wanted)
     except DataError:

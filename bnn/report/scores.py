@@ -1,7 +1,6 @@
 """Files of scores: a table for people, or the bare array."""
 
 import csv
-from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import numpy as np
 from bnn.data.dataset import DataSet
 from bnn.data.source import spans
 from bnn.files import PathLike, whole_file
-from bnn.network import Network
+from bnn.network import best_classes
 from bnn.report.paths import check_output_path
 from bnn.report.spreadsheets import as_text
 
@@ -19,10 +18,6 @@ _BLOCK_SCORES = 1 << 17
 
 def check_scores_path(path: PathLike, data: DataSet | None = None) -> None:
     check_output_path(path, (".csv", ".npy"), data)
-
-
-def class_names(network: Network) -> Sequence[str]:
-    return network.classes or [str(index) for index in range(network.score_count)]
 
 
 def write_scores(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
@@ -37,19 +32,19 @@ def write_scores(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
 
 
 def _write_table(path: Path, scores: np.ndarray, data: DataSet) -> None:
-    names = class_names(data.network)
+    names = data.network.class_names
     classes = np.array([as_text(name) for name in names], object)
     labelled = [] if data.labels is None else ["label"]
     # Without the byte-order mark, Excel garbles accents.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         table = csv.writer(file)
-        headings = [f"score_{name}" for name in names]
+        headings = [f"score_{name}" for name in names[-scores.shape[1] :]]  # one logit: class 1's
         table.writerow(["file" if data.names else "index", "class", *labelled, *headings])
         for start, stop in spans(len(scores), max(1, _BLOCK_SCORES // len(names))):
             block = scores[start:stop]
             first = map(as_text, data.names[start:stop]) if data.names else range(start, stop)
             labels = [] if data.labels is None else [classes[data.labels[start:stop]]]
-            columns = first, classes[block.argmax(axis=1)], *labels, *_shortest(block).T
+            columns = first, classes[best_classes(block)], *labels, *_shortest(block).T
             table.writerows(zip(*columns, strict=True))
 
 

@@ -1,5 +1,5 @@
 version: 1
-input: {shape: [28, 28, 1], dtype: uint8, layout: NHWC}
+input: {shape: [28, 28, 1], dtype: uint8, layout: NHWC, background: 0}
 classes: [T-shirt/top, Trouser, Pullover, Dress, Coat, Sandal, Shirt, Sneaker, Bag, Ankle boot]
 layers:
   - {type: conv, channels: 64, size: 3, padding: 1}  # 28x28x64 integer

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bnn.data import DataSet, open_data
+from bnn.data import DataSet, Hints, open_data
 from bnn.data.named import DEBIAN_FASHION, FASHION, torchvision_root
 from bnn.data.source import in_memory
 from bnn.errors import DataError
@@ -49,12 +49,12 @@ def load_examples(sets: Sequence[DataSet]) -> Examples:
     )
 
 
-def open_part(source: str, network: Network, training: bool) -> DataSet:
+def open_part(source: str, network: Network, training: bool, hints: Hints) -> DataSet:
     """The training or the test images of a source that has both; else all that it has."""
     if source.lower() == FASHION and DEBIAN_FASHION.is_dir():
         return open_data(DEBIAN_FASHION, network, training=training)
     if source.lower() not in TORCHVISION_SETS:
-        return open_data(source, network, training=training)
+        return open_data(source, network, training=training, hints=hints)
     kind = getattr(require("torchvision", "train").datasets, TORCHVISION_SETS[source.lower()])
     try:
         found = kind(torchvision_root(), train=training, download=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bnn import reference
+from bnn.data import Hints
 from bnn.errors import DeviceError, ModelError, RunError
 from bnn.model_files import load_model
 from bnn.network import Network
@@ -95,8 +96,9 @@ def check_against_reference(model: BinaryModel, network: Network, images: Tensor
 def load_split(
     options: argparse.Namespace, network: Network, destination: Destination, device: torch.device
 ) -> Split:
-    data = [open_part(source, network, training=True) for source in options.data]
-    test = [open_part(source, network, training=False) for source in options.test]
+    hints = Hints.parse(options.data_layout, options.picture_range)
+    data = [open_part(source, network, training=True, hints=hints) for source in options.data]
+    test = [open_part(source, network, training=False, hints=hints) for source in options.test]
     destination.spare(file for each in data + test for file in each.files)
     test_examples = load_examples(test) if test else None
     return split(load_examples(data), test_examples, options.validation, device)
