@@ -121,7 +121,7 @@ def test_code_declares_no_newer_ptx_than_it_needs_and_avoids_what_a_p100_lacks()
     network, _ = cases.Builder(0, (4, 4, 1)).conv(8).done()
     step = gpu_steps(network, kernel="popcount")[-1]
     text = compiler.to_ptx(StepKernels(step, TARGETS["sm_75"]).build(False)[0], (7, 5))
-    assert ".version 8.0" in text
+    assert ".version 8.4" in text
     assert "dp4a.u32" in ptx.retargeted(text, (6, 1))
     assert "dp4a.u32" not in ptx.retargeted(text, (6, 0))
     assert compiler.assemble(ptx.retargeted(text, (6, 0)), (7, 5)).startswith(b"\x7fELF")

@@ -12,6 +12,7 @@ from pathlib import Path
 from bnn.errors import RunError
 from bnn.kernels.cache import KernelCache
 from bnn.kernels.cores import available_cores
+from bnn.kernels.cuda.probe import OLDEST_CUDA_13_CARD
 from bnn.kernels.cuda.specs import Spec
 
 Job = tuple[Spec, tuple[int, int]]
@@ -38,7 +39,7 @@ def _compile(jobs: list[Job]) -> list[bytes]:
     if not jobs:
         return []
     processes = min(len(jobs), available_cores())
-    if processes < _WORTH_PROCESSES:
+    if processes < _WORTH_PROCESSES and jobs[0][1] >= OLDEST_CUDA_13_CARD:
         from bnn.kernels.cuda.compiler import to_cubin
 
         return [to_cubin(*job) for job in jobs]

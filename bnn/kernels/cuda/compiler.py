@@ -1,10 +1,13 @@
 """From a spec to machine code. This needs no GPU."""
 
+import ctypes
 import pickle
 import re
 import sys
+from importlib.metadata import distributions
 
 from bnn.kernels.cuda.copying import copy_kernel
+from bnn.kernels.cuda.probe import OLDEST_CUDA_13_CARD
 from bnn.kernels.cuda.profiled import profile_kernel, softmax_kernel
 from bnn.kernels.cuda.ptx import DeviceFunction, retargeted
 from bnn.kernels.cuda.specs import (
@@ -23,7 +26,7 @@ Capability = tuple[int, int]
 # The compiler declares the newest PTX that it knows, which an older assembler refuses, and PyTorch
 # pins an older one. So code declares the first version that has its target and our instructions.
 _FIRST_PTX_VERSIONS = {
-    (9, 0): "8.0",
+    (9, 0): "8.4",  # wgmma of unsigned by signed bytes
     (10, 0): "8.6",
     (10, 3): "8.8",
     (11, 0): "9.0",
@@ -80,7 +83,17 @@ def assemble(text: str, capability: Capability) -> bytes:
     return bytes(Linker(ObjectCode.from_ptx(text.encode()), options=options).link("cubin").code)
 
 
+def _load_cuda_12() -> None:
+    """Where both are installed, CUDA 13's libraries win unless 12's are loaded already."""
+    for name in ("nvidia-cuda-nvrtc-cu12", "nvidia-nvjitlink-cu12"):
+        for file in (file for each in distributions(name=name) for file in each.files or ()):
+            if file.name in ("libnvrtc.so.12", "libnvJitLink.so.12"):
+                ctypes.CDLL(str(file.locate()))
+
+
 if __name__ == "__main__":
     # A helper process of `binaries`, which is its only caller.
     jobs = pickle.load(sys.stdin.buffer)
+    if jobs[0][1] < OLDEST_CUDA_13_CARD:
+        _load_cuda_12()
     pickle.dump([to_cubin(*job) for job in jobs], sys.stdout.buffer)

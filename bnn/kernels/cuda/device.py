@@ -94,7 +94,7 @@ def open_device(ordinal: int) -> Gpu:
     try:
         gpu = Gpu(ordinal)
         if gpu.hardware.capability < OLDEST_CUDA_13_CARD:
-            fix = "; a card this old needs the cuda12 extra, with no CUDA 13 libraries beside it"
+            fix = "; a card this old needs the cuda12 extra"
         gpu.kernels([CopyKernel()])
     except Exception as error:  # broken CUDA libraries fail in every possible way
         raise DeviceError(
