@@ -15,7 +15,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import timeit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,7 +25,6 @@ from typing import Any
 import networks
 import numpy as np
 from tabulate import tabulate
-from turns import medians_ms, samples_ms
 
 import bnn
 from bnn.data import open_data
@@ -34,16 +32,18 @@ from bnn.kernels.cores import available_cores
 from bnn.kernels.cpu.program import describe_cpu
 from bnn.kernels.cpu.targets import ISA_VARIABLE
 from bnn.network import Network
+from bnn.stopwatch import in_turns, wall_times
 
 Call = Callable[[], np.ndarray]
 Row = dict[str, Any]
 _ROUNDS, _TURN_MS = 7, 40
 _REST_MS = 10  # lets the last side's idle threads stop spinning
-_IMAGE_SETS = 16  # our speed depends a little on the images, so no call may learn them by heart
+_IMAGE_SETS = 16  # our speed depends a little on the images, so successive calls get different ones
 
 
 def seconds(calls: dict[str, Call]) -> dict[str, float]:
-    return {name: ms / 1e3 for name, ms in medians_ms(calls, _ROUNDS, _TURN_MS, _REST_MS).items()}
+    samples = in_turns(calls, _ROUNDS, _TURN_MS, _REST_MS)
+    return {name: statistics.median(times) / 1e3 for name, times in samples.items()}
 
 
 def ours(
@@ -166,8 +166,10 @@ def neighbour_rows(cifar10: Path | None) -> Iterator[Row]:
             f"bnn, {cores} threads": ours(network, images, batch, cores),
             f"OpenVINO, {cores} threads": on_binary_convolution(network, images[:batch], cores),
         }
+        for call in calls.values():
+            call()  # a first call may compile, which would count as the worst latency
         with busy_neighbour():
-            samples = samples_ms(calls, 3, 1000, _REST_MS)
+            samples = in_turns(calls, 3, 1000, _REST_MS)
         for side, times in samples.items():
             row: Row = {"network": name, "batch": batch, "side": side, "calls": len(times)}
             row |= {f"p{rank} ms": np.percentile(times, rank) for rank in (50, 99, 99.9)}
@@ -226,7 +228,7 @@ def start_rows() -> Iterator[Row]:
         command = [sys.executable, "-m", "bnn", "run", "fashion_cpu", "--limit", "1000"]
         environment = os.environ | {"BNN_CACHE_DIR": cache}
         run = partial(subprocess.run, command, env=environment, check=True, capture_output=True)
-        times = timeit.repeat(run, number=1, repeat=6)
+        times = [ms / 1e3 for ms in wall_times(run, 6)]
     warm = statistics.median(times[1:])
     yield {"command": "bnn run fashion_cpu", "first, s": times[0], "after, s": warm}
 

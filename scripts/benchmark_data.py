@@ -6,7 +6,6 @@ Each chunk is copied once, as `predict` copies it for a GPU. Needs 0.5 GB of tem
 import gzip
 import struct
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from tabulate import tabulate
 from bnn import Network, load_model
 from bnn.data import open_data
 from bnn.files import shipped_dir
+from bnn.stopwatch import wall_times
 
 IMAGES = 100_000
 REPEATS = 5
@@ -46,19 +46,16 @@ def files(folder: Path) -> Iterator[tuple[str, Path, Network]]:
 
 
 def images_per_second(path: Path, network: Network) -> float:
-    started = time.perf_counter()
-    data = open_data(path, network, keep_planes=True)
-    for chunk in data.chunks():
-        chunk.copy()
-    return len(data) / (time.perf_counter() - started)
+    def read() -> int:
+        chunks = open_data(path, network, keep_planes=True).chunks()
+        return sum(len(chunk.copy()) for chunk in chunks)
+
+    return 1e3 * read() / float(np.median(wall_times(read, REPEATS)))
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        rows = [
-            (form, np.median([images_per_second(path, network) for _ in range(REPEATS)]))
-            for form, path, network in files(Path(folder))
-        ]
+        rows = [(form, images_per_second(path, net)) for form, path, net in files(Path(folder))]
     print(tabulate(rows, ("form", "images/s"), floatfmt=",.0f"))
 
 

@@ -7,6 +7,7 @@ timed in alternation, by the wall clock, from the same array. Needs the cuda and
 """
 
 import multiprocessing
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -20,12 +21,12 @@ from typing import Any
 import networks
 import numpy as np
 from tabulate import tabulate
-from turns import medians_ms
 
 import bnn
 from bnn import reference
 from bnn.kernels.cores import available_cores
 from bnn.scheduler import devices
+from bnn.stopwatch import in_turns
 
 ROUNDS, TURN_MS = 5, 15
 LONG_INPUT = 200_000
@@ -72,6 +73,7 @@ def subject(name: str) -> tuple[bnn.Network, Any]:
     """The network, and the peer's function for it."""
     import gpu_peer
     import torch
+    from torch_layers import network_forward
 
     if name in RESIDUAL:
         import modern_networks
@@ -87,9 +89,9 @@ def subject(name: str) -> tuple[bnn.Network, Any]:
         network = networks.UNTUNED[name]()
     # fp16 rounds long sums, so it is in float64 that the peer must prove to be the same network.
     few = networks.images(network, 2)
-    exact = gpu_peer.chain_forward(network, torch.float64, "cpu")(torch.from_numpy(few))
+    exact = network_forward(network, torch.float64, "cpu")(torch.from_numpy(few))
     np.testing.assert_array_equal(exact, reference.scores(network, few))
-    return network, gpu_peer.chain_forward(network, torch.half)
+    return network, network_forward(network, torch.half, "cuda")
 
 
 def images_for(network: bnn.Network, count: int) -> np.ndarray:
@@ -135,8 +137,8 @@ def prepare(job: Job, row: Row) -> tuple[bnn.Net, Any]:
 
 def medians(*calls: Callable[[], object]) -> list[float]:
     """Each call's median in microseconds, over rounds that alternate between them."""
-    named = {str(place): call for place, call in enumerate(calls)}
-    return [1e3 * ms for ms in medians_ms(named, ROUNDS, TURN_MS).values()]
+    samples = in_turns(dict(enumerate(calls)), ROUNDS, TURN_MS)
+    return [1e3 * statistics.median(times) for times in samples.values()]
 
 
 def measure(job: Job, row: Row, peer: Any, net: bnn.Net, given: Any) -> list[object]:

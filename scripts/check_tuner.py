@@ -21,7 +21,6 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 from networks import images as seeded_images
-from turns import medians_ms
 
 from bnn import layers
 from bnn.cli import run_script
@@ -31,7 +30,7 @@ from bnn.profiles import CPU, Placement
 from bnn.report.output import table
 from bnn.scheduler import devices
 from bnn.scheduler.net import Net
-from bnn.tuning.bench import timed_for
+from bnn.stopwatch import in_turns, wall_times
 from bnn.tuning.candidates import candidates, hybrid, uniform
 from bnn.tuning.study import SAMPLE_IMAGES, Study
 from bnn.tuning.tuner import Race, tune
@@ -39,7 +38,7 @@ from bnn.tuning.tuner import Race, tune
 BATCHES = (1, 64, 1024)
 PROBES = (1, 16, 128)
 HOPELESS = 2.0  # times the tuned net's time
-FINALISTS, TURNS, TURN_MS = 3, 15, 5.0
+FINALISTS, ROUNDS, TURN_MS = 3, 15, 5.0
 
 Rivals = Mapping[str, tuple[Placement, ...]]
 
@@ -54,10 +53,10 @@ class Check(NamedTuple):
 def tuning_times(folder: Path) -> Iterator[Check]:
     command = [sys.executable, "-m", "bnn", "tune", "cifar10_xyz", "--batch", "64"]
     for name, limit in (("cold", 180), ("again", 15)):
-        started = time.perf_counter()
         printed = None if name == "cold" else subprocess.DEVNULL
-        subprocess.run([*command, "--output", folder / "tuned.yaml"], stdout=printed, check=True)
-        yield Check(f"tune cifar10, {name}", "seconds", time.perf_counter() - started, limit)
+        line = [*command, "--output", str(folder / "tuned.yaml")]
+        (ms,) = wall_times(partial(subprocess.run, line, stdout=printed, check=True))
+        yield Check(f"tune cifar10, {name}", "seconds", ms / 1e3, limit)
 
 
 def usual_placements(network: Network, gpu: str | None) -> Rivals:
@@ -102,7 +101,7 @@ def caller(net: Net, images: np.ndarray) -> Callable[[], object]:
 def quick_ms(net: Net, images: np.ndarray, hopeless_ms: float = np.inf) -> float:
     """More images take no less time, so a few may show that a net is hopeless."""
     for count in [*(count for count in PROBES if count < len(images)), len(images)]:
-        ms = statistics.median(timed_for(1.5, caller(net, images[:count])))
+        ms = statistics.median(wall_times(caller(net, images[:count]), for_ms=1.5))
         if ms > hopeless_ms:
             return np.inf
     return ms
@@ -122,7 +121,8 @@ def compare(network: Network, race: Race, rivals: Rivals) -> tuple[str, float]:
         for name in [best, *(name for name in others if screened[name] < np.inf)]:
             net = stack.enter_context(Net(network, rivals[name], batch=race.batch))
             calls[name] = caller(net, images)
-        ms = medians_ms(calls, TURNS, TURN_MS)
+        samples = in_turns(calls, ROUNDS, TURN_MS)
+    ms = {name: statistics.median(times) for name, times in samples.items()}
     tuned_ms, best = ms.pop("tuned"), min(ms, key=ms.__getitem__)
     tuned_text = f"{race.winner.name} ({letters(setup.placements)}) {tuned_ms:.4f} ms"
     return f"{tuned_text} / {best} {ms[best]:.4f} ms", tuned_ms / ms[best]

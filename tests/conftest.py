@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -48,6 +49,36 @@ def command(monkeypatch, capsys, tmp_path):
         return SimpleNamespace(status=ended.value.code, out=out, err=err)
 
     return run
+
+
+class Clock:
+    """Time that passes only by `tick` seconds at each reading, and by `sleep`."""
+
+    def __init__(self):
+        self.now, self.tick = 0.0, 2**-9
+
+    def read(self):
+        self.now += self.tick
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Everything that bnn times takes what the test says, however busy the machine is."""
+    fake = Clock()
+    monkeypatch.setattr(time, "perf_counter", fake.read)
+    return fake
+
+
+@pytest.fixture
+def measurements(monkeypatch, tmp_path_factory):
+    """An empty cache folder for measurements. Compiled kernels stay shared between tests."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("bnn.tuning.cache.cache_dir", lambda: folder)
+    return folder / "measurements"
 
 
 @pytest.fixture

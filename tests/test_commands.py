@@ -73,15 +73,14 @@ def test_the_table_lists_a_flatten_that_takes_no_step(command, tmp_path):
     assert gemm.startswith("L2")
 
 
-def test_speed_leaves_out_the_first_call_of_each_size(monkeypatch):
-    now, seen = [0.0], set()
+def test_speed_leaves_out_the_first_call_of_each_size(clock):
+    clock.tick, seen = 0, set()
 
     def predict(images, out=None):
         sizes = {min(4, len(images) - start) for start in range(0, len(images), 4)}
-        now[0] += 0.1 * len(images) + 100 * len(sizes - seen)
+        clock.sleep(0.1 * len(images) + 100 * len(sizes - seen))
         seen.update(sizes)
 
-    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     network = bnn.config.load_config("fashion_cpu").network
     net = SimpleNamespace(
         network=network, batch=4, batch_limit=4, compile_seconds=0, predict=predict

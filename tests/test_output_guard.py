@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ from PIL import Image
 import bnn
 from bnn import layers
 from bnn.cli import images as cli_images
-from bnn.tuning import bench, cache, races
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 8, 8), np.uint8)
 WEIGHTS = np.random.default_rng(1).choice([-1, 1], (3, 64))
@@ -21,11 +19,7 @@ TUNE = "tune m --device cpu --threads 1"
 
 
 @pytest.fixture(autouse=True)
-def files(command, monkeypatch, tmp_path_factory):
-    measurements = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr(cache, "cache_dir", lambda: measurements)
-    monkeypatch.setattr(races, "_TURN_MS", 0.05)
-    monkeypatch.setattr(bench, "_WAKING_MS", 0)
+def files(command, clock, measurements):
     bnn.save_model(bnn.Network(bnn.Input((8, 8, 1)), [layers.Flatten(), layers.Gemm(WEIGHTS)]), "m")
     for folder in ("pics/0", "far", "out", "mnist"):
         Path(folder).mkdir(parents=True)
@@ -165,14 +159,13 @@ def test_every_output_is_known_to_be_writable(refused, monkeypatch):
     assert "read-only" in refused("run mine.json --output other.csv")
 
 
-def test_the_whole_runs_rate_counts_reading(command, monkeypatch):
-    clock, opened, delay = time.perf_counter, cli_images.open_data, [0]
+def test_the_whole_runs_rate_counts_reading(command, monkeypatch, clock):
+    opened = cli_images.open_data
 
     def slowly(*arguments, **options):
-        delay[0] += 1000
+        clock.sleep(1000)
         return opened(*arguments, **options)
 
-    monkeypatch.setattr(time, "perf_counter", lambda: clock() + delay[0])
     monkeypatch.setattr(cli_images, "open_data", slowly)
     result = json.loads(command("run mine.json --json").out)
     assert result["seconds"] < 1000 <= result["reading_seconds"] < result["total_seconds"]

@@ -84,7 +84,9 @@ def test_a_network_learns_and_its_record_is_true(tmp_path, run):
     assert (tmp_path / "model/model.yaml").read_text() == PLAIN
 
 
-def test_any_chain_trains_by_the_clock_with_a_teacher(tmp_path, run):
+def test_any_chain_trains_by_the_clock_with_a_teacher(tmp_path, run, clock, monkeypatch):
+    clock.tick = 0.01
+    monkeypatch.setattr("training.loop.time", SimpleNamespace(monotonic=clock.read))
     # The script fails unless the saved model's scores equal those in PyTorch.
     assert run(ODD, "--minutes 0.005 --output out") == 0
     assert record(tmp_path / "out")["teacher"]["epochs"] > 0

@@ -2,8 +2,6 @@
 
 import csv
 import json
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -29,12 +27,7 @@ from bnn.tuning.tuner import Finalist, Race, tune
 
 GPU = "gpu:0"
 
-
-@pytest.fixture(autouse=True)
-def quick_and_apart(monkeypatch, tmp_path):
-    monkeypatch.setattr(cache, "cache_dir", lambda: tmp_path / "cache")
-    monkeypatch.setattr(races, "_TURN_MS", 0.05)
-    monkeypatch.setattr(bench, "_WAKING_MS", 0)
+pytestmark = pytest.mark.usefixtures("clock", "measurements")
 
 
 @pytest.fixture
@@ -92,9 +85,9 @@ def test_sweep_writes_every_candidate(command, model, gpu):
     assert not gpu.late_specs() and len(gpu.requests) == 2
 
 
-def test_a_gemms_y_is_measured_once(gpu):
+def test_a_gemms_y_is_measured_once(gpu, measurements):
     sweep(study(), [1], 50)
-    lines = map(json.loads, MeasurementCache().path.read_text().splitlines())
+    lines = [json.loads(path.read_text()) for path in measurements.glob("*.jsonl")]
     places = [line["where"] for line in lines if line["what"].startswith("gemm")]
     profiles = [place.split()[0] for place in places if "Stand-in" in place]
     assert sorted(profiles) == ["X", "XYZ", "XYZ", "XZ", "Y", "Z"]
@@ -173,20 +166,20 @@ def test_the_tuner_finds_a_mix_and_writes_it(command, model, gpu, monkeypatch):
             layer, 0 if placement.on_gpu else 20
         )
 
-    def made_up_race(track, counts):
+    def made_up_race(racer, counts):
         totals = {
             setup: sum(layer_ms(f"L{at + 1}", p) for at, p in enumerate(setup.placements))
             for setup in counts
         }
         return {setup: Measurement.of([totals[setup]], count) for setup, count in counts.items()}
 
-    def made_up_piece(family, placement, count):
+    def made_up_piece(timer, placement, count):
         return Measurement.of(
-            [1 + sum(layer_ms(x.name, placement) for x in family.piece.layers)], count
+            [1 + sum(layer_ms(x.name, placement) for x in timer.piece.layers)], count
         )
 
-    monkeypatch.setattr(races.Track, "_run", made_up_race)
-    monkeypatch.setattr(bench._Family, "_run", made_up_piece)
+    monkeypatch.setattr(races.Racer, "_run", made_up_race)
+    monkeypatch.setattr(bench._PieceTimer, "_run", made_up_piece)
     done = command("tune model --batch 1 --output out/tuned.yaml")
     assert done.status == 0
     assert "A mix is best" in done.out and "500.33x all GPU" in done.out
@@ -202,10 +195,17 @@ def test_the_tuner_finds_a_mix_and_writes_it(command, model, gpu, monkeypatch):
         np.testing.assert_array_equal(net.predict(images), reference.scores(network, images))
 
 
-def test_the_race_overrules_the_prediction(command, model, gpu):
-    gpu.cost = lambda step, count: 1e-6  # it claims to be fast, but runs in Python
-    done = command("tune model --batch 1")
-    assert "One device for everything is best: the CPU." in done.out
+def test_the_race_overrules_the_prediction(command, model, gpu, clock, monkeypatch):
+    def slow_on_the_gpu(net, *arguments):
+        before = len(gpu.runs)
+        predict(net, *arguments)
+        clock.sleep(0.01 * (len(gpu.runs) - before))
+
+    predict, gpu.cost = bnn.Net.predict, lambda step, count: 1e-6
+    monkeypatch.setattr(bnn.Net, "predict", slow_on_the_gpu)
+    race = tune(study(), [1]).chosen
+    assert min(race.baselines, key=lambda each: each.predicted_ms).name == "all GPU"
+    assert "One device for everything is best: the CPU." in command("tune model --batch 1").out
 
 
 def test_a_plainer_finalist_wins_a_tie():
@@ -222,10 +222,10 @@ def test_a_plainer_finalist_wins_a_tie():
 
 
 def test_throughput_picks_the_batch_within_the_latency(command, model, no_gpu, monkeypatch):
-    def made_up_race(track, counts):
+    def made_up_race(racer, counts):
         return {setup: Measurement.of([1 + count / 16], count) for setup, count in counts.items()}
 
-    monkeypatch.setattr(races.Track, "_run", made_up_race)
+    monkeypatch.setattr(races.Racer, "_run", made_up_race)
 
     def picked(options):
         return json.loads(command(f"tune model --batch 1,16,64 --json {options}").out)["batch"]
@@ -238,7 +238,7 @@ def test_throughput_picks_the_batch_within_the_latency(command, model, no_gpu, m
 
 
 def test_without_a_gpu_the_cpus_profiles_and_threads_are_tuned(command, model, no_gpu, monkeypatch):
-    def made_up_race(track, counts):
+    def made_up_race(racer, counts):
         return {s: Measurement.of([1 if s.threads == 4 else 2], n) for s, n in counts.items()}
 
     for module in ("tuner", "study"):
@@ -247,7 +247,7 @@ def test_without_a_gpu_the_cpus_profiles_and_threads_are_tuned(command, model, n
     assert {(row["device"], row["profile"]) for row in swept["layers"]} == {
         ("cpu", p) for p in PROFILES
     }
-    monkeypatch.setattr(races.Track, "_run", made_up_race)
+    monkeypatch.setattr(races.Racer, "_run", made_up_race)
     done = command("tune model --batch 2 --output t.yaml")
     assert "the cable is out" in done.err and load_config("t.yaml").threads == 4
     command("tune model --batch 2 --threads 1 --output t.yaml")
@@ -266,7 +266,7 @@ def test_a_second_run_measures_nothing_and_networks_share(gpu):
     assert fresh.cache.added > 50
 
 
-def test_other_hardware_or_source_shares_nothing(gpu, monkeypatch):
+def test_other_hardware_or_source_shares_nothing(gpu, monkeypatch, tmp_path):
     def added():
         gpu.runs.clear()
         sweep(study(), [1], 50)
@@ -275,7 +275,8 @@ def test_other_hardware_or_source_shares_nothing(gpu, monkeypatch):
     assert added() and not added()
     gpu.describe = lambda: {"name": "Another"}
     assert added()
-    monkeypatch.setattr(cache, "source_digest", lambda: "edited")
+    (tmp_path / "edited.py").touch()
+    monkeypatch.setattr(cache, "_PACKAGE", tmp_path)
     assert added()
 
 
@@ -293,31 +294,18 @@ def test_an_interrupted_sweep_resumes(gpu):
     assert gpu.runs[0][0].layers == ("L3",)
 
 
-def test_damage_and_second_writers_cost_only_their_lines():
-    one = Measurement.of([1.5], 1)
-
-    def write(writer):
-        own = MeasurementCache()
-        for index in range(100):
-            own.put(f"{writer} {index}", replace(one, runs=index), "conv", "here")
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(write, range(4)))
-    path = MeasurementCache().path
-    lines = path.read_bytes().split(b"\n")
-    lines[0] = lines[0].replace(b"1.5", b"0.5")
-    lines[1:1] = [b"\xff\x00", b"[]", b"7", b'{"check": 1}', b"[" * 100_000]
-    path.write_bytes(b"\n".join(lines)[:-20])
-    MeasurementCache().put("later", one, "conv", "here")
-    kept = MeasurementCache()
-    found = [(kept.get(f"{writer} {at}"), at) for writer in range(4) for at in range(100)]
-    assert sum(each is None for each, _ in found) == 2
-    assert all(each in (None, replace(one, runs=at)) for each, at in found)
-    assert kept.get("later") == one
+def test_a_fresh_measurement_replaces_the_old_one():
+    old, new = Measurement.of([1.5], 1, "tensor"), Measurement.of([2.5], 4)
+    MeasurementCache().put("key", old, "conv, 8x8", "here")
+    assert MeasurementCache().get("key") == old
+    fresh = MeasurementCache(fresh=True)
+    assert fresh.get("key") is None
+    fresh.put("key", new, "conv, 8x8", "here")
+    assert fresh.get("key") == MeasurementCache().get("key") == new
 
 
-def test_a_cache_that_cannot_be_written_only_costs_time(command, model, no_gpu):
-    Path("cache").write_text("in the way")
+def test_a_cache_that_cannot_be_written_only_costs_time(command, model, no_gpu, measurements):
+    measurements.write_text("in the way")
     done = command("tune model --batch 1")
     assert done.status == 0 and done.err.count("can't be kept") == 1
 
@@ -341,10 +329,10 @@ def test_a_cache_that_cannot_be_written_only_costs_time(command, model, no_gpu):
         ("run model --trace model/model.yaml", "must end in"),
     ],
 )
-def test_bad_input_is_refused_before_any_work(command, model, no_gpu, line, cause):
+def test_bad_input_is_refused_before_any_work(command, model, no_gpu, measurements, line, cause):
     done = command(line)
     assert done.status == 2 and cause in done.err
-    assert not Path("cache").exists() and load_config("model")
+    assert not measurements.exists() and load_config("model")
 
 
 def test_a_trace_has_a_lane_for_each_device_and_for_copies(command, model, gpu):

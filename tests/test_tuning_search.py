@@ -13,7 +13,7 @@ from bnn.plan.pieces import PiecePlanner
 from bnn.plan.planner import make_plan
 from bnn.plan.segments import segments
 from bnn.profiles import CPU, Placement
-from bnn.tuning.cache import outline
+from bnn.tuning.cache import structure
 from bnn.tuning.search import Costs, Option, placements_of, shortest_paths, spans_of
 
 GPU = "gpu:0"
@@ -125,4 +125,4 @@ def test_pieces_are_the_steps_of_the_whole_plan(case, precision):
         assert set(spans) <= set(planner.spans())
         pieces = [step for span in spans for step in planner.group(*span, gpu).steps]
         whole = make_plan(network, placements, GPU, precision).steps
-        assert {outline(step) for step in pieces} == {outline(step) for step in whole}
+        assert {structure(step) for step in pieces} == {structure(step) for step in whole}

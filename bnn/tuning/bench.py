@@ -1,6 +1,5 @@
-"""Timing pieces on their own: from the cache where it can, and within a budget."""
+"""Timing pieces of a network (a fused group of layers, or a copy), each within a time budget."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
@@ -13,7 +12,8 @@ from bnn.plan.pieces import Piece, PiecePlanner
 from bnn.profiles import CPU, Placement
 from bnn.scheduler import devices
 from bnn.scheduler.precompile import precompile
-from bnn.tuning.cache import digest, outline
+from bnn.stopwatch import wall_times
+from bnn.tuning.cache import digest, structure
 from bnn.tuning.candidates import plainest
 from bnn.tuning.measurements import Failure, Measurement, Outcome, within_budget
 from bnn.tuning.rig import Rig
@@ -29,21 +29,21 @@ _HOST_RUNS = 25
 Times = dict[Placement, dict[int, Outcome]]
 
 
-class _Family:
-    """One piece under several placements. They share its inputs, once one has to run."""
+class _PieceTimer:
+    """Times one piece under several placements. Its inputs are made only if the cache misses."""
 
     def __init__(
         self, study: Study, piece: Piece, placements: Sequence[Placement], largest: int
     ) -> None:
         self.study, self.piece = study, piece
-        self.plain = {placement: plainest(piece, placement) for placement in placements}
-        # The default comes first, as the likely winner sets the time to beat.
+        self.timed_as = {placement: plainest(piece, placement) for placement in placements}
+        # The default placement usually wins, so timing it first lets slow ones stop early.
         order = sorted(
-            dict.fromkeys(self.plain.values()), key=lambda p: (p.profile != "XYZ", p.kernel)
+            dict.fromkeys(self.timed_as.values()), key=lambda p: (p.profile != "XYZ", p.kernel)
         )
         self.variants = {placement: piece.under(placement) for placement in order}
         self._hardware = study.hardware(piece.placement.device)
-        self._outline = digest(outline(piece.steps), self._hardware)
+        self._structure = digest(structure(piece.steps), self._hardware)
         tensors = [tensor for step in piece.steps for tensor in step.reads + step.writes]
         widest = max((tensor.buffer.layout.image_bytes for tensor in tensors), default=1)
         self.capacity = min(largest, most_images(widest))
@@ -51,15 +51,15 @@ class _Family:
         self._open = ExitStack()
 
     def key(self, placement: Placement, count: int) -> str:
-        return digest(self._outline, placement.profile, placement.kernel, count)
+        return digest(self._structure, placement.profile, placement.kernel, count)
 
-    def recall(self, placement: Placement, count: int) -> Measurement | None:
+    def cached(self, placement: Placement, count: int) -> Measurement | None:
         if not self.piece.steps:
             return Measurement.of([0], count, "view")
         return self.study.cache.get(self.key(placement, count))
 
     def measure(self, placement: Placement, count: int) -> Outcome:
-        if known := self.recall(placement, count):
+        if known := self.cached(placement, count):
             return known
         try:
             found = self._run(placement, count)
@@ -104,11 +104,11 @@ class _Family:
         addresses = tuple(each.address for each in memory.values())
         names = runner.kernels(count)
         ran = [name for name, step in zip(names, self.piece.steps, strict=True) if step.layers]
-        (first_ms,) = wall_times(partial(runner.run, addresses, count), 1)
+        (first_ms,) = wall_times(partial(runner.run, addresses, count))
         if fault := self.rig.mismatch(memory, count):
             return Failure(fault, wrong=True)
         if not placement.on_gpu and first_ms < _SAMPLING_MS:
-            timed_for(_WAKING_MS, partial(runner.run, addresses, count))
+            wall_times(partial(runner.run, addresses, count), for_ms=_WAKING_MS)
         runs = min(max(int(_SAMPLING_MS / first_ms), _FEWEST_RUNS), _MOST_RUNS)
         samples = np.sum(runner.time(addresses, count, runs), axis=0)
         return Measurement.of(samples, count, (ran or names)[-1])
@@ -128,80 +128,61 @@ def time_pieces(
 ) -> list[Times]:
     """Time each piece under each of its placements, which share a device.
 
-    With `winners_only`, a placement is given up, and estimated, once it is sure to lose.
+    With `winners_only`, a placement that is sure to lose gets no more images, only an estimate.
     """
     batches = ascending(batches)
-    families = [_Family(study, *each, batches[-1]) for each in pieces]
+    timers = [_PieceTimer(study, *each, batches[-1]) for each in pieces]
     outcomes = partial(_outcomes, batches=batches, budget_ms=budget_ms, winners_only=winners_only)
-    unknown = [
-        family
-        for family in families
-        if any(found is None for _, _, found in outcomes(family, family.recall))
+    uncached = [
+        timer
+        for timer in timers
+        if any(found is None for _, _, found in outcomes(timer, timer.cached))
     ]
-    if any(family.piece.placement.on_gpu for family in unknown):
+    if any(timer.piece.placement.on_gpu for timer in uncached):
         notices.warning("Compiling any GPU kernels that are not cached yet.")
-    variants = {f.key(p, 0): piece for f in unknown for p, piece in f.variants.items()}
-    counts = {min(batch, family.capacity) for family in unknown for batch in batches}
+    variants = {t.key(p, 0): piece for t in uncached for p, piece in t.variants.items()}
+    counts = {min(batch, timer.capacity) for timer in uncached for batch in batches}
     kernels = precompile((step for piece in variants.values() for step in piece.steps), counts)
-    advance = study.progress("layer timings", sum(len(f.variants) for f in families) * len(batches))
+    advance = study.progress("layer timings", sum(len(t.variants) for t in timers) * len(batches))
     results = []
-    for family in families:
-        times: Times = {placement: {} for placement in family.variants}
-        with closing(family):
-            for placement, batch, found in outcomes(family, family.measure):
+    for timer in timers:
+        times: Times = {placement: {} for placement in timer.variants}
+        with closing(timer):
+            for placement, batch, found in outcomes(timer, timer.measure):
                 assert found
                 times[placement][batch] = found
                 advance()
-        results.append({placement: times[plain] for placement, plain in family.plain.items()})
-    del kernels
+        results.append({placement: times[alike] for placement, alike in timer.timed_as.items()})
+    del kernels  # held until now, so that they stayed loaded
     return results
 
 
 def _outcomes(
-    family: _Family,
+    timer: _PieceTimer,
     measure: Callable[[Placement, int], Outcome | None],
     batches: list[int],
     budget_ms: float,
     winners_only: bool,
 ) -> Iterator[tuple[Placement, int, Outcome | None]]:
     allowed = dict.fromkeys(batches, budget_ms)
-    for placement in family.variants:
+    for placement in timer.variants:
         count = 1
         for batch in batches:
-            most = min(batch, family.capacity)
-            # XYZ fills a GPU, so it is never hopeless; and a probe would need a kernel of its own.
-            if (placement.on_gpu and placement.profile == "XYZ") or not family.piece.steps:
+            most = min(batch, timer.capacity)
+            # XYZ is never very slow on a GPU, and a trial on few images would need another kernel.
+            if (placement.on_gpu and placement.profile == "XYZ") or not timer.piece.steps:
                 count = most
             found = within_budget(partial(measure, placement), count, most, allowed[batch])
             if isinstance(found, Measurement):
                 count, found = found.images, found.scaled(batch)
                 if winners_only:
-                    # A probe ends at half its budget or more, and more images take no less time.
+                    # A trial that its budget stops has used at least half of it, so has lost.
                     allowed[batch] = min(allowed[batch], 2 * found.ms)
             yield placement, batch, found
 
 
-def wall_times(call: Callable[[], object], runs: int) -> list[float]:
-    """Milliseconds for each of several calls."""
-    samples = []
-    for _ in range(runs):
-        started = time.perf_counter()
-        call()
-        samples.append(1e3 * (time.perf_counter() - started))
-    return samples
-
-
-def timed_for(ms: float, call: Callable[[], object]) -> list[float]:
-    """Milliseconds for each of as many calls as start within `ms`."""
-    end = time.perf_counter() + ms / 1e3
-    samples = wall_times(call, 1)
-    while time.perf_counter() < end:
-        samples += wall_times(call, 1)
-    return samples
-
-
 def switch_ms(study: Study, planner: PiecePlanner) -> float:
-    """What each visit to the GPU costs beyond its work: a launch, and the wait for its end."""
+    """The fixed cost of each switch to the GPU: a launch, and waiting for it to finish."""
     assert study.gpu
     where = f"{study.hardware(study.gpu)}; {study.hardware(CPU)}"
     key = digest("switch", where)
@@ -209,8 +190,8 @@ def switch_ms(study: Study, planner: PiecePlanner) -> float:
         return found.ms
     piece = planner.move(study.network.layers[-1].name, study.gpu, CPU)
     try:
-        with closing(_Family(study, piece, [piece.placement], 1)) as family:
-            runner, memory = family.runner(piece.placement), family.rig.memory(1)
+        with closing(_PieceTimer(study, piece, [piece.placement], 1)) as timer:
+            runner, memory = timer.runner(piece.placement), timer.rig.memory(1)
             addresses = tuple(each.address for each in memory.values())
             calls = wall_times(partial(runner.run, addresses, 1), _HOST_RUNS)
             work = np.median(np.sum(runner.time(addresses, 1, _MOST_RUNS), axis=0))

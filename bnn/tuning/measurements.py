@@ -11,7 +11,8 @@ import numpy as np
 class Measurement:
     """The median of warm `runs`, with their 10th and 90th percentiles.
 
-    They took `images` each. Where that is less than `batch`, the times are scaled up to it.
+    Each run had `images` images. If that is less than `batch`, the times are scaled up to it.
+    `ran` names the kernel.
     """
 
     batch: int
@@ -55,7 +56,10 @@ _Other = TypeVar("_Other")
 
 
 def affordable(batch: int, ms: float, budget_ms: float) -> int:
-    """The batch if its `ms` fit the budget, or else a power of two, which other batches share."""
+    """How many images fit the budget, if the whole batch takes `ms`.
+
+    A part of a batch is a power of two, so that other batch sizes can reuse its measurement.
+    """
     if ms <= budget_ms:
         return batch
     return 1 << (max(1, int(batch * budget_ms / ms)).bit_length() - 1)

@@ -10,21 +10,20 @@ from bnn.plan.planner import Plan, make_plan
 from bnn.profiles import CPU, Placement
 from bnn.scheduler.net import Net
 from bnn.scheduler.precompile import precompile
-from bnn.tuning.bench import timed_for
-from bnn.tuning.cache import digest, outline
+from bnn.stopwatch import in_turns
+from bnn.tuning.cache import digest, structure
 from bnn.tuning.measurements import Failure, Measurement, Outcome, affordable
 from bnn.tuning.study import Study, most_images, repeated
 from bnn.verification import is_exact
 
 _TURN_MS = 3.0
-_FEWEST_TURNS, _SOLO_TURNS, _RACE_TURNS = 3, 3, 9
-# Past this much timing, a slow net sits out the turns beyond the fewest.
-_ENOUGH_MS = 100.0
+_SOLO_ROUNDS, _RACE_ROUNDS = 3, 9
+_ENOUGH_MS = 100.0  # a net that has been timed for this long skips the later rounds
 
 
 @dataclass(frozen=True)
 class Setup:
-    """`threads` is None for the study's own number."""
+    """One way to run the network. If `threads` is None, the study's number applies."""
 
     placements: tuple[Placement, ...]
     threads: int | None = None
@@ -34,8 +33,8 @@ class Setup:
         return sorted({placement.device for placement in self.placements})
 
 
-class Track:
-    """Runs races at any of `batches`. A net stays loaded for as long as it is in each race."""
+class Racer:
+    """Times whole nets against each other. A net stays loaded until a race leaves it out."""
 
     def __init__(self, study: Study, batches: Sequence[int]) -> None:
         self._study, self._batches = study, batches
@@ -50,11 +49,11 @@ class Track:
         for setup in setups:
             if setup not in self._plans:
                 plan = make_plan(study.network, setup.placements, CPU, study.precision)
-                self._plans[setup] = plan, digest(outline(plan.steps), self._where(setup))
+                self._plans[setup] = plan, digest(structure(plan.steps), self._where(setup))
                 self._uncompiled.append(plan)
 
     def identity(self, setup: Setup) -> str:
-        """The same for setups that run alike."""
+        """A digest that two setups share if they have the same plan, hardware and threads."""
         self.expect([setup])
         return self._plans[setup][1]
 
@@ -65,10 +64,7 @@ class Track:
     def race(
         self, predicted_ms: Mapping[Setup, float], batch: int, budget_ms: float
     ) -> dict[Setup, Outcome]:
-        """Time the setups in turns, so that whatever else loads the machine slows all alike.
-
-        For the same reason, cached times count only if they come from this very race.
-        """
+        """Time the setups in turns. Cached times are used only if they had the same rivals."""
         study = self._study
         most = min(batch, most_images(study.samples[0].nbytes))
         counts = {
@@ -76,8 +72,8 @@ class Track:
             for setup, ms in predicted_ms.items()
         }
         entries = {setup: (self.identity(setup), count) for setup, count in counts.items()}
-        field = digest(sorted(entries.values()))
-        keys = {setup: digest(entry, field) for setup, entry in entries.items()}
+        rivals = digest(sorted(entries.values()))
+        keys = {setup: digest(entry, rivals) for setup, entry in entries.items()}
         found: dict[Setup, Outcome] = {
             setup: known for setup, key in keys.items() if (known := study.cache.get(key))
         }
@@ -101,25 +97,22 @@ class Track:
         self._uncompiled.clear()
         images = repeated(self._study.samples, max(counts.values()))
         scores = np.empty((len(images), self._study.network.score_count), np.float32)
-        samples: dict[Setup, list[float]] = {setup: [] for setup in counts}
-        failures: dict[Setup, Failure] = {}
-        for turn in range(_RACE_TURNS if len(counts) > 1 else _SOLO_TURNS):
-            for setup, count in counts.items():
-                times = samples[setup]
-                if setup in failures or (turn >= _FEWEST_TURNS and sum(times) > _ENOUGH_MS):
-                    continue
-                try:
-                    call = partial(self._net(setup).predict, images[:count], scores[:count])
-                    if not turn:
-                        scores[:count] = np.nan
-                        call()
-                        if fault := self._mismatch(scores[:count]):
-                            failures[setup] = Failure(fault, wrong=True)
-                    # A turn's first call finds its caches cold, so it counts only if it is alone.
-                    calls = timed_for(_TURN_MS, call)
-                    times += calls[1:] or calls
-                except Exception as error:  # whatever stops one net, the others may still run
-                    failures[setup] = Failure.of(error)
+        calls, failures = {}, {}
+        errors: dict[Setup, Exception] = {}  # whatever stops one net, the others may still run
+        for setup, count in counts.items():
+            scores[:count] = np.nan
+            try:
+                call = partial(self._net(setup).predict, images[:count], scores[:count])
+                call()
+                if fault := self._mismatch(scores[:count]):
+                    failures[setup] = Failure(fault, wrong=True)
+                else:
+                    calls[setup] = call
+            except Exception as error:
+                errors[setup] = error
+        rounds = _RACE_ROUNDS if len(counts) > 1 else _SOLO_ROUNDS
+        samples = in_turns(calls, rounds, _TURN_MS, enough_ms=_ENOUGH_MS, errors=errors)
+        failures |= {setup: Failure.of(error) for setup, error in errors.items()}
         return {
             setup: failures.get(setup) or Measurement.of(samples[setup], count)
             for setup, count in counts.items()
@@ -135,7 +128,7 @@ class Track:
         return self._nets[setup]
 
     def _mismatch(self, scores: np.ndarray) -> str | None:
-        """Float sums may flip bits, so such networks can be judged only layer by layer."""
+        """Scores are checked only if exact: a float sum's rounding may rightly flip a bit."""
         study = self._study
         if not is_exact(study.network, study.precision):
             return None

@@ -16,7 +16,8 @@ from bnn.network import INPUT, Network
 from bnn.plan.fusion import Group, fits, fuse_layers, readers
 from bnn.profiles import CPU, Placement
 
-# Each value in flight triples the states. Past four values at once, only the cheapest go on.
+# A live value is on the CPU, on the GPU or on both, so each triples the number of states.
+# With more than four live values, only the cheapest states are kept.
 _MOST_STATES = 2 * 3**4
 
 
@@ -32,7 +33,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Costs:
-    """`moves` are by a value's name and the device that it goes to; a missing one is impossible."""
+    """`moves` has each possible copy's time, by the value's name and the device that it goes to."""
 
     options: Sequence[Option]
     moves: Mapping[tuple[str, str], float]
@@ -48,6 +49,7 @@ class Path:
     changes: tuple[int, ...] = ()
 
 
+# The device that ran last, and a (name, device) pair for each copy of each live value.
 _State = tuple[str, frozenset[tuple[str, str]]]
 
 
@@ -71,7 +73,7 @@ def shortest_paths(network: Network, costs: Costs, count: int = 1) -> list[Path]
                 fetched = {(name, device) for layer in members for name in layer.inputs}
                 fetched -= made | held
                 ms = option.ms + sum(costs.moves.get(move, math.inf) for move in sorted(fetched))
-                # The GPU runs the copies too, so even a lone download is a visit.
+                # The GPU runs the copies too, so a download alone also costs a switch.
                 ms += costs.switch_ms * (before == CPU and (device != CPU or bool(fetched)))
                 if option.stop == length and device != CPU:
                     ms += costs.moves.get((last, CPU), math.inf)

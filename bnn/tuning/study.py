@@ -18,7 +18,7 @@ from bnn.tuning.cache import MeasurementCache
 from bnn.tuning.measurements import Failure
 
 SAMPLE_IMAGES = 3
-# A batch that needs a larger buffer, or more images, is timed in part.
+# Past either limit, only part of a batch is timed, and its time is scaled up.
 _MOST_BYTES, _MOST_IMAGES = 1 << 29, 1 << 15
 
 
@@ -75,7 +75,7 @@ def ascending(batches: Sequence[int]) -> list[int]:
 
 @contextmanager
 def each_notice_once() -> Iterator[None]:
-    """A layer is built many times over, and would repeat whatever it has to say."""
+    """Drop repeated notices, since each layer is planned many times."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

@@ -11,10 +11,10 @@ from bnn.profiles import CPU, Placement
 from bnn.tuning.bench import switch_ms, time_pieces
 from bnn.tuning.candidates import Candidate, candidates, hybrid, uniform
 from bnn.tuning.measurements import Failure, Measurement, Outcome
-from bnn.tuning.races import Setup, Track
+from bnn.tuning.races import Racer, Setup
 from bnn.tuning.study import Study, ascending, each_notice_once
 
-_NETWORK_BUDGETS = 4  # a whole network gets this many times a layer's
+_NETWORK_BUDGETS = 4  # a whole network's time budget, as a multiple of a layer's
 UNIFORM, HYBRID = "uniform", "hybrid"
 UPLOAD, DOWNLOAD = "upload", "download"
 
@@ -41,9 +41,11 @@ def moves(planner: PiecePlanner, gpu: str | None) -> dict[tuple[str, str], Piece
     if gpu is None:
         return {}
     last = planner.network.layers[-1].name
-    trips = [(name, CPU, gpu) for name in planner.network.values if name != last]
-    trips += [(name, gpu, CPU) for name in planner.network.values if name != INPUT]
-    return {(name, target): planner.move(name, source, target) for name, source, target in trips}
+    transfers = [(name, CPU, gpu) for name in planner.network.values if name != last]
+    transfers += [(name, gpu, CPU) for name in planner.network.values if name != INPUT]
+    return {
+        (name, target): planner.move(name, source, target) for name, source, target in transfers
+    }
 
 
 def sweep(study: Study, batches: Sequence[int], budget_ms: float) -> Sweep:
@@ -59,8 +61,8 @@ def sweep(study: Study, batches: Sequence[int], budget_ms: float) -> Sweep:
         for index, layer in enumerate(network.layers)
         for device, its_candidates in by_device.items()
     }
-    trips = moves(planner, study.gpu)
-    pieces = [*alone.values(), *((piece, [piece.placement]) for piece in trips.values())]
+    transfers = moves(planner, study.gpu)
+    pieces = [*alone.values(), *((piece, [piece.placement]) for piece in transfers.values())]
     with each_notice_once():
         times = time_pieces(study, pieces, batches, budget_ms)
         layers = {
@@ -71,7 +73,9 @@ def sweep(study: Study, batches: Sequence[int], budget_ms: float) -> Sweep:
         networks = _whole_networks(study, tried, layers, batches, _NETWORK_BUDGETS * budget_ms)
     copies = {
         (name, DOWNLOAD if target == CPU else UPLOAD): found[piece.placement]
-        for ((name, target), piece), found in zip(trips.items(), times[len(alone) :], strict=True)
+        for ((name, target), piece), found in zip(
+            transfers.items(), times[len(alone) :], strict=True
+        )
     }
     switch = switch_ms(study, planner) if study.gpu else None
     return Sweep(
@@ -92,8 +96,8 @@ def _whole_networks(
     setups |= {(HYBRID, each): Setup(hybrid(network, each.placement)) for each in on_gpu}
     by_placement = {each.placement: each for each in tried}
     found: dict[tuple[str, Candidate], ByBatch] = {name: {} for name in setups}
-    with closing(Track(study, batches)) as track:
-        track.expect(setups.values())
+    with closing(Racer(study, batches)) as racer:
+        racer.expect(setups.values())
         advance = study.progress("network timings", len(setups) * len(batches))
         for name, setup in setups.items():
             placed = zip(network.layers, setup.placements, strict=True)
@@ -101,6 +105,6 @@ def _whole_networks(
             for batch in batches:
                 outcomes = [part[batch] for part in parts]
                 predicted = sum(each.ms for each in outcomes if isinstance(each, Measurement))
-                found[name][batch] = track.race({setup: predicted}, batch, budget_ms)[setup]
+                found[name][batch] = racer.race({setup: predicted}, batch, budget_ms)[setup]
                 advance()
     return found

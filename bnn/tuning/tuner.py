@@ -13,7 +13,7 @@ from bnn.profiles import CPU, Placement
 from bnn.tuning.bench import Times, staging_ms, switch_ms, time_pieces
 from bnn.tuning.candidates import candidates, hybrid, uniform
 from bnn.tuning.measurements import Failure, Measurement, Outcome
-from bnn.tuning.races import Setup, Track
+from bnn.tuning.races import Racer, Setup
 from bnn.tuning.search import Costs, Option, placements_of, shortest_paths, spans_of
 from bnn.tuning.study import Study, ascending, each_notice_once
 from bnn.tuning.sweep import moves
@@ -24,8 +24,8 @@ THROUGHPUT_BATCHES = tuple(1 << power for power in range(13))
 
 _GROUP_BUDGET_MS, _RACE_BUDGET_MS = 10.0, 100.0
 _PATHS = 6
-_WORTH_A_RACE = 1.5  # times the best prediction
-# What a less plain choice must gain to count as more than noise.
+_FINALIST_RATIO = 1.5  # a setup is raced if its prediction is within this many times the best
+# The speed-up, beyond noise, that it takes to beat the default or the smaller batch.
 _GROUP_MARGIN, _RACE_MARGIN, _BATCH_MARGIN = 1.03, 1.015, 1.02
 
 
@@ -44,7 +44,7 @@ class Finalist:
 
 
 def _ties(finalist: Finalist, fastest: Finalist) -> bool:
-    """Other work on the machine can move a median, so equal quick runs make a tie too."""
+    """Other load on the machine can move a median, so it is also a tie if the ranges agree."""
     found, best = finalist.outcome, fastest.outcome
     if isinstance(found, Failure) or isinstance(best, Failure):
         return False
@@ -54,14 +54,14 @@ def _ties(finalist: Finalist, fastest: Finalist) -> bool:
 
 @dataclass(frozen=True)
 class Race:
-    """The finalists at one batch size, plainest first."""
+    """The finalists at one batch size, simplest first."""
 
     batch: int
     finalists: list[Finalist]
 
     @property
     def winner(self) -> Finalist:
-        """The plainest finalist that the fastest doesn't clearly beat."""
+        """The simplest finalist that the fastest doesn't clearly beat."""
         fastest = min(self.finalists, key=lambda each: each.ms)
         return next((each for each in self.finalists if _ties(each, fastest)), fastest)
 
@@ -85,11 +85,11 @@ def tune(study: Study, batches: Sequence[int], max_latency_ms: float | None = No
     """Find the fastest setup for each batch, and choose the batch with the most images a second."""
     batches, limit = ascending(batches), max_latency_ms or math.inf
     races: list[Race] = []
-    with each_notice_once(), closing(Track(study, batches)) as track:
-        parts = _Parts(study, batches)
+    with each_notice_once(), closing(Racer(study, batches)) as racer:
+        parts = _PartTimes(study, batches)
         advance = study.progress("batches", len(batches))
         for batch in batches:
-            races.append(_race(study, parts, track, batch))
+            races.append(_race(study, parts, racer, batch))
             advance()
             if races[-1].winner.ms > limit:
                 break
@@ -108,14 +108,14 @@ def tune(study: Study, batches: Sequence[int], max_latency_ms: float | None = No
     return Tuning(chosen, races, study.failures)
 
 
-class _Parts:
+class _PartTimes:
     """The measured time of every group of layers under every candidate, and of every copy."""
 
     def __init__(self, study: Study, batches: list[int]) -> None:
         self._study = study
         planner = PiecePlanner(study.network, study.precision)
         tried = [each.placement for each in candidates(study.gpu)]
-        if (study.threads or available_cores()) == 1:  # one thread splits nothing
+        if (study.threads or available_cores()) == 1:  # on one thread, all profiles run alike
             tried = [each for each in tried if each.on_gpu or each == Placement()]
         devices = dict.fromkeys(placement.device for placement in tried)
         groups = {
@@ -126,18 +126,18 @@ class _Parts:
             for start, stop in planner.spans()
             for device in devices
         }
-        trips = moves(planner, study.gpu)
-        pieces = [*groups.values(), *((piece, [piece.placement]) for piece in trips.values())]
+        transfers = moves(planner, study.gpu)
+        pieces = [*groups.values(), *((piece, [piece.placement]) for piece in transfers.values())]
         times = time_pieces(study, pieces, batches, _GROUP_BUDGET_MS, winners_only=True)
         self._groups: dict[tuple[int, int, str], Times] = dict(zip(groups, times, strict=False))
         self._moves = {
             move: found[piece.placement]
-            for (move, piece), found in zip(trips.items(), times[len(groups) :], strict=True)
+            for (move, piece), found in zip(transfers.items(), times[len(groups) :], strict=True)
         }
         self._switch_ms = switch_ms(study, planner) if study.gpu else 0.0
 
     def costs(self, batch: int) -> Costs:
-        """With each group's best placement on each device, which no other choice depends on."""
+        """A group's profile affects no other group, so only its best on each device is kept."""
         options = []
         for (start, stop, device), times in self._groups.items():
             if ran := [each for p in times for each in self._option(start, stop, p, batch)]:
@@ -169,7 +169,7 @@ class _Parts:
         return paths[0].ms if paths else None
 
 
-def _race(study: Study, parts: _Parts, track: Track, batch: int) -> Race:
+def _race(study: Study, parts: _PartTimes, racer: Racer, batch: int) -> Race:
     network, costs = study.network, parts.costs(batch)
     baselines = {ALL_CPU: uniform(network, Placement())}
     if study.gpu:
@@ -178,10 +178,10 @@ def _race(study: Study, parts: _Parts, track: Track, batch: int) -> Race:
     named = baselines | dict(_contenders(study, costs))
     predicted = {name: parts.predicted_ms(each, costs, batch) for name, each in named.items()}
     best = min(filter(None, predicted.values()), default=0.0)
-    promising = [name for name, ms in predicted.items() if ms and ms <= _WORTH_A_RACE * best]
+    promising = [name for name, ms in predicted.items() if ms and ms <= _FINALIST_RATIO * best]
 
     entries = {name: Setup(named[name]) for name in (*baselines, *promising)}
-    # Threads are tried end to end, as their cost lies mostly between the steps.
+    # Thread counts are compared on whole nets, as threads cost most between the steps.
     on_cpu = [name for name in promising if CPU in entries[name].devices]
     on_cpu.sort(key=lambda name: predicted[name] or 0)
     for name in (name for name in on_cpu if name in (on_cpu[0], ALL_CPU)):
@@ -189,17 +189,17 @@ def _race(study: Study, parts: _Parts, track: Track, batch: int) -> Race:
             variant = f"{name}, {counted(threads, 'thread')}"
             entries[variant], predicted[variant] = Setup(named[name], threads), None
 
-    # Of setups that run alike, the first stands for all.
-    first = {track.identity(setup): setup for setup in reversed(entries.values())}
+    # Setups with the same plan are raced once, as the first of them.
+    first = {racer.identity(setup): setup for setup in reversed(entries.values())}
     expected_ms = {
         setup: predicted[name] or best * available_cores() / (setup.threads or 1)
         for name, setup in reversed(entries.items())
         if setup in first.values()
     }
-    found = track.race(expected_ms, batch, max(_RACE_BUDGET_MS, 2 * _WORTH_A_RACE * best))
+    found = racer.race(expected_ms, batch, max(_RACE_BUDGET_MS, 2 * _FINALIST_RATIO * best))
     finalists: list[Finalist] = []
     for name, setup in entries.items():
-        raced = first[track.identity(setup)]
+        raced = first[racer.identity(setup)]
         if name in baselines or all(each.setup != raced for each in finalists):
             finalists.append(Finalist(name, raced, predicted[name], found[raced]))
     return Race(batch, finalists)
@@ -212,7 +212,7 @@ def _contenders(study: Study, costs: Costs) -> Iterator[tuple[str, tuple[Placeme
         yield f"{device}, {each.label}", uniform(network, each.placement)
     for rank, path in enumerate(shortest_paths(network, costs, _PATHS), 1):
         placements = placements_of(network, path)
-        # Steps that were timed apart may fare differently together, so the defaults get a try.
+        # Groups timed alone may be slower together, so race the default profile on each path too.
         yield f"path {rank}, XYZ", tuple(Placement(each.device) for each in placements)
         yield f"path {rank}", placements
 
