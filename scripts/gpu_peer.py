@@ -5,58 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-
-from bnn import layers
-from bnn.network import Network
 
 Forward = Callable[[Tensor], Tensor]
-_ALIGNMENT = 8  # cuDNN and cuBLAS take the tensor cores only for such multiples of channels
-
-
-def chain_forward(network: Network, dtype: torch.dtype, device: str = "cuda") -> Forward:
-    """A chain of conv, maxpool, step, flatten and gemm, over uint8 NHWC images."""
-    stages: list[Forward] = []
-    for layer in network.layers:
-        source = network.values[layer.inputs[0]]
-        stages.append(_stage(layer, source.channels, dtype, device))
-
-    def forward(images: Tensor) -> Tensor:
-        x = images.to(dtype).permute(0, 3, 1, 2)
-        for stage in stages:
-            x = stage(x)
-        return x.flatten(1)
-
-    return forward
-
-
-def _stage(layer: layers.Layer, channels: int, dtype: torch.dtype, device: str) -> Forward:
-    def tensor(array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=device).to(dtype)
-
-    if isinstance(layer, layers.Conv):
-        spare, stride, padding = -channels % _ALIGNMENT, layer.stride, layer.padding[:2]
-        kernel = functional.pad(tensor(layer.weights), (0, spare)).permute(0, 3, 1, 2)
-        return lambda x: functional.conv2d(
-            functional.pad(x.permute(0, 2, 3, 1), (0, spare)).permute(0, 3, 1, 2),
-            kernel,
-            None,
-            stride,
-            padding,
-        )
-    if isinstance(layer, layers.Gemm):
-        outputs = len(layer.weights)
-        matrix = functional.pad(tensor(layer.weights), (0, 0, 0, -outputs % _ALIGNMENT))
-        return lambda x: functional.linear(x.flatten(1), matrix)[:, :outputs, None, None]
-    if isinstance(layer, layers.MaxPool):
-        size = layer.size
-        return lambda x: functional.max_pool2d(x, size)
-    if isinstance(layer, layers.Step):
-        sign = np.where(layer.below, -1, 1)[:, None, None]
-        signs, bounds = tensor(sign), tensor(layer.thresholds[:, None, None] * sign)
-        return lambda x: (x * signs >= bounds).to(dtype) * 2 - 1
-    assert isinstance(layer, layers.Flatten), layer.type
-    return lambda x: x.permute(0, 2, 3, 1).flatten(1)[:, :, None, None]
 
 
 def module_forward(module: nn.Module) -> Forward:

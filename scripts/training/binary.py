@@ -6,23 +6,18 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch_layers import as_rows, convolution, gemm, layer_forward, step
 
 from bnn import layers
 from bnn.errors import ModelError
 from bnn.network import INPUT, Network
-from bnn.values import Margins, Value
+from bnn.values import Value
 
 INITIAL_SPREAD = 0.03
 
 
 def _sign(x: Tensor) -> Tensor:
     return torch.where(x.detach() > 0, 1.0, -1.0).to(x.dtype)
-
-
-def _pad(x: Tensor, margins: Margins, fill: float) -> Tensor:
-    top, left, bottom, right = margins
-    return functional.pad(x, (left, right, top, bottom), value=fill) if any(margins) else x
 
 
 class Twin(nn.Module):
@@ -57,34 +52,25 @@ class WeightedTwin(Twin):
 
 
 class ConvTwin(WeightedTwin):
-    layer: layers.Conv
+    def __init__(self, layer: layers.Conv, source: Value) -> None:
+        super().__init__(layer, source)
+        self.convolve = convolution(layer)
 
     def forward(self, x: Tensor) -> Tensor:
-        conv = self.layer
-        top, left, bottom, right = conv.padding
-        if conv.pad_value or (top, left) != (bottom, right):
-            x, top, left = _pad(x, conv.padding, conv.pad_value), 0, 0
-        geometry = conv.stride, (top, left), conv.dilation, conv.groups
-        return self.whole(functional.conv2d(x, self.signs(), None, *geometry))
+        return self.whole(self.convolve(x, self.signs()))
 
 
 class GemmTwin(WeightedTwin):
     def forward(self, x: Tensor) -> Tensor:
-        return self.whole(functional.linear(x.flatten(1), self.signs()))[:, :, None, None]
+        return self.whole(gemm(x, self.signs()))
 
 
-class MaxPoolTwin(Twin):
-    def __init__(self, layer: layers.MaxPool, source: Value) -> None:
+class FixedTwin(Twin):
+    """For a layer with nothing to learn."""
+
+    def __init__(self, layer: layers.Layer, source: Value) -> None:
         super().__init__(layer, source)
-        self.size, self.stride, self.margins = layer.size, layer.window.stride, layer.padding
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.max_pool2d(_pad(x, self.margins, -math.inf), self.size, self.stride)
-
-
-class FlattenTwin(Twin):
-    def forward(self, x: Tensor) -> Tensor:
-        return x.permute(0, 2, 3, 1).flatten(1)[:, :, None, None]
+        self.forward = layer_forward(layer, torch.float32, "cpu")
 
 
 class StepTwin(Twin):
@@ -98,7 +84,8 @@ class StepTwin(Twin):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             thresholds, below = (part[:, None, None] for part in self.folded())
-            return torch.where(torch.where(below, x <= thresholds, x >= thresholds), 1.0, -1.0)
+            signs = torch.where(below, -1, 1)
+            return step(x, signs, thresholds * signs)
         x = self.norm(x)
         # The gradient is that of a parabolic ramp from -1 to 1 (Bi-Real Net, Liu et al. 2018).
         near = x.clamp(-1, 1)
@@ -124,9 +111,9 @@ class StepTwin(Twin):
 
 TWINS: dict[str, type[Twin]] = {
     "conv": ConvTwin,
-    "maxpool": MaxPoolTwin,
+    "maxpool": FixedTwin,
     "step": StepTwin,
-    "flatten": FlattenTwin,
+    "flatten": FixedTwin,
     "gemm": GemmTwin,
 }
 
@@ -146,8 +133,7 @@ class BinaryModel(nn.Module):
         self.log_gain = nn.Parameter(torch.tensor(-math.log(reach) / 2))
 
     def scores(self, images: Tensor) -> Tensor:
-        last = self.twins(images.permute(0, 3, 1, 2).float())
-        return last.permute(0, 2, 3, 1).flatten(1).float()
+        return as_rows(self.twins(images.permute(0, 3, 1, 2).float())).float()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.scores(images) * self.log_gain.exp()
