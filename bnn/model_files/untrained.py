@@ -1,46 +1,54 @@
 """Seeded parameters for a model that has none, so that it can be timed and verified.
 
-Each channel's mean and spread are estimated from layer to layer, as if inputs were independent.
-Thresholds are put near those means, so the bits keep depending on the image.
+The reference runs each new layer on a few images of noise. Thresholds and scales are fitted to that
+sample of its values, so the bits keep depending on the image. A large value's sample is only a
+crop, which repeats where more is needed.
 """
 
 import math
-from statistics import NormalDist
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from bnn import layers
+from bnn import reference
+from bnn.errors import ModelError
+from bnn.layers import Layer, Quantize
 from bnn.model_files.schema import Array
 from bnn.network import INPUT, Input
 from bnn.packing import WORD_BITS, ceil_div, unpack_bits
-from bnn.values import Value
+from bnn.values import Value, Window
 
-_NOISE_MEAN, _NOISE_SPREAD = 127.5, 73.9  # of uniformly random pixels
-_LARGEST = 1e30  # estimates stay finite in float32, however deep the network
-_MOST_CHANNELS = 1 << 16  # beyond this, a concat's channels share one estimate
-
-# Means and standard deviations. A short array repeats over the channels, so a flatten changes none.
-Moments = tuple[np.ndarray, np.ndarray]
+_IMAGES = 16
+_MOST_VALUES = 1 << 18  # for one image, in any array that the reference makes
+_RECENT_SAMPLES = 16  # older ones are cut down, to save memory
 
 
 class RandomParameters:
     def __init__(self, taken: Input) -> None:
         self._random = np.random.default_rng(0)
-        self._whole = {INPUT: taken.dtype == "uint8"}
-        self._moments = {INPUT: _input_moments(taken)}
+        self._values = {INPUT: taken.value}
+        self._samples = {INPUT: _finite(_noise(taken))}
 
     def arrays(self, name: str, wanted: dict[str, Array], source: str) -> dict[str, np.ndarray]:
         return {field: self._array(field, array, source) for field, array in wanted.items()}
 
-    def made(self, layer: layers.Layer, values: dict[str, Value]) -> None:
-        sources = [self._moments[name] for name in layer.inputs]
-        mean, spread = _moments(layer, sources, [values[name] for name in layer.inputs])
-        self._moments[layer.name] = mean.clip(-_LARGEST, _LARGEST), spread.clip(1e-3, _LARGEST)
-        self._whole[layer.name] = values[layer.name].kind != "float"
+    def made(self, layer: Layer, values: dict[str, Value]) -> None:
+        self._values, samples = values, self._samples
+        most = _MOST_VALUES // ceil_div(len(values), 64)  # so that even the deepest model is quick
+        inputs = [samples[name] for name in layer.inputs]
+        if crops := _crops(layer, [values[name] for name in layer.inputs], most):
+            with np.errstate(all="ignore"):
+                output = reference.evaluate(layer, list(map(_tiled, inputs, crops)))
+            samples[layer.name] = _finite(output)
+        else:  # too large to run, so its input stands in for its output
+            samples[layer.name] = inputs[0]
+        if len(samples) > _RECENT_SAMPLES:
+            old = list(samples)[-_RECENT_SAMPLES - 1]
+            samples[old] = samples[old][:, :2, :2, :256].copy()
 
     def _array(self, field: str, wanted: Array, source: str) -> np.ndarray:
-        random, shape = self._random, wanted.shape
-        mean, spread = (np.resize(part, shape[0]) for part in self._moments[source])
+        random, shape, sample = self._random, wanted.shape, self._samples[source]
         match field, wanted.storage:
             case "weights", "binary":
                 count = math.prod(shape)
@@ -51,78 +59,75 @@ class RandomParameters:
             case "weights", _:
                 return random.standard_normal(shape, np.float32) / math.prod(shape[1:]) ** 0.5
             case "thresholds", _:
-                count = math.prod(shape[1:])
-                even = [NormalDist().inv_cdf((k + 1) / (count + 1)) for k in range(count)]
-                offsets = even + random.uniform(-0.2, 0.2, (shape[0], 1))
-                found = (mean[:, None] + spread[:, None] * offsets).reshape(shape)
-                whole = np.ceil(found).clip(-(2**30), 2**30).astype(np.int32)
-                return whole if self._whole[source] else found
+                whole = self._values[source].kind != "float"
+                return np.resize(_thresholds(sample, math.prod(shape[1:]), whole), shape)
             case "below", _:
                 return random.random(shape) < 0.25
             case "scale", _:
-                return np.broadcast_to(1 / spread, shape)
+                return np.resize(1 / _spread(sample), shape)
             case "shift", _:
-                return random.uniform(-0.2, 0.2, shape) - mean / spread
-        return random.uniform(0.1, 0.4, shape)  # a slope
+                centre = sample.mean((0, 1, 2), float) / _spread(sample)
+                return random.uniform(-0.2, 0.2, shape) - np.resize(centre, shape)
+            case "slope", _:
+                return random.uniform(0.1, 0.4, shape)
+        raise NotImplementedError(f"there is no rule for a random {field}")
 
 
-def _input_moments(taken: Input) -> Moments:
-    mean, spread = _NOISE_MEAN, _NOISE_SPREAD
-    if pixels := taken.pixels:
-        step = (pixels.high - pixels.low) / 255
-        mean = (pixels.low + mean * step - pixels.mean[0]) / pixels.std[0]
-        spread = abs(spread * step / pixels.std[0])
-    elif taken.dtype != "uint8":
-        mean, spread = 0, 1
-    return _same(float(np.clip(mean, -_LARGEST, _LARGEST)), float(np.clip(spread, 1e-3, _LARGEST)))
+def _spread(sample: np.ndarray) -> np.ndarray:
+    """Each channel's standard deviation, or 1 if it never changes."""
+    spread = sample.std((0, 1, 2), float)
+    return np.where(spread > 1e-6, spread, 1)
 
 
-def _same(mean: float, spread: float) -> Moments:
-    return np.array([mean], float), np.array([spread], float)
+def _thresholds(sample: np.ndarray, count: int, whole: bool) -> np.ndarray:
+    """[channels, count] thresholds, which split each channel's values into equal parts."""
+    low, *inner, high = np.quantile(sample, np.linspace(0, 1, count + 2), (0, 1, 2))
+    # Bits, or a ReLU's zeros, crowd at an end, where every value would pass a threshold.
+    margin = 1 if whole else _spread(sample) / 10
+    found = np.maximum(np.minimum(inner, high - margin), low + margin).T
+    return found.round().clip(-(2**30), 2**30).astype(np.int32) if whole else found
 
 
-def _moments(layer: layers.Layer, inputs: list[Moments], sources: list[Value]) -> Moments:
-    (mean, spread), source = inputs[0], sources[0]
-    match layer:
-        case layers.Weighted():
-            groups = layer.groups if isinstance(layer, layers.Conv) else 1
-            depth = layer.weights.shape[-1]
-            weights = layer.weights.reshape(groups, len(layer.weights) // groups, -1, depth)
-            mean, variance = (np.resize(x, (groups, depth)) for x in (mean, spread**2))
-            mean = np.einsum("gotc,gc->go", weights, mean)
-            variance = np.einsum("gotc,gotc,gc->go", weights, weights, variance)
-            return mean.ravel(), np.sqrt(variance.ravel())
-        case layers.MaxPool() if source.kind == "bits":
-            mean = 1 - 2 * ((1 - mean) / 2) ** layer.window.taps
-            return mean, np.sqrt(1 - mean**2)
-        case layers.MaxPool():
-            taps = layer.window.taps
-            largest = NormalDist().inv_cdf((taps - 0.375) / (taps + 0.25))  # Blom's estimate
-            return mean + largest * spread, spread / taps**0.25
-        case layers.AvgPool():
-            return mean, spread / layer.window.taps**0.5
-        case layers.GlobalAvgPool():
-            return mean, spread / (source.size / source.channels) ** 0.5
-        case layers.Step() | layers.Scale():
-            return _same(0, 1)
-        case layers.Quantize():
-            count = layer.thresholds.shape[1]
-            return _same(layer.low + count / 2, (count * (count + 2) / 12) ** 0.5)
-        case layers.Relu() | layers.Prelu():
-            slope = layer.slope.mean() if isinstance(layer, layers.Prelu) else 0
-            size = np.hypot(mean, 0.8 * spread)  # about the mean of |x|
-            return ((1 + slope) * mean + (1 - slope) * size) / 2, (0.6 + 0.4 * slope) * spread
-        case layers.Add():
-            count = max(len(part) for moments in inputs for part in moments)
-            means, spreads = ([np.resize(each[k], count) for each in inputs] for k in (0, 1))
-            return means[0] + means[1], np.hypot(*spreads)
-        case layers.Concat() if sum(value.channels for value in sources) <= _MOST_CHANNELS:
-            pairs = list(zip(inputs, sources, strict=True))
-            mean, spread = (
-                np.concatenate([np.resize(each[k], value.channels) for each, value in pairs])
-                for k in (0, 1)
-            )
-        case layers.Softmax():
-            share = 1 / source.channels
-            return _same(math.log(share), 1) if layer.log else _same(share, share)
-    return mean, spread
+def _noise(taken: Input) -> np.ndarray:
+    height, width, channels = taken.image_shape
+    side = max(1, math.isqrt(_MOST_VALUES // channels))
+    shape = _IMAGES, min(height, side), min(width, side), min(channels, _MOST_VALUES)
+    random, pixels = np.random.default_rng(1), taken.pixels
+    if taken.dtype == "uint8":
+        return random.integers(256, size=shape)
+    if not pixels:
+        return random.standard_normal(shape)
+    mean, std = (np.resize(each, shape[3]) for each in (pixels.mean, pixels.std))
+    with np.errstate(all="ignore"):
+        return (pixels.low + random.random(shape) * (pixels.high - pixels.low) - mean) / std
+
+
+def _finite(sample: np.ndarray) -> np.ndarray:
+    """However deep the network, what is fitted to a sample must fit in float32."""
+    return np.nan_to_num(sample.clip(-1e30, 1e30).astype(np.float32), copy=False)
+
+
+def _crops(layer: Layer, sources: list[Value], most: int) -> list[Value] | None:
+    """The layer's inputs, halved in height and width until it needs no array over `most` values."""
+    window = getattr(layer, "window", Window())
+    if isinstance(layer, Quantize):  # the reference holds two bytes a value for each threshold
+        most //= ceil_div(layer.thresholds.shape[1], 4)
+    with suppress(ModelError):  # the window no longer fits
+        while True:
+            result, (height, width, depth) = layer.output(sources), sources[0].shape
+            padded = (height + sum(window.padding[::2])) * (width + sum(window.padding[1::2]))
+            unfolded = result.size // result.channels * window.taps
+            if max(result.size, padded * depth, unfolded * depth) <= most:
+                return sources
+            if height == width == 1:
+                break
+            halves = ceil_div(height, 2), ceil_div(width, 2)
+            sources = [replace(each, shape=(*halves, each.channels)) for each in sources]
+    return None
+
+
+def _tiled(sample: np.ndarray, value: Value) -> np.ndarray:
+    """The sample, cut or repeated along each axis to the value's shape."""
+    for axis, size in enumerate(value.shape, 1):
+        sample = sample.take(np.arange(size), axis, mode="wrap")
+    return sample
