@@ -85,10 +85,6 @@ def one_of(what: str, choices: Collection[str]) -> BeforeValidator:
     return parsed_by(lambda text: choose(what, text, choices))
 
 
-class _TooManyValues(Exception):
-    pass
-
-
 class _Composer(Composer):
     """Gives up at the limit on values, since parsing them is slow."""
 
@@ -97,7 +93,7 @@ class _Composer(Composer):
     def compose_node(self, parent: object, index: object) -> Any:
         self.count += 1
         if self.count > MAX_VALUES:
-            raise _TooManyValues
+            raise BnnError(f"the file is past the limit of {MAX_VALUES:,} values")
         return super().compose_node(parent, index)
 
 
@@ -158,9 +154,8 @@ class Document:
         try:
             with warnings.catch_warnings(action="ignore"):
                 return yaml.compose(content)
-        except _TooManyValues:
-            line = yaml.reader.line + 1
-            problem = f"the file is past the limit of {MAX_VALUES:,} values"
+        except BnnError as error:
+            line, problem = yaml.reader.line + 1, str(error)
         except ReaderError as error:
             line = _line_at(content, error.position)
             problem = "this is not UTF-8 text; save the file as UTF-8"
@@ -256,7 +251,7 @@ def _explain(fault: ErrorDetails, schema: type[Schema]) -> str:
 
 
 class _Representer(SafeRepresenter):
-    """Quotes all but simple words. Unaided, the library writes `?a` and `no` bare."""
+    """Quotes all but simple words, since the library would leave `?a` and `no` unquoted."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True
