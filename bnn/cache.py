@@ -60,7 +60,8 @@ class DiskCache:
         draft = self.folder / f".bnn-{os.urandom(8).hex()}"
         try:
             draft.write_bytes(entry)
-            draft.replace(self._path(key))
+            with suppress(FileNotFoundError):  # another process has pruned it already
+                draft.replace(self._path(key))
         finally:
             draft.unlink(missing_ok=True)
 
