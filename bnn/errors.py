@@ -7,7 +7,7 @@ notices = logging.getLogger("bnn")
 
 
 class BnnError(Exception):
-    """Bad input. The message names the place and the mend."""
+    """Bad input. The message names the place and the fix."""
 
 
 class ConfigError(BnnError):

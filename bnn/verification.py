@@ -98,7 +98,7 @@ class _Run:
         self.network, self.images = network, images
         self.scores = np.empty((len(images), network.score_count), np.float32)
         workspace.run_on_host(images, self.scores)
-        self.inner = {name for step in self.plan.steps for name in step.layers[:-1]}
+        self.inner = {name for launch in self.plan.launches for name in launch.layers[:-1]}
 
     def results(self, start: int, stop: int) -> dict[str, np.ndarray]:
         last = self.network.layers[-1].name

@@ -214,12 +214,12 @@ def layer_table(name: str, batch: int = 4096) -> str:
 
 
 def empty_graph_microseconds(kernels: int = 5) -> float:
-    from bnn.kernels.cuda.launches import Grid
+    from bnn.kernels.cuda.choice import Grid
     from bnn.kernels.cuda.specs import Arguments, CopyKernel
-    from bnn.kernels.cuda.streams import Launch
+    from bnn.kernels.cuda.streams import KernelCall
 
     gpu = devices.open_gpu("gpu:0")
-    nothing = Launch(gpu.kernels([CopyKernel()])[0], Grid((1, 1, 1), (32, 1, 1)), Arguments())
+    nothing = KernelCall(gpu.kernels([CopyKernel()])[0], Grid((1, 1, 1), (32, 1, 1)), Arguments())
     stream = gpu.stream()
     graph = stream.graph([nothing] * kernels)
     return medians(lambda: stream.run([graph]))[0]

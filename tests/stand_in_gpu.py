@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnn.kernels.backend import Segment
 from bnn.kernels.cpu.program import CpuProgram
+from bnn.kernels.cuda.choice import KernelChoice
 from bnn.kernels.cuda.hardware import Hardware
-from bnn.kernels.cuda.launches import StepKernels
-from bnn.kernels.steps import Copy, Dot
+from bnn.kernels.device import Segment
+from bnn.operations import Copy, Dot
 from bnn.profiles import Placement
 
 
@@ -26,30 +26,30 @@ class Allocation:
         return self.memory[start:stop].copy()
 
 
-def modelled_ms(step, count):
+def modelled_ms(launch, count):
     """A launch, then the work, shared among as many blocks as the profile makes."""
-    if isinstance(step.operation, Copy):
-        return 0.002 + count * step.source.layout.image_bytes / 45e6
-    (height, width, channels), placement = step.shape, step.placement
+    if isinstance(launch.operation, Copy):
+        return 0.002 + count * launch.source.layout.image_bytes / 45e6
+    (height, width, channels), placement = launch.shape, launch.placement
     axes = {"X": count, "Y": height * width, "Z": math.ceil(channels / 32)}
     blocks = math.prod(axes[axis] for axis in placement.profile)
     work = count * height * width * channels
-    if isinstance(step.operation, Dot):
+    if isinstance(launch.operation, Dot):
         tensor = placement.profile == "XYZ" and placement.kernel != "popcount"
-        work *= step.operation.weights[0].size * math.prod(step.operation.pool)
+        work *= launch.operation.weights[0].size * math.prod(launch.operation.pool)
         work /= 2000 if tensor else 50
     return 0.002 + work / 2e7 / min(blocks, 132) * (1 if placement.profile == "XYZ" else 1.5)
 
 
 class StandInGpu:
-    """`broken` and `garbled` pick steps that raise, and steps that write nothing."""
+    """`broken` and `garbled` pick launches that raise, and launches that write nothing."""
 
     hardware = Hardware((9, 0), 132, 227 << 10)
     allocate = Allocation
 
     def __init__(self):
         self.requests, self.runs = [], []
-        self.broken = self.garbled = lambda step: False
+        self.broken = self.garbled = lambda launch: False
         self.cost = modelled_ms
 
     def describe(self):
@@ -65,9 +65,9 @@ class StandInGpu:
     def late_specs(self):
         """The kernels that ran without having been asked for ahead."""
         needed = set()
-        for step, count in self.runs:
-            if not isinstance(step.operation, Copy):
-                choice = StepKernels(step, self.hardware)
+        for launch, count in self.runs:
+            if not isinstance(launch.operation, Copy):
+                choice = KernelChoice(launch, self.hardware)
                 needed.add(choice.build(choice.is_wide(count))[0])
         return needed.difference(*self.requests)
 
@@ -79,13 +79,13 @@ class Program:
     def __init__(self, gpu, segment):
         self.gpu, self.segment = gpu, segment
         self.on_cpu = {}
-        for step in segment.steps:
-            if gpu.broken(step):
+        for launch in segment.launches:
+            if gpu.broken(launch):
                 raise RuntimeError("it blew a fuse")
-            if not isinstance(step.operation, Copy):
-                buffers = tuple(dict.fromkeys(t.buffer for t in step.reads + step.writes))
-                alone = Segment("cpu", (replace(step, placement=Placement()),), buffers)
-                self.on_cpu[step] = CpuProgram(alone, 1)
+            if not isinstance(launch.operation, Copy):
+                buffers = tuple(dict.fromkeys(t.buffer for t in launch.reads + launch.writes))
+                alone = Segment("cpu", (replace(launch, placement=Placement()),), buffers)
+                self.on_cpu[launch] = CpuProgram(alone, 1)
 
     def runner(self, capacity):
         return Runner(self, capacity)
@@ -97,30 +97,30 @@ class Program:
 class Runner:
     def __init__(self, program, capacity):
         self.gpu, self.segment, self.programs = program.gpu, program.segment, program.on_cpu
-        self.runners = {step: each.runner(capacity) for step, each in program.on_cpu.items()}
-        used = {t.buffer for step in self.segment.steps for t in step.reads + step.writes}
+        self.runners = {launch: each.runner(capacity) for launch, each in program.on_cpu.items()}
+        used = {t.buffer for launch in self.segment.launches for t in launch.reads + launch.writes}
         private = used - set(self.segment.boundary)
         self.memory = {b: Allocation(capacity * b.layout.image_bytes) for b in private}
 
     def kernels(self, count):
-        return ["stand-in"] * len(self.segment.steps)
+        return ["stand-in"] * len(self.segment.launches)
 
     def run(self, addresses, count):
         places = {buffer: memory.address for buffer, memory in self.memory.items()}
         places |= dict(zip(self.segment.boundary, addresses, strict=True))
-        for step in self.segment.steps:
-            self.gpu.runs.append((step, count))
-            if self.gpu.garbled(step):
+        for launch in self.segment.launches:
+            self.gpu.runs.append((launch, count))
+            if self.gpu.garbled(launch):
                 continue
-            if step in self.runners:
-                boundary = self.programs[step].segment.boundary
-                self.runners[step].run(tuple(places[buffer] for buffer in boundary), count)
+            if launch in self.runners:
+                boundary = self.programs[launch].segment.boundary
+                self.runners[launch].run(tuple(places[buffer] for buffer in boundary), count)
             else:
-                size = count * step.source.layout.image_bytes
-                ctypes.memmove(places[step.writes[0].buffer], places[step.source.buffer], size)
+                size = count * launch.source.layout.image_bytes
+                ctypes.memmove(places[launch.writes[0].buffer], places[launch.source.buffer], size)
 
     def time(self, addresses, count, repeats):
-        return [[self.gpu.cost(step, count)] * repeats for step in self.segment.steps]
+        return [[self.gpu.cost(launch, count)] * repeats for launch in self.segment.launches]
 
     def close(self):
         pass

@@ -49,8 +49,8 @@ def test_a_schedule_covers_every_element_once_and_in_order():
             ready = done[0].all(axis=(1, 2))
             for piece in phase:
                 spans = (piece.images, piece.positions, piece.channels)
-                assert piece.steps.start == 0 or ready[piece.images].all()
-                for index in piece.steps:
+                assert piece.launches.start == 0 or ready[piece.images].all()
+                for index in piece.launches:
                     done[index][tuple(slice(each.start, each.stop) for each in spans)] += 1
         assert all((each == 1).all() for each in done)
 
@@ -58,7 +58,7 @@ def test_a_schedule_covers_every_element_once_and_in_order():
 @pytest.mark.parametrize("profile", PROFILES)
 def test_threads_split_only_the_axes_of_the_profile(profile):
     work = Work(1e6, profile, 2, 1, 64, 32)
-    pieces = schedule.split_step(work, 0, range(2), threads=8)
+    pieces = schedule.split_launch(work, 0, range(2), threads=8)
     axes = {"X": "images", "Y": "positions", "Z": "channels"}
     split = [a for a, name in axes.items() if len({getattr(each, name) for each in pieces}) > 1]
     assert "".join(split) == profile

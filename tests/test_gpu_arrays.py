@@ -138,12 +138,12 @@ def test_torch_slices_and_out(case, net):
         assert net.predict(given[start:], out=part) is part
         np.testing.assert_array_equal(part.cpu(), expected[start:])
     np.testing.assert_array_equal(net.predict(given[5]).cpu(), expected[5:6])
-    for wrong, mend in (
+    for wrong, fix in (
         (given[::2], "contiguous"),
         (given.float(), "uint8"),
         (given.half(), "uint8"),
     ):
-        with pytest.raises(bnn.DataError, match=mend):
+        with pytest.raises(bnn.DataError, match=fix):
             net.predict(wrong)
 
 

@@ -13,8 +13,8 @@ import pytest
 from bnn import layers
 from bnn.errors import DeviceError
 from bnn.kernels.cuda import specs
+from bnn.kernels.cuda.choice import KernelChoice
 from bnn.kernels.cuda.hardware import Hardware
-from bnn.kernels.cuda.launches import StepKernels
 from bnn.plan.planner import make_plan
 from bnn.profiles import PROFILES
 
@@ -28,7 +28,7 @@ TARGETS = {
 
 def gpu_steps(network, profile="XYZ", kernel="auto", precision="fp32"):
     placements = cases.everywhere(network, "gpu:0", profile, kernel)
-    return make_plan(network, placements, "gpu:0", precision).steps
+    return make_plan(network, placements, "gpu:0", precision).launches
 
 
 def test_kernels_in_the_simulator():
@@ -60,8 +60,8 @@ def test_kernels_assemble_and_stay_in_registers(target):
     for precision in ("fp32", "fp16"):
         for step in gpu_steps(every_family(), precision=precision):
             for wide in (False, True):
-                spec, _ = StepKernels(step, hardware).build(wide)
-                stages = tuple(stage.kind for stage in spec.ending.stages)
+                spec, _ = KernelChoice(step, hardware).build(wide)
+                stages = tuple(stage.kind for stage in spec.epilogue.stages)
                 found.setdefault((specs.entry_name(spec), step.source.layout.element), spec)
                 found.setdefault(stages, spec)
     names = {specs.entry_name(spec) for spec in found.values()}
@@ -78,7 +78,7 @@ def test_kernels_assemble_and_stay_in_registers(target):
 def test_a_profile_spreads_its_own_axes_over_the_blocks(profile):
     network, _ = cases.Builder(0, (40, 40, 1)).conv(128).step().done()
     _repack, conv, _scores = gpu_steps(network, profile, "popcount")
-    choice = StepKernels(conv, TARGETS["sm_80"])
+    choice = KernelChoice(conv, TARGETS["sm_80"])
     windows, words, images = choice.grid(choice.build(False)[0], 6, 1).blocks
     assert images == (6 if "X" in profile else 1)
     assert words == (4 if "Z" in profile else 1)
@@ -89,12 +89,12 @@ def test_a_profile_spreads_its_own_axes_over_the_blocks(profile):
 def test_tensor_kernels_are_refused_where_they_are_not_native(capability):
     network, _ = cases.Builder(0, (4, 4, 1)).conv(8).done()
     with pytest.raises(DeviceError, match="use 'auto' or 'popcount'"):
-        StepKernels(gpu_steps(network, kernel="tensor")[-1], Hardware(capability, 40, 64 << 10))
+        KernelChoice(gpu_steps(network, kernel="tensor")[-1], Hardware(capability, 40, 64 << 10))
 
 
 def test_leaving_the_tensor_cores_is_announced(caplog):
     network, _ = cases.Builder(0, (4, 4, 1)).conv(8).step().conv(8, groups=2).done()
-    StepKernels(gpu_steps(network)[-1], TARGETS["sm_90a"])
+    KernelChoice(gpu_steps(network)[-1], TARGETS["sm_90a"])
     assert "Layer L3 runs off the tensor cores, as it has groups" in caplog.text
 
 
@@ -120,7 +120,7 @@ def test_code_declares_no_newer_ptx_than_it_needs_and_avoids_what_a_p100_lacks()
 
     network, _ = cases.Builder(0, (4, 4, 1)).conv(8).done()
     step = gpu_steps(network, kernel="popcount")[-1]
-    text = compiler.to_ptx(StepKernels(step, TARGETS["sm_75"]).build(False)[0], (7, 5))
+    text = compiler.to_ptx(KernelChoice(step, TARGETS["sm_75"]).build(False)[0], (7, 5))
     assert ".version 8.4" in text
     assert "dp4a.u32" in ptx.retargeted(text, (6, 1))
     assert "dp4a.u32" not in ptx.retargeted(text, (6, 0))

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from bnn import reference
+from bnn.kernels.cuda.choice import KernelChoice
 from bnn.kernels.cuda.hardware import Hardware
-from bnn.kernels.cuda.launches import StepKernels
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import own_slot_weights
-from bnn.kernels.steps import Dot
+from bnn.operations import Dot
 from bnn.packing import pack_bits
 from bnn.plan.planner import make_plan
 from bnn.values import Window
@@ -28,7 +28,7 @@ def panel_columns(kernel, panel):
 def window_words(kernel, image, y, x):
     """A row as a quad's threads load it: [steps, the eight words of a step]."""
     walk, tiling = kernel.product.walk, kernel.tiling
-    nth, quad = np.ogrid[: 2 * tiling.steps * tiling.chunks, :4]
+    nth, quad = np.ogrid[: 2 * tiling.k_slices * tiling.chunks, :4]
     vector = np.minimum(4 * (nth // tiling.vector) + quad, walk.words // tiling.vector - 1)
     word = vector * tiling.vector + nth % tiling.vector
     row, column, depth = np.unravel_index(word, (walk.rows, walk.columns, walk.depth))
@@ -60,15 +60,15 @@ def test_panels_give_the_reference_bits(seed, path):
         build.last = "L2"
     network, images = build.step().done()
     found = reference.activations(network, images)
-    step = make_plan(network, cases.everywhere(network, "gpu:0"), "gpu:0").steps[-2]
+    step = make_plan(network, cases.everywhere(network, "gpu:0"), "gpu:0").launches[-2]
     hardware = Hardware((9, 0), 132, 227 << 10, allows_wgmma=path == "wgmma")
-    kernel, contents = StepKernels(step, hardware).build(wide=path != "narrow")
+    kernel, contents = KernelChoice(step, hardware).build(wide=path != "narrow")
 
     top, left, bottom, right = step.source.layout.halo
     image = np.pad(pack_bits(found["L2"][0]), [(top, bottom), (left, right), (0, 0)]).ravel()
     panels = np.frombuffer(contents, np.uint32, offset=kernel.panels)
     masks = np.unpackbits(
-        np.frombuffer(contents, np.uint8, offset=kernel.ending.masks), bitorder="little"
+        np.frombuffer(contents, np.uint8, offset=kernel.epilogue.masks), bitorder="little"
     )
     product, width, expected = kernel.product, kernel.tiling.width, found["L4"][0] > 0
     for y, x in np.ndindex(expected.shape[:2]):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from bnn import Input, Network, layers
-from bnn.kernels.backend import share_buffers
-from bnn.kernels.steps import Copy, Dot
+from bnn.kernels.device import share_buffers
+from bnn.operations import Copy, Dot
 from bnn.packing import pack_bits, unpack_bits
 from bnn.plan.planner import make_plan
 from bnn.plan.segments import segments
@@ -26,7 +26,7 @@ def outline(plan):
         f"{step.source.buffer.device}>{step.writes[0].buffer.device}"
         if isinstance(step.operation, Copy)
         else " ".join(step.layers) or "repack"
-        for step in plan.steps
+        for step in plan.launches
     ]
 
 
@@ -42,7 +42,7 @@ def test_neighbours_fuse_and_flatten_is_free(network):
 
 def test_gpu_images_are_never_copied(network):
     plan = make_plan(network, placed(("gpu:0", 10)), home="gpu:0")
-    assert not any(isinstance(step.operation, Copy) for step in plan.steps)
+    assert not any(isinstance(step.operation, Copy) for step in plan.launches)
 
 
 def test_another_profile_or_fuse_false_keeps_a_layer_apart(network):
@@ -80,7 +80,7 @@ def test_a_residual_block_is_one_step_and_buffers_are_reused():
     plan = make_plan(network, placed(("cpu", len(network.layers))))
     assert outline(plan)[1:3] == ["L1 L2", "L3 L4 L5 L6 L7"]
     (segment,) = segments(plan)
-    assert len(set(share_buffers(segment.steps, segment.boundary).values())) == 5
+    assert len(set(share_buffers(segment.launches, segment.boundary).values())) == 5
 
 
 @pytest.mark.parametrize("width", [1, 31, 32, 33, 63, 64, 65])
@@ -95,7 +95,7 @@ def test_packing(width):
 def test_integer_sums_past_float16_stay_in_float32():
     chain = [layers.Gemm(np.ones((2, 300))), layers.Gemm(np.full((2, 2), 1e-3))]
     plan = make_plan(Network(Input((300,)), chain), placed(("gpu:0", 2)), precision="fp16")
-    assert not any(t.layout.element == "float16" for step in plan.steps for t in step.writes)
+    assert not any(t.layout.element == "float16" for step in plan.launches for t in step.writes)
 
 
 def test_the_union_of_halos_stays_within_32_bit_offsets():
@@ -105,12 +105,12 @@ def test_the_union_of_halos_stays_within_32_bit_offsets():
     chain = [layers.Step(np.zeros(1024, int)), tall, layers.Flatten(name="flat"), wide]
     chain += [layers.Flatten(), layers.Add(inputs=("flat", "L5"))]
     plan = make_plan(Network(Input((1, 1, 1024)), chain), placed(("gpu:0", 6)))
-    assert max(t.layout.image_bytes for step in plan.steps for t in step.writes) < 1 << 21
+    assert max(t.layout.image_bytes for step in plan.launches for t in step.writes) < 1 << 21
 
 
 def test_a_long_run_of_stages_is_cut():
     network = Network(Input((4,)), [layers.Relu()] * 40)
-    assert max(len(step.stages) for step in make_plan(network, placed(("cpu", 40))).steps) == 12
+    assert max(len(step.stages) for step in make_plan(network, placed(("cpu", 40))).launches) == 12
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_a_long_run_of_stages_is_cut():
 )
 def test_few_bits_run_as_planes_and_more_as_bytes(levels, weights, elements):
     network, _ = cases.Builder(0, (64,)).quantize(levels).gemm(8, weights).done()
-    steps = make_plan(network, placed(("cpu", 2))).steps
+    steps = make_plan(network, placed(("cpu", 2))).launches
     assert [s.source.layout.element for s in steps if isinstance(s.operation, Dot)] == elements
 
 
@@ -133,7 +133,7 @@ def dense_block():
 
 def channels_joined(network, placements):
     concats = {(layer.name,) for layer in network.layers if layer.type == "concat"}
-    steps = make_plan(network, placements).steps
+    steps = make_plan(network, placements).launches
     return [step.shape[2] for step in steps if step.layers in concats]
 
 

@@ -84,7 +84,7 @@ def test_each_result_is_new_unless_out_is_given(case, net):
 
 
 @pytest.mark.parametrize(
-    ("mangle", "mend"),
+    ("mangle", "fix"),
     [
         (lambda images: images / 255, r"images \* 255"),
         (lambda images: np.where(images > 250, np.nan, images), "NaN"),
@@ -100,8 +100,8 @@ def test_each_result_is_new_unless_out_is_given(case, net):
         (lambda images: "picture.png", "not a path"),
     ],
 )
-def test_what_would_be_mangled_is_refused_with_its_mend(case, net, mangle, mend):
-    with pytest.raises(bnn.DataError, match=mend):
+def test_what_would_be_mangled_is_refused_with_its_mend(case, net, mangle, fix):
+    with pytest.raises(bnn.DataError, match=fix):
         net.predict(mangle(case[1]))
 
 

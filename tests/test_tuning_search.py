@@ -8,7 +8,7 @@ import pytest
 from cases import CASES, Builder
 
 from bnn import layers
-from bnn.kernels.steps import Copy
+from bnn.operations import Copy
 from bnn.plan.pieces import PiecePlanner
 from bnn.plan.planner import make_plan
 from bnn.plan.segments import segments
@@ -50,7 +50,7 @@ def bill(network, placements):
     names = {tensor.buffer: name for name, tensor in plan.results.items()}
     copies = [
         (names.get(step.source.buffer, network.layers[-1].name), step.value.buffer.device)
-        for step in plan.steps
+        for step in plan.launches
         if isinstance(step.operation, Copy)
     ]
     groups = [
@@ -123,6 +123,6 @@ def test_pieces_are_the_steps_of_the_whole_plan(case, precision):
         planner, placements = PiecePlanner(network, precision), [gpu] * len(network.layers)
         spans = spans_of(network, placements)
         assert set(spans) <= set(planner.spans())
-        pieces = [step for span in spans for step in planner.group(*span, gpu).steps]
-        whole = make_plan(network, placements, GPU, precision).steps
+        pieces = [step for span in spans for step in planner.group(*span, gpu).launches]
+        whole = make_plan(network, placements, GPU, precision).launches
         assert {structure(step) for step in pieces} == {structure(step) for step in whole}

@@ -158,12 +158,12 @@ def _check_match(entry: _EntryKeys, layer: Layer, index: int) -> None:
 def _check_count(document: Document, count: int, network: Network) -> None:
     wanted = len(network.layers)
     if count != wanted:
-        mend = "remove this one and those after it"
+        fix = "remove this one and those after it"
         if count < wanted:
-            mend = f"next comes {network.layers[count].name} ({network.layers[count].type})"
+            fix = f"next comes {network.layers[count].name} ({network.layers[count].type})"
         raise document.error(
             ("layers", min(count - 1, wanted)),
-            f"layers has {count} entries, but the model has {wanted} layers; {mend}",
+            f"layers has {count} entries, but the model has {wanted} layers; {fix}",
         )
 
 

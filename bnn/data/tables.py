@@ -132,7 +132,7 @@ def _fault(path: Path, block: list[Line], columns: Columns) -> DataError:
         if len(row) != columns.width:
             return DataError(
                 f"{path}, line {at} ends at column {len(row):,}, but the first row ends at "
-                f"{columns.width:,}; mend or remove that line"
+                f"{columns.width:,}; fix or remove that line"
             )
         if filled := [column for column in columns.blank if row[column].strip()]:
             return DataError(
@@ -147,7 +147,7 @@ def _fault(path: Path, block: list[Line], columns: Columns) -> DataError:
                 cell = repr(row[column][:40]) if row[column].strip() else "an empty cell"
                 return DataError(
                     f"{path}, line {at}, column {column + 1}: {cell} is not a plain number; "
-                    "mend or remove that line"
+                    "fix or remove that line"
                 )
     return DataError(f"{path}, lines {block[0][0]} to {block[-1][0]}: write plain numbers only")
 

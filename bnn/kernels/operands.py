@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bnn.kernels.layout import Layout
-from bnn.kernels.steps import Dot
+from bnn.operations import Dot
 from bnn.packing import ceil_div, pack_bits, pad_axis
 from bnn.values import Pair
 

@@ -1,1 +1,1 @@
-"""From a network and its placements to a flat list of steps. Nothing here touches a device."""
+"""From a network and its placements to a flat list of launches. Nothing here touches a device."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bnn import layers
-from bnn.kernels.backend import Segment
+from bnn.kernels.device import Segment
+from bnn.kernels.launch import Launch, Tensor
 from bnn.kernels.layout import Layout
-from bnn.kernels.steps import Step, Tensor
 from bnn.network import Network
 from bnn.plan.fusion import Group, fits, fuse_layers
 from bnn.plan.planner import Planner
@@ -21,24 +21,24 @@ _LONGEST_PART = 6
 class Piece:
     """Steps, and the values that they read and write, by layer name.
 
-    A move has no `layers`, and a flatten or concat that moves nothing has no `steps`.
+    A move has no `layers`, and a flatten or concat that moves nothing has no `launches`.
     """
 
     layers: tuple[layers.Layer, ...]
     placement: Placement
-    steps: tuple[Step, ...]
+    launches: tuple[Launch, ...]
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
 
     @property
     def segment(self) -> Segment:
         buffers = (tensor.buffer for tensor in (*self.inputs.values(), *self.outputs.values()))
-        return Segment(self.placement.device, self.steps, tuple(dict.fromkeys(buffers)))
+        return Segment(self.placement.device, self.launches, tuple(dict.fromkeys(buffers)))
 
     def under(self, placement: Placement) -> "Piece":
         """The same piece with another profile or kernel, on which no layout depends."""
-        steps = tuple(replace(step, placement=placement) for step in self.steps)
-        return replace(self, placement=placement, steps=steps)
+        launches = tuple(replace(launch, placement=placement) for launch in self.launches)
+        return replace(self, placement=placement, launches=launches)
 
 
 class _Storage(NamedTuple):
@@ -83,18 +83,18 @@ class PiecePlanner(Planner):
         if self._last in outputs:
             scores = self._storage_under(placement).layouts[self._last]
             outputs[self._last] = self._repacked(outputs[self._last], scores, placement)
-        return Piece(members, placement, tuple(self.steps), inputs, outputs)
+        return Piece(members, placement, tuple(self.launches), inputs, outputs)
 
     def move(self, name: str, source: str, target: str) -> Piece:
         inputs = self._begin([name], Placement(source, fuse=False))
         moved = self._fetched(name, Placement(target), any_layout=True)
         gpu = Placement(source if target == CPU else target)
-        return Piece((), gpu, tuple(self.steps), inputs, {name: moved})
+        return Piece((), gpu, tuple(self.launches), inputs, {name: moved})
 
     def _begin(self, names: list[str], placement: Placement) -> dict[str, Tensor]:
         """Start afresh, with just these values at hand."""
         layouts, self.extensions, self.slices = self._storage_under(placement)
-        self.steps, self.copies, self.repacks, self.joins = [], {}, {}, {}
+        self.launches, self.copies, self.repacks, self.joins = [], {}, {}, {}
         self.results = {
             name: self._in_concat(name, placement)
             if name in self.slices or name in self.extensions

@@ -1,14 +1,13 @@
-"""The planner: fused groups become steps, with a copy or a repack wherever one is needed."""
+"""The planner: fused groups become launches, with a copy or a repack wherever one is needed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bnn import layers, pixels
-from bnn.kernels import steps
+from bnn import layers, operations, pixels
+from bnn.kernels.launch import Buffer, Launch, Tensor
 from bnn.kernels.layout import Element, Layout
-from bnn.kernels.steps import Buffer, Step, Tensor
 from bnn.network import INPUT, Network
 from bnn.plan import bitplanes, concats, lowering, storage
 from bnn.plan.fusion import POINTWISE, Group, fuse_layers, readers
@@ -20,7 +19,7 @@ from bnn.values import Value
 class Plan:
     """`results` holds, by layer name, every output that some buffer keeps."""
 
-    steps: tuple[Step, ...]
+    launches: tuple[Launch, ...]
     input: Buffer
     scores: Buffer
     results: dict[str, Tensor]
@@ -46,7 +45,7 @@ class Planner:
         self.home = home
         self.precision = precision
         self.read_by = readers(network)
-        self.steps: list[Step] = []
+        self.launches: list[Launch] = []
         given = Layout.dense(network.input.image_shape, network.input.dtype)
         self.results = {INPUT: Tensor.new(home, replace(given, planar=network.input.planar))}
         self.copies: dict[tuple[Buffer, str], Buffer] = {}
@@ -63,7 +62,7 @@ class Planner:
             scaled = Tensor.new(first.device, Layout.dense(given.layout.shape, "float32"))
             stages = tuple(lowering.pixel_stage(*each) for each in scaling)
             source = self._moved(given, first.device)
-            self.steps.append(Step(steps.Map(), first, source, scaled, stages=stages))
+            self.launches.append(Launch(operations.Map(), first, source, scaled, stages=stages))
             self.results[INPUT] = scaled
         self.extensions = concats.extensions(self.network, placements, self.precision)
         self.slices = concats.slices(self.network, placements, self.precision)
@@ -72,7 +71,7 @@ class Planner:
         last = self.results[self.network.layers[-1].name]
         scores = self._repacked(last, Layout.dense(last.layout.shape, "float32"), placements[-1])
         scores = self._moved(scores, self.home)
-        return Plan(tuple(self.steps), given.buffer, scores.buffer, self.results)
+        return Plan(tuple(self.launches), given.buffer, scores.buffer, self.results)
 
     def _add(self, group: Group) -> None:
         if isinstance(group.members[0], layers.Concat):
@@ -93,7 +92,9 @@ class Planner:
         if (buffer, device) not in self.copies:
             copy = Tensor.new(device, buffer.layout)
             gpu = Placement(buffer.device if device == CPU else device)
-            self.steps.append(Step(steps.Copy(), gpu, Tensor(buffer, buffer.layout), value=copy))
+            self.launches.append(
+                Launch(operations.Copy(), gpu, Tensor(buffer, buffer.layout), value=copy)
+            )
             self.copies[buffer, device] = copy.buffer
             self.copies[copy.buffer, buffer.device] = buffer
         return Tensor(self.copies[buffer, device], tensor.layout)
@@ -103,7 +104,7 @@ class Planner:
             return tensor
         if (tensor, layout) not in self.repacks:
             target = self.repacks[tensor, layout] = Tensor.new(placement.device, layout)
-            self.steps.append(_writing(Step(steps.Map(), placement, tensor), target))
+            self.launches.append(_writing(Launch(operations.Map(), placement, tensor), target))
         return self.repacks[tensor, layout]
 
     def _fetched(self, name: str, placement: Placement, any_layout: bool = False) -> Tensor:
@@ -159,61 +160,67 @@ class Planner:
         for name, source in zip(layer.inputs, sources, strict=True):
             part = self._slice(buffer, name, first)
             if source != part:
-                self.steps.append(Step(steps.Map(), placement, source, part, layers=(layer.name,)))
+                self.launches.append(
+                    Launch(operations.Map(), placement, source, part, layers=(layer.name,))
+                )
             first += source.layout.shape[2]
 
     def _add_fused(self, group: Group) -> None:
         head, placement = group.members[0], group.placement
         source = self.network.values[head.inputs[0]]
         operation = lowering.operation(head, source)
-        step = Step(
+        launch = Launch(
             operation,
             placement,
-            self._fetched(head.inputs[0], placement, isinstance(operation, steps.Dot | steps.Map)),
+            self._fetched(
+                head.inputs[0], placement, isinstance(operation, operations.Dot | operations.Map)
+            ),
             layers=tuple(layer.name for layer in group.members),
         )
         if isinstance(head, layers.Weighted) and bitplanes.needs_planes(head, source):
-            step, source = self._all_but_last_plane(step, source), Value(source.shape, "bits")
-        if isinstance(head, layers.Flatten) and (flat := storage.flat_view(step.source.layout)):
-            step = replace(step, source=Tensor(step.source.buffer, flat))
+            launch, source = self._all_but_last_plane(launch, source), Value(source.shape, "bits")
+        if isinstance(head, layers.Flatten) and (flat := storage.flat_view(launch.source.layout)):
+            launch = replace(launch, source=Tensor(launch.source.buffer, flat))
             if placement.fuse and self.read_by[head.name]:
-                self.results[head.name] = step.source
+                self.results[head.name] = launch.source
                 return
         for before, layer in zip([None, *group.members], group.members, strict=False):
-            step = self._with_layer(step, layer, before)
-        if isinstance(step.operation, steps.Dot):
-            step = self._with_operand(step, source)
-        self._add_with_results(step, group)
+            launch = self._with_layer(launch, layer, before)
+        if isinstance(launch.operation, operations.Dot):
+            launch = self._with_operand(launch, source)
+        self._add_with_results(launch, group)
 
-    def _with_operand(self, step: Step, source: Value) -> Step:
-        assert isinstance(step.operation, steps.Dot)
-        floats = self._floats(step.placement)
-        layout = storage.operand_layout(step.operation, source, step.source.layout, floats)
-        return replace(step, source=self._repacked(step.source, layout, step.placement))
+    def _with_operand(self, launch: Launch, source: Value) -> Launch:
+        assert isinstance(launch.operation, operations.Dot)
+        floats = self._floats(launch.placement)
+        layout = storage.operand_layout(launch.operation, source, launch.source.layout, floats)
+        return replace(launch, source=self._repacked(launch.source, layout, launch.placement))
 
-    def _with_layer(self, step: Step, layer: layers.Layer, before: layers.Layer | None) -> Step:
-        """The step, extended to compute one more layer of its group."""
+    def _with_layer(
+        self, launch: Launch, layer: layers.Layer, before: layers.Layer | None
+    ) -> Launch:
+        """The launch, extended to compute one more layer of its group."""
         source = self.network.values[layer.inputs[0]]
         if isinstance(layer, layers.Add):
             other = layer.inputs[0 if before and layer.inputs[1] == before.name else 1]
-            step = replace(step, addend=self._fetched(other, step.placement))
+            launch = replace(launch, addend=self._fetched(other, launch.placement))
         if isinstance(layer, POINTWISE):
-            return replace(step, stages=(*step.stages, lowering.stage(layer, source.channels)))
+            return replace(launch, stages=(*launch.stages, lowering.stage(layer, source.channels)))
         if isinstance(layer, layers.Step):
-            as_float = bool(step.stages)
+            as_float = bool(launch.stages)
             threshold = lowering.threshold(layer.thresholds, layer.below, source, as_float)
-            return replace(step, threshold=threshold)
-        if isinstance(layer, layers.MaxPool) and isinstance(step.operation, steps.Dot):
-            dot = replace(step.operation, pool=layer.size)
+            return replace(launch, threshold=threshold)
+        if isinstance(layer, layers.MaxPool) and isinstance(launch.operation, operations.Dot):
+            dot = replace(launch.operation, pool=layer.size)
             if isinstance(before, layers.Step):
                 weights, thresholds, below = lowering.pool_before_step(dot.weights, before)
                 sums = self.network.values[before.inputs[0]]
                 threshold = lowering.threshold(thresholds, below, sums, as_float=False)
-                return replace(step, operation=replace(dot, weights=weights), threshold=threshold)
-            return replace(step, operation=dot)
-        return step
+                return replace(launch, operation=replace(dot, weights=weights), threshold=threshold)
+            return replace(launch, operation=dot)
+        return launch
 
-    def _add_with_results(self, step: Step, group: Group) -> None:
+    def _add_with_results(self, launch: Launch, group: Group) -> None:
         *members, last = group.members
         if members and isinstance(last, layers.Flatten):
             written = self._result(members[-1].name, group.placement)
@@ -222,47 +229,50 @@ class Planner:
             self.results[last.name] = Tensor(written.buffer, flat)
         else:
             written = self._result(last.name, group.placement)
-        step = _writing(step, written)
+        launch = _writing(launch, written)
         for layer in members:
             if len(self.read_by[layer.name]) > 1:
-                step = _writing(step, self._result(layer.name, group.placement))
-        self.steps.append(step)
+                launch = _writing(launch, self._result(layer.name, group.placement))
+        self.launches.append(launch)
 
-    def _all_but_last_plane(self, step: Step, source: Value) -> Step:
-        """Add the steps for a multi-bit Dot's terms, and return the one that completes the sum."""
-        dot = step.operation
-        assert isinstance(dot, steps.Dot)
-        device = step.placement.device
+    def _all_but_last_plane(self, launch: Launch, source: Value) -> Launch:
+        """Add the launches for a multi-bit Dot's terms, and return the one that completes the sum."""
+        dot = launch.operation
+        assert isinstance(dot, operations.Dot)
+        device = launch.placement.device
         terms, constant = bitplanes.split(dot.weights, source, dot.pad_value)
-        planes = {term.plane: step.source for term in terms}
+        planes = {term.plane: launch.source for term in terms}
         if source.kind != "bits":
             layout = replace(Layout.dense(source.shape, "bit"), halo=dot.window.padding)
             for index in planes:
                 planes[index] = Tensor.new(device, layout)
-                stages = (steps.Plane(index, source.low),)
-                self.steps.append(
-                    replace(step, operation=steps.Map(), stages=stages, bits=planes[index])
+                stages = (operations.Plane(index, source.low),)
+                self.launches.append(
+                    replace(launch, operation=operations.Map(), stages=stages, bits=planes[index])
                 )
-        sums = Layout.dense(self.network.values[step.layers[0]].shape, "float32")
+        sums = Layout.dense(self.network.values[launch.layers[0]].shape, "float32")
         partial = None
         for term in terms:
             scale = np.full(len(constant), term.factor, np.float32)
             shift = (0 * constant if partial else constant).astype(np.float32)
-            term_step = replace(
-                step,
+            term_launch = replace(
+                launch,
                 operation=replace(dot, weights=term.weights, pad_value=term.pad_value),
                 source=planes[term.plane],
-                stages=(steps.Affine(scale, shift), *([steps.Residual()] if partial else [])),
+                stages=(
+                    operations.Affine(scale, shift),
+                    *([operations.Residual()] if partial else []),
+                ),
                 addend=partial,
             )
-            term_step = self._with_operand(term_step, Value(source.shape, "bits"))
+            term_launch = self._with_operand(term_launch, Value(source.shape, "bits"))
             if term is not terms[-1]:
                 partial = Tensor.new(device, sums)
-                self.steps.append(replace(term_step, value=partial))
-        return term_step
+                self.launches.append(replace(term_launch, value=partial))
+        return term_launch
 
 
-def _writing(step: Step, target: Tensor) -> Step:
+def _writing(launch: Launch, target: Tensor) -> Launch:
     if target.layout.element == "bit":
-        return replace(step, bits=target)
-    return replace(step, value=target)
+        return replace(launch, bits=target)
+    return replace(launch, value=target)

@@ -1,16 +1,16 @@
-"""A plan, cut into unbroken runs of steps on one device."""
+"""A plan, cut into unbroken runs of launches on one device."""
 
 from itertools import groupby
 
-from bnn.kernels.backend import Segment
+from bnn.kernels.device import Segment
 from bnn.plan.planner import Plan
 
 
 def segments(plan: Plan, keep_results: bool = False) -> list[Segment]:
     """With `keep_results`, every layer's result is a boundary buffer, which can be read back."""
-    runs = [tuple(run) for _, run in groupby(plan.steps, lambda step: step.placement.device)]
+    runs = [tuple(run) for _, run in groupby(plan.launches, lambda launch: launch.placement.device)]
     used = [
-        dict.fromkeys(tensor.buffer for step in run for tensor in step.reads + step.writes)
+        dict.fromkeys(tensor.buffer for launch in run for tensor in launch.reads + launch.writes)
         for run in runs
     ]
     shared = {plan.input, plan.scores}

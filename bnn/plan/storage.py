@@ -7,7 +7,7 @@ import numpy as np
 
 from bnn import layers
 from bnn.kernels.layout import Element, Layout
-from bnn.kernels.steps import Dot
+from bnn.operations import Dot
 from bnn.packing import round_up
 from bnn.profiles import Placement
 from bnn.values import MAX_ELEMENTS, NO_MARGINS, Value

@@ -10,7 +10,7 @@ import numpy as np
 from bnn.errors import DeviceError
 from bnn.files import install_command
 from bnn.kernels.alignment import aligned_zeros
-from bnn.kernels.backend import Program, Segment
+from bnn.kernels.device import Program, Segment
 from bnn.profiles import CPU, gpu_ordinal
 
 if TYPE_CHECKING:

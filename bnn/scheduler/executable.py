@@ -41,7 +41,11 @@ class Executable:
         self.setup_seconds = time.perf_counter() - started
 
     def _limit(self, batch: int | None) -> int:
-        buffers = {tensor.buffer for step in self.plan.steps for tensor in step.reads + step.writes}
+        buffers = {
+            tensor.buffer
+            for launch in self.plan.launches
+            for tensor in launch.reads + launch.writes
+        }
         host = sum(buffer.layout.image_bytes for buffer in buffers if buffer.device == CPU)
         gpu = sum(buffer.layout.image_bytes for buffer in buffers if buffer.device != CPU)
         largest = max(buffer.layout.image_bytes for buffer in buffers)

@@ -36,11 +36,11 @@ def image_count(shape: tuple[int, ...], wanted: Input) -> int:
         return shape[0]
     raise DataError(
         f"the images have shape {list(shape)}, but the model takes "
-        f"[N, {', '.join(map(str, wanted.shape))}]; {_shape_mend(shape, wanted)}"
+        f"[N, {', '.join(map(str, wanted.shape))}]; {_shape_fix(shape, wanted)}"
     )
 
 
-def _shape_mend(shape: tuple[int, ...], wanted: Input) -> str:
+def _shape_fix(shape: tuple[int, ...], wanted: Input) -> str:
     if len(shape) >= 3:
         first, second, third = shape[-3:]
         if (second, third, first) == wanted.shape:

@@ -3,27 +3,28 @@
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from bnn.kernels.steps import Copy, Step
+from bnn.kernels.launch import Launch
+from bnn.operations import Copy
 from bnn.scheduler import devices
 
 
-def precompile(steps: Iterable[Step], counts: Collection[int]) -> list[object]:
-    """Load what these steps need for these batch sizes. It stays loaded while the result is held.
+def precompile(launches: Iterable[Launch], counts: Collection[int]) -> list[object]:
+    """Load what these launches need for these batch sizes. It stays loaded while the result is held.
 
-    This only saves time, so a step that can't be built is left to fail when it runs.
+    This only saves time, so a launch that can't be built is left to fail when it runs.
     """
-    wanted: dict[str, list[Step]] = {}
-    for step in steps:
-        if step.placement.on_gpu and not isinstance(step.operation, Copy):
-            wanted.setdefault(step.placement.device, []).append(step)
+    wanted: dict[str, list[Launch]] = {}
+    for launch in launches:
+        if launch.placement.on_gpu and not isinstance(launch.operation, Copy):
+            wanted.setdefault(launch.placement.device, []).append(launch)
     loaded: list[object] = []
-    for device, its_steps in wanted.items():
-        from bnn.kernels.cuda.launches import StepKernels
+    for device, its_launches in wanted.items():
+        from bnn.kernels.cuda.choice import KernelChoice
 
         gpu, specs = devices.open_gpu(device), []
-        for step in its_steps:
+        for launch in its_launches:
             with suppress(Exception):
-                choice = StepKernels(step, gpu.hardware)
+                choice = KernelChoice(launch, gpu.hardware)
                 specs += [choice.build(wide)[0] for wide in set(map(choice.is_wide, counts))]
         with suppress(Exception):
             loaded += gpu.kernels(specs)

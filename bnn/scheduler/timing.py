@@ -8,8 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from bnn.kernels.steps import Copy, Step
+from bnn.kernels.launch import Launch
 from bnn.network import Network
+from bnn.operations import Copy
 from bnn.profiles import CPU, Placement, device_label
 from bnn.scheduler.executable import Executable
 from bnn.values import Shape
@@ -82,16 +83,18 @@ def time_steps(executable: Executable, images: np.ndarray) -> tuple[int, list[St
         workspace.run_on_host(images, scores)
         affordable = int(_BUDGET_SECONDS / (time.perf_counter() - started))
         samples = workspace.time(count, min(max(affordable, _FEWEST_REPEATS), _MOST_REPEATS))
-    return count, [_step_timing(*row) for row in zip(plan.steps, kernels, samples, strict=True)]
+    return count, [_step_timing(*row) for row in zip(plan.launches, kernels, samples, strict=True)]
 
 
-def _step_timing(step: Step, kernel: str, samples: list[float]) -> StepTiming:
-    kind: Literal["compute", "copy", "repack"] = "compute" if step.layers else "repack"
-    if isinstance(step.operation, Copy):
-        kind, kernel = "copy", "upload" if step.source.buffer.device == CPU else "download"
-    device, profile = device_label(step.placement.device), step.placement.profile
+def _step_timing(launch: Launch, kernel: str, samples: list[float]) -> StepTiming:
+    kind: Literal["compute", "copy", "repack"] = "compute" if launch.layers else "repack"
+    if isinstance(launch.operation, Copy):
+        kind, kernel = "copy", "upload" if launch.source.buffer.device == CPU else "download"
+    device, profile = device_label(launch.placement.device), launch.placement.profile
     median = statistics.median(samples)
-    return StepTiming(kind, step.layers, step.shape, device, profile, kernel, median, (*samples,))
+    return StepTiming(
+        kind, launch.layers, launch.shape, device, profile, kernel, median, (*samples,)
+    )
 
 
 def layer_timings(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bnn.kernels.backend import Program, Segment
-from bnn.kernels.steps import Buffer, Tensor
+from bnn.kernels.device import Program, Segment
+from bnn.kernels.launch import Buffer, Tensor
 from bnn.plan.planner import Plan
 from bnn.profiles import CPU
 from bnn.scheduler import devices
@@ -97,7 +97,7 @@ class Workspace:
             runner.run(pick(addresses), count)
 
     def time(self, count: int, repeats: int) -> list[list[float]]:
-        """Milliseconds for each step of the last run, whose arrays the caller keeps alive."""
+        """Milliseconds for each launch of the last run, whose arrays the caller keeps alive."""
         found = (
             runner.time(pick(self._addresses), count, repeats) for runner, pick in self._runners
         )

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from bnn.errors import notices
-from bnn.kernels.backend import Program, Runner
+from bnn.kernels.device import Program, Runner
 from bnn.plan.pieces import Piece, PiecePlanner
 from bnn.profiles import CPU, Placement
 from bnn.scheduler import devices
@@ -43,8 +43,8 @@ class _PieceTimer:
         )
         self.variants = {placement: piece.under(placement) for placement in order}
         self._hardware = study.hardware(piece.placement.device)
-        self._structure = digest(structure(piece.steps), self._hardware)
-        tensors = [tensor for step in piece.steps for tensor in step.reads + step.writes]
+        self._structure = digest(structure(piece.launches), self._hardware)
+        tensors = [tensor for launch in piece.launches for tensor in launch.reads + launch.writes]
         widest = max((tensor.buffer.layout.image_bytes for tensor in tensors), default=1)
         self.capacity = min(largest, most_images(widest))
         self._runners: dict[Placement, Runner] = {}
@@ -54,7 +54,7 @@ class _PieceTimer:
         return digest(self._structure, placement.profile, placement.kernel, count)
 
     def cached(self, placement: Placement, count: int) -> Measurement | None:
-        if not self.piece.steps:
+        if not self.piece.launches:
             return Measurement.of([0], count, "view")
         return self.study.cache.get(self.key(placement, count))
 
@@ -103,7 +103,9 @@ class _PieceTimer:
         runner, memory = self.runner(placement), self.rig.memory(count)
         addresses = tuple(each.address for each in memory.values())
         names = runner.kernels(count)
-        ran = [name for name, step in zip(names, self.piece.steps, strict=True) if step.layers]
+        ran = [
+            name for name, launch in zip(names, self.piece.launches, strict=True) if launch.layers
+        ]
         (first_ms,) = wall_times(partial(runner.run, addresses, count))
         if fault := self.rig.mismatch(memory, count):
             return Failure(fault, wrong=True)
@@ -142,7 +144,9 @@ def time_pieces(
         notices.warning("Compiling any GPU kernels that are not cached yet.")
     variants = {t.key(p, 0): piece for t in uncached for p, piece in t.variants.items()}
     counts = {min(batch, timer.capacity) for timer in uncached for batch in batches}
-    kernels = precompile((step for piece in variants.values() for step in piece.steps), counts)
+    kernels = precompile(
+        (launch for piece in variants.values() for launch in piece.launches), counts
+    )
     advance = study.progress("layer timings", sum(len(t.variants) for t in timers) * len(batches))
     results = []
     for timer in timers:
@@ -170,7 +174,7 @@ def _outcomes(
         for batch in batches:
             most = min(batch, timer.capacity)
             # XYZ is never very slow on a GPU, and a trial on few images would need another kernel.
-            if (placement.on_gpu and placement.profile == "XYZ") or not timer.piece.steps:
+            if (placement.on_gpu and placement.profile == "XYZ") or not timer.piece.launches:
                 count = most
             found = within_budget(partial(measure, placement), count, most, allowed[batch])
             if isinstance(found, Measurement):

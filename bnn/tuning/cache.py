@@ -9,7 +9,7 @@ import numpy as np
 from bnn.cache import DiskCache
 from bnn.errors import notices
 from bnn.files import cache_dir
-from bnn.kernels.steps import Tensor
+from bnn.kernels.launch import Tensor
 from bnn.tuning.measurements import Measurement
 
 _PACKAGE = Path(__file__).parents[1]
@@ -20,7 +20,7 @@ def digest(*parts: object) -> str:
 
 
 def structure(thing: object) -> object:
-    """All that the time of steps depends on: no weight's value, and no layer's name."""
+    """All that the time of launches depends on: no weight's value, and no layer's name."""
     if isinstance(thing, np.ndarray):
         return thing.dtype.name, thing.shape
     if isinstance(thing, Tensor):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from bnn import layers
-from bnn.kernels.steps import Dot
 from bnn.network import Network
+from bnn.operations import Dot
 from bnn.plan.pieces import Piece
 from bnn.profiles import CPU, PROFILES, Placement
 from bnn.scheduler import devices
@@ -35,11 +35,11 @@ def candidates(gpu: str | None) -> list[Candidate]:
 
 def plainest(piece: Piece, placement: Placement) -> Placement:
     """The simplest placement that runs the piece in the same way, so that it is measured once."""
-    if not piece.steps:
+    if not piece.launches:
         return Placement(placement.device)
-    if not any(isinstance(step.operation, Dot) for step in piece.steps):
+    if not any(isinstance(launch.operation, Dot) for launch in piece.launches):
         placement = replace(placement, kernel="auto")
-    one_window = all(step.shape[:2] == (1, 1) for step in piece.steps)
+    one_window = all(launch.shape[:2] == (1, 1) for launch in piece.launches)
     if one_window and placement.profile in ("XY", "YZ"):
         placement = replace(placement, profile=placement.profile.replace("Y", ""))
     return placement

@@ -49,7 +49,7 @@ class Racer:
         for setup in setups:
             if setup not in self._plans:
                 plan = make_plan(study.network, setup.placements, CPU, study.precision)
-                self._plans[setup] = plan, digest(structure(plan.steps), self._where(setup))
+                self._plans[setup] = plan, digest(structure(plan.launches), self._where(setup))
                 self._uncompiled.append(plan)
 
     def identity(self, setup: Setup) -> str:
@@ -92,8 +92,8 @@ class Racer:
     def _run(self, counts: dict[Setup, int]) -> dict[Setup, Outcome]:
         for setup in self._nets.keys() - counts.keys():
             self._nets.pop(setup).close()
-        steps = [step for plan in self._uncompiled for step in plan.steps]
-        self._kernels += precompile(steps, self._batches)
+        launches = [launch for plan in self._uncompiled for launch in plan.launches]
+        self._kernels += precompile(launches, self._batches)
         self._uncompiled.clear()
         images = repeated(self._study.samples, max(counts.values()))
         scores = np.empty((len(images), self._study.network.score_count), np.float32)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnn.kernels.steps import Buffer
+from bnn.kernels.launch import Buffer
 from bnn.plan.pieces import Piece
 from bnn.profiles import CPU
 from bnn.scheduler import devices
@@ -46,7 +46,7 @@ class Rig:
         self._given: dict[str, np.ndarray] = {}
         self._accepted: set[tuple[int, bytes]] = set()
         self._rows: dict[Buffer, np.ndarray] = {}
-        written = {tensor.buffer for step in piece.steps for tensor in step.writes}
+        written = {tensor.buffer for launch in piece.launches for tensor in launch.writes}
         for name, tensor in piece.inputs.items():
             rows = tensor.layout.encode(study.expected[name])
             self._given[name] = tensor.layout.decode(rows.reshape(-1))

@@ -1,4 +1,4 @@
-"""A stand-in for `Gpu` that keeps its memory on the host, and launches into the simulator."""
+"""A stand-in for `Gpu` that keeps its memory on the host, and calls into the simulator."""
 
 import ctypes
 import sys
@@ -31,12 +31,12 @@ class Kernel:
 
 
 class Graph:
-    def __init__(self, launches):
-        self.launches = list(launches)
+    def __init__(self, calls):
+        self.calls = list(calls)
 
-    def update(self, index, launch):
-        assert launch.kernel is self.launches[index].kernel
-        self.launches[index] = launch
+    def update(self, index, call):
+        assert call.kernel is self.calls[index].kernel
+        self.calls[index] = call
 
 
 class Stream:
@@ -47,7 +47,7 @@ class Stream:
             if isinstance(item, Transfer):
                 ctypes.memmove(*item)
                 continue
-            for kernel, grid, arguments in item.launches:
+            for kernel, grid, arguments in item.calls:
                 assert np.prod(grid.threads) <= block_threads(kernel.spec)
                 primitives.shared_size = shared_bytes(kernel.spec)
                 kernel.simulated[grid.blocks, grid.threads](*arguments)

@@ -253,17 +253,21 @@ def mma(element):
     return multiply
 
 
-def wgmma(element, pairs, columns, steps, adds):
+def wgmma(element, pairs, columns, k_slices, adds):
     def combine(lanes):
-        size = steps * columns * 32
+        size = k_slices * columns * 32
         start = _checked(shared_memory() + int(lanes[0, -1]), size, 16)
         weights = np.frombuffer(ctypes.string_at(start, size), np.int32)
-        weights = weights.reshape(steps, -1, 2, 8, 4).transpose(1, 3, 0, 2, 4).reshape(columns, -1)
-        rows = lanes[:, :-1].reshape(8, 4, pairs, 2, 2 * steps).transpose(2, 3, 0, 4, 1)
+        weights = (
+            weights.reshape(k_slices, -1, 2, 8, 4).transpose(1, 3, 0, 2, 4).reshape(columns, -1)
+        )
+        rows = lanes[:, :-1].reshape(8, 4, pairs, 2, 2 * k_slices).transpose(2, 3, 0, 4, 1)
         return np.hstack([_product(element, pair.reshape(16, -1), weights) for pair in rows])
 
     def multiply(sums, words, address):
-        given = [words[index] for index in range(4 * pairs * steps)] + [address - shared_memory()]
+        given = [words[index] for index in range(4 * pairs * k_slices)] + [
+            address - shared_memory()
+        ]
         for index, number in enumerate(_warp_step(given, combine)):
             sums[index] = sums[index] + number if adds else number
 

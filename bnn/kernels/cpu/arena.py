@@ -1,9 +1,9 @@
 """Where a segment's private buffers lie in a thread's working memory."""
 
 from bnn.kernels.alignment import CACHE_LINE
-from bnn.kernels.backend import Segment, share_buffers
+from bnn.kernels.device import Segment, share_buffers
+from bnn.kernels.launch import Buffer
 from bnn.kernels.layout import Layout
-from bnn.kernels.steps import Buffer
 from bnn.packing import round_up
 
 
@@ -12,8 +12,10 @@ def lay_out_arena(segment: Segment) -> tuple[dict[Buffer, int], int]:
 
     A buffer with no zeros to keep can lie over any dead one, which keeps a large network in cache.
     """
-    last_use = {t.buffer: step for step in segment.steps for t in step.reads + step.writes}
-    owners = share_buffers(segment.steps, segment.boundary)
+    last_use = {
+        t.buffer: launch for launch in segment.launches for t in launch.reads + launch.writes
+    }
+    owners = share_buffers(segment.launches, segment.boundary)
     offsets: dict[Buffer, int] = {}
     fixed = 0
     for buffer, owner in owners.items():
@@ -21,8 +23,8 @@ def lay_out_arena(segment: Segment) -> tuple[dict[Buffer, int], int]:
             offsets[buffer] = fixed if buffer is owner else offsets[owner]
             fixed += _size(buffer) if buffer is owner else 0
     live: list[Buffer] = []
-    for step in segment.steps:
-        for buffer in (tensor.buffer for tensor in step.writes):
+    for launch in segment.launches:
+        for buffer in (tensor.buffer for tensor in launch.writes):
             if buffer in owners and buffer not in offsets:
                 start = fixed
                 for other in sorted(live, key=offsets.__getitem__):
@@ -30,7 +32,7 @@ def lay_out_arena(segment: Segment) -> tuple[dict[Buffer, int], int]:
                         start = offsets[other] + _size(other)
                 offsets[buffer] = start
                 live.append(buffer)
-        live = [buffer for buffer in live if last_use[buffer] is not step]
+        live = [buffer for buffer in live if last_use[buffer] is not launch]
     return offsets, max((start + _size(buffer) for buffer, start in offsets.items()), default=0)
 
 

@@ -103,7 +103,7 @@ class DotArguments(NamedTuple):
     spans: Table  # [members, pixels]: the Span of each window's words that are not just padding
     words_at_once: int  # how many words narrow accumulators can take without overflow
     tables: Table
-    # For an inner step that reads a copy of the source:
+    # For an microkernel that reads a copy of the source:
     bands: Table  # for each row that a pixel's windows cover, a Span of bytes from its place
     band_count: int
     has_singles: int
@@ -126,7 +126,7 @@ class Span(NamedTuple):
 
 
 class TileWork(NamedTuple):
-    """What a Dot's inner step needs for one tile, besides where its windows start."""
+    """What a Dot's microkernel needs for one tile, besides where its windows start."""
 
     start: int
     stop: int

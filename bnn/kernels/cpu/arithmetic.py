@@ -1,4 +1,4 @@
-"""The inner steps that each target has, and which is the fastest for a shape."""
+"""The microkernels that each target has, and which is the fastest for a shape."""
 
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,7 @@ from bnn.packing import WORD_BITS, round_up
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """An inner step of `jit.dot`, on a tile of `rows` windows by `lanes` output channels.
+    """An microkernel of `jit.dot`, on a tile of `rows` windows by `lanes` output channels.
 
     `speed` is how many pairs of a word and a channel it takes in a nanosecond, as measured on one
     processor. It serves only to rank the choices and to size tasks.

@@ -12,9 +12,10 @@ from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.selection import plan_selection
 from bnn.kernels.cpu.targets import Target
 from bnn.kernels.cpu.weights import TiledWeights, has_three_signs, tiled_weights
+from bnn.kernels.launch import Tensor
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
-from bnn.kernels.steps import Dot, Tensor
+from bnn.operations import Dot
 from bnn.packing import pad_axis, round_up
 
 _BLOCK_CHANNELS, _BLOCK_WINDOWS = 128, 1024

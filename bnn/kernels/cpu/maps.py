@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from bnn.kernels import steps
+from bnn import operations
 from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import GatherArguments, JoinArguments, SpreadArguments
-from bnn.kernels.cpu.finishing import access, finish
+from bnn.kernels.cpu.epilogue import access, finish
 from bnn.kernels.cpu.passes import (
     PassPlan,
     RoutinePlan,
@@ -19,30 +19,34 @@ from bnn.kernels.cpu.passes import (
     plain_routine,
 )
 from bnn.kernels.cpu.records import LANES
+from bnn.kernels.launch import Launch, Tensor
 from bnn.kernels.layout import Layout
-from bnn.kernels.steps import Step, Tensor
 from bnn.packing import ceil_div
 from bnn.values import NO_MARGINS
 
 _ELEMENT_COST = 0.4  # nanoseconds for what is fetched one at a time
 
 
-def map_routine(step: Step) -> RoutinePlan:
-    source, result = step.source.layout, step.writes[0].layout
+def map_routine(launch: Launch) -> RoutinePlan:
+    source, result = launch.source.layout, launch.writes[0].layout
     if source.shape != result.shape:
-        return _flatten_routine(step)
-    if step.bits and source.element == "bit" and not (step.stages or step.threshold or step.value):
-        return _fetching(in_words(step))
-    owns_pixels = step.writes[0].buffer.layout == result
-    if owns_pixels and result.slots < LANES // 2 and not (step.bits or step.addend):
-        return _row_routine(step)
-    return _fetching(step)
+        return _flatten_routine(launch)
+    if (
+        launch.bits
+        and source.element == "bit"
+        and not (launch.stages or launch.threshold or launch.value)
+    ):
+        return _fetching(in_words(launch))
+    owns_pixels = launch.writes[0].buffer.layout == result
+    if owns_pixels and result.slots < LANES // 2 and not (launch.bits or launch.addend):
+        return _row_routine(launch)
+    return _fetching(launch)
 
 
-def in_words(step: Step) -> Step:
-    """A step from bits to bits, which takes each word as one number."""
-    assert step.bits
-    return replace(step, source=_words(step.source), value=_words(step.bits), bits=None)
+def in_words(launch: Launch) -> Launch:
+    """A launch from bits to bits, which takes each word as one number."""
+    assert launch.bits
+    return replace(launch, source=_words(launch.source), value=_words(launch.bits), bits=None)
 
 
 def _words(tensor: Tensor) -> Tensor:
@@ -56,24 +60,24 @@ def _seen(tensor: Tensor, **changes: Any) -> Tensor:
     return Tensor(tensor.buffer, replace(tensor.layout, **changes))
 
 
-def _fetching(step: Step) -> RoutinePlan:
-    source = step.source.layout
+def _fetching(launch: Launch) -> RoutinePlan:
+    source = launch.source.layout
     if source.planar:
         distances = np.arange(source.shape[2]) * source.strides[3]
-        return _gathering(step, pixel_places(source), distances)
-    passes = [access("elements.fetch", step.source), *finish(step)]
-    return plain_routine("map", passes, step.shape[2])
+        return _gathering(launch, pixel_places(source), distances)
+    passes = [access("elements.fetch", launch.source), *finish(launch)]
+    return plain_routine("map", passes, launch.shape[2])
 
 
-def _gathering(step: Step, places: np.ndarray, distances: np.ndarray) -> RoutinePlan:
-    source = step.source.layout
-    arguments = GatherArguments(distances, step.writes[0].layout.offset, source.offset)
-    return _one_by_one(step, ("elements.gather", source.element), arguments, places)
+def _gathering(launch: Launch, places: np.ndarray, distances: np.ndarray) -> RoutinePlan:
+    source = launch.source.layout
+    arguments = GatherArguments(distances, launch.writes[0].layout.offset, source.offset)
+    return _one_by_one(launch, ("elements.gather", source.element), arguments, places)
 
 
-def _one_by_one(step: Step, kernel: Any, arguments: Any, places: np.ndarray) -> RoutinePlan:
-    reader = PassPlan(kernel, arguments, step.source.buffer, places)
-    passes, channels = [reader, *finish(step)], step.shape[2]
+def _one_by_one(launch: Launch, kernel: Any, arguments: Any, places: np.ndarray) -> RoutinePlan:
+    reader = PassPlan(kernel, arguments, launch.source.buffer, places)
+    passes, channels = [reader, *finish(launch)], launch.shape[2]
     return plain_routine("map", passes, channels, _ELEMENT_COST * channels)
 
 
@@ -82,27 +86,29 @@ def _is_dense(layout: Layout) -> bool:
     return layout.stored_shape == layout.shape and not layout.planar
 
 
-def _flatten_routine(step: Step) -> RoutinePlan:
-    source, (flat,) = step.source.layout, step.writes
+def _flatten_routine(launch: Launch) -> RoutinePlan:
+    source, (flat,) = launch.source.layout, launch.writes
     places, channels = pixel_places(source), source.shape[2]
     if _is_dense(source):
         size = math.prod(source.shape)
-        return map_routine(replace(step, source=_seen(step.source, shape=(1, 1, size), slots=size)))
+        return map_routine(
+            replace(launch, source=_seen(launch.source, shape=(1, 1, size), slots=size))
+        )
     if source.element == "bit":
         arguments = JoinArguments(places, len(places), channels)
-        return _one_by_one(in_words(step), ("elements.join_bits",), arguments, np.zeros(1, int))
-    if source.planar or step.bits:
+        return _one_by_one(in_words(launch), ("elements.join_bits",), arguments, np.zeros(1, int))
+    if source.planar or launch.bits:
         _, _, pixel, channel = source.strides
         distances = grid(pixel * np.arange(len(places)), channel * np.arange(channels))
-        return _gathering(step, places[:1], distances)
+        return _gathering(launch, places[:1], distances)
     pixels = {"shape": source.shape, "slots": channels, "first_slot": flat.layout.origin}
-    return _fetching(replace(step, value=_seen(flat, halo=NO_MARGINS, **pixels)))
+    return _fetching(replace(launch, value=_seen(flat, halo=NO_MARGINS, **pixels)))
 
 
-def _row_routine(step: Step) -> RoutinePlan:
+def _row_routine(launch: Launch) -> RoutinePlan:
     """A Map whose pixels are whole rows of the result, with the halo's columns."""
-    assert step.value
-    source, result = step.source.layout, step.value.layout
+    assert launch.value
+    source, result = launch.source.layout, launch.value.layout
     height, width, channels = result.shape
     _, stored_width, slots = result.stored_shape
     places = pixel_places(source)[::width]
@@ -116,38 +122,38 @@ def _row_routine(step: Step) -> RoutinePlan:
     column = np.add.outer(np.arange(stored_width) - result.halo[1], neighbour)
     used = (column >= 0) & (column < width) & (neighbour < result.span)
     same_bytes = source.element == result.element == "uint8" and source.offset == result.offset
-    if same_bytes and _is_dense(source) and slots == 4 and not step.stages:
-        words = replace(step, value=as_rows(step.value, stored_width, element="int32"))
+    if same_bytes and _is_dense(source) and slots == 4 and not launch.stages:
+        words = replace(launch, value=as_rows(launch.value, stored_width, element="int32"))
         return _spreading(words, places, result.halo[1], used)
 
-    stages = tuple(_repeated(stage, width) for stage in step.stages)
+    stages = tuple(_repeated(stage, width) for stage in launch.stages)
     if _is_dense(source) and source.element != "bit" and slots == channels:
         length, margin = width * channels, result.halo[1] * slots
-        value = as_rows(step.value, stored_width * slots, first_slot=margin)
+        value = as_rows(launch.value, stored_width * slots, first_slot=margin)
         value = _seen(value, shape=(height, 1, length))
         return _fetching(
-            replace(step, source=as_rows(step.source, length), value=value, stages=stages)
+            replace(launch, source=as_rows(launch.source, length), value=value, stages=stages)
         )
-    step = replace(step, value=as_rows(step.value, stored_width * slots), stages=stages)
+    launch = replace(launch, value=as_rows(launch.value, stored_width * slots), stages=stages)
     distances = np.where(used, column * source.strides[2] + channel * source.strides[3], -1)
-    return _gathering(step, places, distances.ravel())
+    return _gathering(launch, places, distances.ravel())
 
 
-def _spreading(step: Step, places: np.ndarray, margin: int, used: np.ndarray) -> RoutinePlan:
+def _spreading(launch: Launch, places: np.ndarray, margin: int, used: np.ndarray) -> RoutinePlan:
     """Rows of bytes into rows of words. `used` tells which bytes of each word hold a pixel's."""
-    source = step.source.layout
+    source = launch.source.layout
     _, width, channels = source.shape
     masks = channel_row((255 * used).astype(np.uint8).view(np.int32).ravel(), "int32")
     line = SpreadArguments(width * channels, margin, masks)
-    reader = PassPlan(("elements.spread", channels), line, step.source.buffer, places)
-    routine = plain_routine("map", [reader, *finish(step)], len(used))
+    reader = PassPlan(("elements.spread", channels), line, launch.source.buffer, places)
+    routine = plain_routine("map", [reader, *finish(launch)], len(used))
     # The kernel copies all from a block's first byte to its last, so a part of a row stands alone.
     rows = routine.block_pixels if routine.block_channels >= len(used) else 1
     scratch = channels * (rows * width + len(masks) + margin) + 2 * CACHE_LINE
     return replace(routine, block_pixels=rows, scratch_bytes=scratch)
 
 
-def _repeated(stage: steps.Stage, times: int) -> steps.Stage:
+def _repeated(stage: operations.Stage, times: int) -> operations.Stage:
     """The stage for `times` pixels side by side."""
     arrays = {name: v for name, v in vars(stage).items() if isinstance(v, np.ndarray)}
     changes: Any = {name: np.concatenate([array] * times) for name, array in arrays.items()}

@@ -7,8 +7,8 @@ import numpy as np
 
 from bnn.kernels.cpu.arguments import NoArguments
 from bnn.kernels.cpu.records import LANES
+from bnn.kernels.launch import Buffer
 from bnn.kernels.layout import ELEMENT_BITS, Layout
-from bnn.kernels.steps import Buffer
 from bnn.packing import ceil_div, pad_axis, round_up
 
 # No block has more pixels. Tables with an entry for each pixel run this far into the next images.
@@ -29,7 +29,7 @@ class PassPlan:
 
 @dataclass(frozen=True, eq=False)
 class RoutinePlan:
-    """A step as passes over blocks of `positions` pixels an image by `channels`."""
+    """A launch as passes over blocks of `positions` pixels an image by `channels`."""
 
     name: str
     passes: list[PassPlan]

@@ -1,4 +1,4 @@
-"""A run of steps on the CPU: tables that one call into compiled code walks."""
+"""A run of launches on the CPU: tables that one call into compiled code walks."""
 
 import ctypes
 import time
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
-from bnn.kernels.backend import Segment
 from bnn.kernels.cores import available_cores
 from bnn.kernels.cpu import records
 from bnn.kernels.cpu.arena import lay_out_arena
@@ -16,13 +15,14 @@ from bnn.kernels.cpu.loader import kernel_address
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
 from bnn.kernels.cpu.records import MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
-from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_step
+from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_launch
 from bnn.kernels.cpu.targets import PORTABLE, chosen_target, processor_name
 from bnn.kernels.cpu.threads import KernelFunction, PoolJob, thread_pool
+from bnn.kernels.device import Segment
 from bnn.kernels.locking import setup_lock
-from bnn.kernels.steps import Dot
+from bnn.operations import Dot
 
-# A thread takes as many images at once as keep a step's tensors in its L2 cache.
+# A thread takes as many images at once as keep a launch's tensors in its L2 cache.
 _CHUNK_BYTES = 512 << 10
 _MAX_CHUNK = 96
 _FEW_PIXELS = 3
@@ -35,7 +35,7 @@ def describe_cpu() -> dict[str, str | int]:
 
 @dataclass(frozen=True)
 class _Routines:
-    """One routine for each step, as kernels and as the schedule see them."""
+    """One routine for each launch, as kernels and as the schedule see them."""
 
     address: int
     names: list[str]
@@ -57,8 +57,8 @@ class CpuProgram:
 
         self._arena_offsets, self.arena_bytes = lay_out_arena(segment)
         largest = max(
-            sum(tensor.buffer.layout.image_bytes for tensor in step.reads + step.writes)
-            for step in segment.steps
+            sum(tensor.buffer.layout.image_bytes for tensor in launch.reads + launch.writes)
+            for launch in segment.launches
         )
         self.chunk = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // largest))
 
@@ -71,9 +71,9 @@ class CpuProgram:
     def routines(self, count: int, store: Store) -> _Routines:
         """The routines that suit `count` images at once."""
         linked = []
-        for index, step in enumerate(self.segment.steps):
-            pixels = count * step.shape[0] * step.shape[1]
-            key = index, isinstance(step.operation, Dot) and pixels < _FEW_PIXELS
+        for index, launch in enumerate(self.segment.launches):
+            pixels = count * launch.shape[0] * launch.shape[1]
+            key = index, isinstance(launch.operation, Dot) and pixels < _FEW_PIXELS
             linked.append(self._linked.get(key) or self._link(*key))
         plans = [plan for _, plan in linked]
         return _Routines(
@@ -88,7 +88,7 @@ class CpuProgram:
                     p.channels,
                     p.channel_unit,
                 )
-                for p, s in zip(plans, self.segment.steps, strict=True)
+                for p, s in zip(plans, self.segment.launches, strict=True)
             ],
             max(4 * plan.block_pixels * plan.block_channels for plan in plans),
             max(plan.scratch_bytes for plan in plans),
@@ -97,7 +97,7 @@ class CpuProgram:
     def _link(self, index: int, few_pixels: bool) -> tuple[records.Routine, RoutinePlan]:
         with setup_lock:
             if (index, few_pixels) not in self._linked:
-                plan = plan_routine(self.segment.steps[index], self.target, few_pixels)
+                plan = plan_routine(self.segment.launches[index], self.target, few_pixels)
                 passes = self._store.records(*map(self._link_pass, plan.passes))
                 sizes = plan.positions, plan.channels, plan.block_pixels, plan.block_channels
                 routine = records.Routine(passes, len(plan.passes), *sizes)
@@ -125,7 +125,7 @@ class CpuProgram:
 
 
 @dataclass(frozen=True, slots=True)
-class _Launch:
+class _PreparedRun:
     """A run, ready to start: as a job for the pool, if it is worth one, and as a single task."""
 
     job: PoolJob | None
@@ -148,15 +148,15 @@ class CpuRunner:
             self._store.zeros(self._chunk * program.arena_bytes + _APART)
             for _ in range(program.threads)
         ]
-        self._launches: dict[int, _Launch] = {}
-        self._launch(capacity)
+        self._runs: dict[int, _PreparedRun] = {}
+        self._prepared(capacity)
 
     def kernels(self, count: int) -> list[str]:
         return self._program.routines(min(count, self._chunk), Store()).names
 
     def run(self, addresses: tuple[int, ...], count: int) -> None:
         self._boundary[:] = addresses
-        self._start(self._launches.get(count) or self._launch(count))
+        self._start(self._runs.get(count) or self._prepared(count))
 
     def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
         self._boundary[:] = addresses
@@ -165,34 +165,34 @@ class CpuRunner:
         arena = store.zeros(count * program.arena_bytes)
         times: list[list[float]] = []
         for index, work in enumerate(routines.work):
-            (whole,) = split_step(work, index, range(count), 1)
-            phase = split_step(work, index, range(count), program.threads)
-            launch = self._prepare([phase], whole, routines, store, arena, count)
-            times.append([self._milliseconds(launch) for _ in range(repeats + 1)][1:])
+            (whole,) = split_launch(work, index, range(count), 1)
+            phase = split_launch(work, index, range(count), program.threads)
+            run = self._prepare([phase], whole, routines, store, arena, count)
+            times.append([self._milliseconds(run) for _ in range(repeats + 1)][1:])
         return times
 
     def close(self) -> None:
-        self._launches.clear()
+        self._runs.clear()
 
-    def _milliseconds(self, launch: _Launch) -> float:
+    def _milliseconds(self, run: _PreparedRun) -> float:
         start = time.perf_counter()
-        self._start(launch)
+        self._start(run)
         return 1e3 * (time.perf_counter() - start)
 
-    def _start(self, launch: _Launch) -> None:
-        if not (launch.job and thread_pool().try_run(launch.job)):
-            self._run_task(launch.task, launch.seat)
+    def _start(self, run: _PreparedRun) -> None:
+        if not (run.job and thread_pool().try_run(run.job)):
+            self._run_task(run.task, run.seat)
 
-    def _launch(self, count: int) -> _Launch:
+    def _prepared(self, count: int) -> _PreparedRun:
         program, store, capacity = self._program, Store(), self._shared_capacity
         routines = program.routines(min(count, self._chunk), store)
         phases = schedule(routines.work, count, program.threads, capacity)
         whole = Piece(range(len(routines.work)), range(count))
-        if len(self._launches) >= 16:
-            del self._launches[next(iter(self._launches))]
-        launch = self._prepare(phases, whole, routines, store, self._shared_arena, capacity)
-        self._launches[count] = launch
-        return launch
+        if len(self._runs) >= 16:
+            del self._runs[next(iter(self._runs))]
+        run = self._prepare(phases, whole, routines, store, self._shared_arena, capacity)
+        self._runs[count] = run
+        return run
 
     def _prepare(
         self,
@@ -202,12 +202,12 @@ class CpuRunner:
         store: Store,
         shared_arena: int,
         shared_capacity: int,
-    ) -> _Launch:
+    ) -> _PreparedRun:
         def task(piece: Piece) -> records.Task:
             shared = piece.shared_image is not None
             return records.Task(
-                routines.address + piece.steps.start * records.record_bytes(records.Routine),
-                len(piece.steps),
+                routines.address + piece.launches.start * records.record_bytes(records.Routine),
+                len(piece.launches),
                 ctypes.addressof(self._boundary),
                 shared_arena if shared else 0,
                 piece.shared_image or 0,
@@ -229,7 +229,7 @@ class CpuRunner:
             tasks = [[task(piece) for piece in phase] for phase in phases]
             job = PoolJob(self._job(tasks, seats, store), threads)
             thread_pool()  # compile it now, not in the first run
-        return _Launch(job, store.records(task(whole)), seats, store)
+        return _PreparedRun(job, store.records(task(whole)), seats, store)
 
     def _job(self, phases: list[list[records.Task]], seats: int, store: Store) -> int:
         first = store.records(

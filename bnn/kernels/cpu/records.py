@@ -12,7 +12,7 @@ LANES = WORD_BITS
 
 
 class Block(NamedTuple):
-    """A few pixels by a few channels of a step's output, as 32-bit numbers in the L1 cache.
+    """A few pixels by a few channels of a launch's output, as 32-bit numbers in the L1 cache.
 
     Its pixels are consecutive, and may run on from one image into the next.
     """
@@ -40,7 +40,7 @@ class Pass(NamedTuple):
 
 
 class Routine(NamedTuple):
-    """A step: the passes that each of its blocks goes through."""
+    """A launch: the passes that each of its blocks goes through."""
 
     passes: int
     pass_count: int
@@ -51,7 +51,7 @@ class Routine(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One thread's share of some steps. It takes its images through them, `capacity` at a time."""
+    """One thread's share of some launches. It takes its images through them, `capacity` at a time."""
 
     routines: int
     routine_count: int

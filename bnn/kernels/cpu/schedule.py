@@ -16,7 +16,7 @@ _TASKS_FOR_EACH_THREAD = 4
 
 @dataclass(frozen=True)
 class Work:
-    """One step: its cost in nanoseconds an image, and how it may be cut."""
+    """One launch: its cost in nanoseconds an image, and how it may be cut."""
 
     cost: float
     profile: str
@@ -28,9 +28,9 @@ class Work:
 
 @dataclass(frozen=True)
 class Piece:
-    """A task. Unless it runs every step, its images are in an arena that the threads share."""
+    """A task. Unless it runs every launch, its images are in an arena that the threads share."""
 
-    steps: range
+    launches: range
     images: range
     positions: range = EVERYTHING
     channels: range = EVERYTHING
@@ -40,34 +40,34 @@ class Piece:
 Phase = list[Piece]
 
 
-def schedule(steps: Sequence[Work], count: int, threads: int, capacity: int) -> list[Phase]:
+def schedule(launches: Sequence[Work], count: int, threads: int, capacity: int) -> list[Phase]:
     """Phases that follow one another. The shared arena holds `capacity` images.
 
-    Threads wait least when each takes images of its own through all the steps. What is left over,
-    or all if a profile forbids that, goes step by step.
+    Threads wait least when each takes images of its own through all the launches. What is left over,
+    or all if a profile forbids that, goes launch by launch.
     """
-    all_steps = range(len(steps))
-    cost = sum(step.cost for step in steps)
+    all_launches = range(len(launches))
+    cost = sum(launch.cost for launch in launches)
     if threads == 1 or count * cost < MIN_SHARED_COST:
-        return [[Piece(all_steps, range(count))]]
-    apart = count if all("X" in step.profile for step in steps) else 0
-    unit = _images_together(steps, cost)
+        return [[Piece(all_launches, range(count))]]
+    apart = count if all("X" in launch.profile for launch in launches) else 0
+    unit = _images_together(launches, cost)
     if count < _TASKS_FOR_EACH_THREAD * threads * unit and unit * cost >= MIN_SHARED_COST:
         apart -= apart % (threads * unit)
     unit *= max(1, int(MIN_TASK_COST / (unit * cost)))
-    phases = [[Piece(all_steps, images) for images in _shares(apart, unit, threads)]]
+    phases = [[Piece(all_launches, images) for images in _shares(apart, unit, threads)]]
     for first in range(apart, count, capacity):
         images = range(first, min(first + capacity, count))
-        for index, step in enumerate(steps):
-            phases.append(split_step(step, index, images, threads))
+        for index, launch in enumerate(launches):
+            phases.append(split_launch(launch, index, images, threads))
     return [phase for phase in phases if phase]
 
 
-def _images_together(steps: Sequence[Work], cost: float) -> int:
+def _images_together(launches: Sequence[Work], cost: float) -> int:
     """A gemm's tile takes several images, and costs the same for fewer; that can matter."""
-    gemms = [step for step in steps if step.positions == 1]
-    waste = sum(step.cost * (step.pixel_unit - 1) for step in gemms)
-    return max(step.pixel_unit for step in gemms) if waste > cost / 8 else 1
+    gemms = [launch for launch in launches if launch.positions == 1]
+    waste = sum(launch.cost * (launch.pixel_unit - 1) for launch in gemms)
+    return max(launch.pixel_unit for launch in gemms) if waste > cost / 8 else 1
 
 
 def _shares(count: int, unit: int, threads: int) -> Iterator[range]:
@@ -79,21 +79,21 @@ def _shares(count: int, unit: int, threads: int) -> Iterator[range]:
             part = part[size:]
 
 
-def split_step(step: Work, index: int, images: range, threads: int) -> Phase:
-    """Cut one step along the axes that its profile names."""
-    affordable = int(len(images) * step.cost / MIN_TASK_COST) if threads > 1 else 1
+def split_launch(launch: Work, index: int, images: range, threads: int) -> Phase:
+    """Cut one launch along the axes that its profile names."""
+    affordable = int(len(images) * launch.cost / MIN_TASK_COST) if threads > 1 else 1
     # Every thread gets as many tasks, and more than one only if they are large.
     each = min(_TASKS_FOR_EACH_THREAD, affordable // (3 * threads))
     wanted = max(1, min(threads, affordable), each * threads)
     axes = {
         "X": (len(images), 1),
-        "Y": (step.positions, step.pixel_unit),
-        "Z": (step.channels, step.channel_unit),
+        "Y": (launch.positions, launch.pixel_unit),
+        "Z": (launch.channels, launch.channel_unit),
     }
     cuts = {}
     # A gemm is bound by its weights, which a cut between channels lets each thread keep in cache.
-    for axis in "ZXY" if step.positions == 1 else "XYZ":
-        cuts[axis] = _cut(*axes[axis], wanted if axis in step.profile else 1)
+    for axis in "ZXY" if launch.positions == 1 else "XYZ":
+        cuts[axis] = _cut(*axes[axis], wanted if axis in launch.profile else 1)
         wanted = ceil_div(wanted, len(cuts[axis]))
     return [
         Piece(range(index, index + 1), images[x.start : x.stop], y, z, shared_image=x.start)

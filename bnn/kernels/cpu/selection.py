@@ -11,9 +11,10 @@ from bnn.kernels.cpu.passes import DotPlan, PassPlan, grid
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.targets import Target
 from bnn.kernels.cpu.weights import word_offsets
+from bnn.kernels.launch import Tensor
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, slot_weights, window_walk
-from bnn.kernels.steps import Dot, Tensor
+from bnn.operations import Dot
 from bnn.packing import WORD_BITS, ceil_div, pad_axis, round_up
 
 _MAX_ENTRY = 0xFFFF  # lists and counters have 16 bits

@@ -1,4 +1,4 @@
-"""A Dot's weights in the order that its inner step reads them, with where their inputs lie."""
+"""A Dot's weights in the order that its microkernel reads them, with where their inputs lie."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from bnn.kernels.cpu.arithmetic import Arithmetic
 from bnn.kernels.cpu.passes import grid
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import Walk, own_slot_weights, pack_weights, slot_weights, window_walk
-from bnn.kernels.steps import Dot
+from bnn.operations import Dot
 from bnn.packing import ceil_div, pad_axis
 
 
@@ -19,9 +19,9 @@ class TiledWeights:
 
     offsets: np.ndarray  # [tiles, words]: bytes from the window's start
     packed: np.ndarray  # [tiles, words, ..., lanes]
-    # [tiles * lanes, words]: how far below zero the inner step comes for a word of zeros
+    # [tiles * lanes, words]: how far below zero the microkernel comes for a word of zeros
     shortfalls: np.ndarray | None = None
-    tables: np.ndarray | int = 0  # whatever constants the inner step needs besides
+    tables: np.ndarray | int = 0  # whatever constants the microkernel needs besides
     growth: int = 1  # how many times larger than the source is the copy that it reads
 
 
@@ -59,7 +59,7 @@ def tiled_weights(dot: Dot, source: Layout, arithmetic: Arithmetic) -> TiledWeig
 
 
 def _twice_the_ones(words: np.ndarray) -> np.ndarray:
-    """An inner step on bits takes two off for each that differs: in zeros, each weight of +1."""
+    """An microkernel on bits takes two off for each that differs: in zeros, each weight of +1."""
     return 2 * np.bitwise_count(words).reshape(-1, words[0, 0].size)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from bnn.errors import DeviceError, RunError
-from bnn.kernels.backend import Program, Segment
 from bnn.kernels.cuda.binaries import cubins
 from bnn.kernels.cuda.driver import Context, checked, cu
 from bnn.kernels.cuda.hardware import Hardware
@@ -16,6 +15,7 @@ from bnn.kernels.cuda.probe import OLDEST_CUDA_13_CARD
 from bnn.kernels.cuda.program import GpuProgram
 from bnn.kernels.cuda.specs import CopyKernel, Spec
 from bnn.kernels.cuda.streams import Kernel, Stream
+from bnn.kernels.device import Program, Segment
 
 _FIRST_OVERLAPPING_DRIVER = 12030
 

@@ -21,7 +21,7 @@ from bnn.kernels.cuda.ptx import (
     registers,
     unrolled,
 )
-from bnn.kernels.cuda.specs import OCTET, Arguments, DirectDot, Ending
+from bnn.kernels.cuda.specs import OCTET, Arguments, DirectDot, Epilogue
 from bnn.kernels.cuda.windows import class_finder, window_finder
 
 _load_word = loader(4)
@@ -64,18 +64,18 @@ _ARITHMETIC = {
 }
 
 
-def dot(spec: DirectDot, ending: Ending, together: int) -> DeviceFunction:
+def dot(spec: DirectDot, epilogue: Epilogue, together: int) -> DeviceFunction:
     """An octet's pooled sums, for one window of neighbouring images."""
     product = spec.product
     find, classify, add_window = (
         window_finder(product),
         class_finder(product),
-        _adder(spec, ending, together),
+        _adder(spec, epilogue, together),
     )
     pool_rows, pool_columns = product.pool
-    kind, size = float32 if ending.is_float else int32, together * OCTET
+    kind, size = float32 if epilogue.is_float else int32, together * OCTET
     unit = -2 if product.element == "bit" else 1
-    bias_table, row_bytes = spec.bias, ending.row_bytes
+    bias_table, row_bytes = spec.bias, epilogue.row_bytes
 
     @device_function
     def compute(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
@@ -96,12 +96,12 @@ def dot(spec: DirectDot, ending: Ending, together: int) -> DeviceFunction:
     return compute
 
 
-def _adder(spec: DirectDot, ending: Ending, together: int) -> DeviceFunction:
+def _adder(spec: DirectDot, epilogue: Epilogue, together: int) -> DeviceFunction:
     """The weights are a row of channels for each word; grouped bits add a row of masks."""
     walk, arithmetic = spec.product.walk, _ARITHMETIC[spec.product.element]
     rows, columns, row_step, column_step = walk.rows, walk.columns, walk.row_step, walk.column_step
     depth, weights_table, starts_table = spec.depth, spec.weights, spec.starts or 0
-    is_grouped, image_bytes, row_bytes = spec.starts is not None, 4 * walk.image, ending.row_bytes
+    is_grouped, image_bytes, row_bytes = spec.starts is not None, 4 * walk.image, epilogue.row_bytes
     is_masked = is_grouped and spec.product.element == "bit"
     vector = 1 if is_grouped else math.gcd(depth, 4)
     # A lone image leaves registers free, and many loads in flight hide each other's waits.

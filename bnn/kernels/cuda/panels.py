@@ -6,23 +6,23 @@ from dataclasses import replace
 import numpy as np
 
 from bnn.kernels.cuda.hardware import Hardware
-from bnn.kernels.cuda.specs import OCTET, Ending, Product, TensorKernel, Tiling
+from bnn.kernels.cuda.specs import OCTET, Epilogue, Product, TensorKernel, Tiling
 from bnn.kernels.operands import Walk
 from bnn.packing import ceil_div, pad_axis, round_up
 
 TENSOR_ELEMENTS = ("bit", "uint8", "float16")
 _WIDTHS = (128, 64, 32)
-_LONGEST_CHUNK = 9  # steps whose words a thread's registers hold at once
+_LONGEST_CHUNK = 9  # k_slices whose words a thread's registers hold at once
 _LONGEST_OF_SEVERAL = 6
 
 
-def wide_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorKernel:
+def wide_kernel(product: Product, epilogue: Epilogue, hardware: Hardware) -> TensorKernel:
     """For throughput: the widest tile that the channels fill and whose weights can be staged."""
-    channels = ending.shape[2]
+    channels = epilogue.shape[2]
     widths = [
         width for width in _WIDTHS if round_up(channels, width) <= 1.34 * round_up(channels, 32)
     ]
-    only_bits = not (ending.stages or ending.value)
+    only_bits = not (epilogue.stages or epilogue.value)
     if not only_bits:
         # These wait on memory, so they want more warps, and registers for what they load.
         widths = [width for width in widths if width <= 64]
@@ -50,26 +50,26 @@ def wide_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorK
         for width in widths
     ]
     tilings.append(replace(tilings[0], engine="mma", staged=False))
-    return next(_fitting(product, ending, tilings, hardware))
+    return next(_fitting(product, epilogue, tilings, hardware))
 
 
-def narrow_kernel(product: Product, ending: Ending, hardware: Hardware) -> TensorKernel:
+def narrow_kernel(product: Product, epilogue: Epilogue, hardware: Hardware) -> TensorKernel:
     """For latency: small tiles, and a long depth split among a block's warps."""
-    steps = ceil_div(product.walk.words, 8)
-    splits = 1 if steps <= 6 else 4 if steps <= 4 * _LONGEST_CHUNK else 8
+    k_slices = ceil_div(product.walk.words, 8)
+    splits = 1 if k_slices <= 6 else 4 if k_slices <= 4 * _LONGEST_CHUNK else 8
     staged = Tiling("mma", 32, max(4, splits), *_depth(product.walk, splits), splits)
-    return next(_fitting(product, ending, [staged, replace(staged, staged=False)], hardware))
+    return next(_fitting(product, epilogue, [staged, replace(staged, staged=False)], hardware))
 
 
 def _fitting(
-    product: Product, ending: Ending, tilings: list[Tiling], hardware: Hardware
+    product: Product, epilogue: Epilogue, tilings: list[Tiling], hardware: Hardware
 ) -> Iterator[TensorKernel]:
-    kernels = (TensorKernel(product, tiling, ending) for tiling in tilings)
+    kernels = (TensorKernel(product, tiling, epilogue) for tiling in tilings)
     return (k for k in kernels if not k.tiling.staged or k.shared_bytes <= hardware.shared_bytes)
 
 
 def _depth(walk: Walk, splits: int, most: int = _LONGEST_CHUNK) -> tuple[int, int, int]:
-    """The vector size, steps and chunks that waste the fewest steps, with the fewest loads."""
+    """The vector size, k_slices and chunks that waste the fewest k_slices, with the fewest loads."""
     vectors = [size for size in (4, 2, 1) if walk.depth % size == 0]
     # Where a quad takes whole taps, addresses are constants and a pool's windows share loads.
     if walk.words > walk.depth:
@@ -78,10 +78,12 @@ def _depth(walk: Walk, splits: int, most: int = _LONGEST_CHUNK) -> tuple[int, in
     for vector in vectors:
         needed, unit = ceil_div(ceil_div(walk.words, 4 * vector) * vector, 2), ceil_div(vector, 2)
         longest = most if needed <= splits * most else _LONGEST_OF_SEVERAL
-        for steps in range(unit, longest + 1, unit):
-            chunks = round_up(ceil_div(needed, steps), splits)
-            # Each chunk waits for its loads, at about the cost of a step and a half.
-            options.append((chunks * (steps + 1.5 + steps / vector / 8), vector, steps, chunks))
+        for k_slices in range(unit, longest + 1, unit):
+            chunks = round_up(ceil_div(needed, k_slices), splits)
+            # Each chunk waits for its loads, at about the cost of a k_slice and a half.
+            options.append(
+                (chunks * (k_slices + 1.5 + k_slices / vector / 8), vector, k_slices, chunks)
+            )
     return min(options)[1:]
 
 
@@ -107,11 +109,11 @@ def make_panels(kernel: TensorKernel, weights: np.ndarray, bias: np.ndarray) -> 
     columns = pad_axis(weights, 0, tiling.width).reshape(tiles, tiling.width, -1)
     columns = columns[:, column_channels(kernel)]
     ones = np.full((tiles, kernel.columns - tiling.width, weights.shape[1]), 0xFFFFFFFF, np.uint32)
-    steps = tiling.steps * tiling.chunks
-    columns = pad_axis(np.concatenate([columns, ones], axis=1), 2, 8 * steps)
-    # A quad's threads take vectors in turn, and each feeds two of its words to a step.
+    k_slices = tiling.k_slices * tiling.chunks
+    columns = pad_axis(np.concatenate([columns, ones], axis=1), 2, 8 * k_slices)
+    # A quad's threads take vectors in turn, and each feeds two of its words to a k_slice.
     by_thread = columns.reshape(tiles, kernel.columns, -1, 4, tiling.vector).swapaxes(2, 3)
-    fragments = by_thread.reshape(tiles, kernel.columns // 8, 8, 4, steps, 2)
+    fragments = by_thread.reshape(tiles, kernel.columns // 8, 8, 4, k_slices, 2)
     axes = (0, 4, 1, 5, 2, 3) if tiling.engine == "wgmma" else (0, 4, 1, 2, 3, 5)
 
     panel = fragments.transpose(axes).reshape(tiles, -1)

@@ -17,19 +17,19 @@ from bnn.kernels.cuda.ptx import (
     registers,
     unrolled,
 )
-from bnn.kernels.cuda.specs import OCTET, Arguments, Ending, Mapping, Pooling, SoftmaxKernel
+from bnn.kernels.cuda.specs import OCTET, Arguments, Epilogue, Mapping, Pooling, SoftmaxKernel
 
 _LONGEST_FLOAT32_SUM = 64
 
 
-def mapping(spec: Mapping, ending: Ending, together: int) -> DeviceFunction:
+def mapping(spec: Mapping, epilogue: Epilogue, together: int) -> DeviceFunction:
     _, width, depth = spec.source.shape
-    channels, flattens, shift = ending.shape[2], spec.flattens, spec.shift or 0
+    channels, flattens, shift = epilogue.shape[2], spec.flattens, spec.shift or 0
     gathers = flattens or spec.shift is not None
     read = reader(spec.source, 1 if gathers else OCTET)
     reads = min(OCTET, channels) if gathers else 1
-    kind = float32 if ending.is_float else int32
-    blank = ending.value.offset if ending.value else 0
+    kind = float32 if epilogue.is_float else int32
+    blank = epilogue.value.offset if epilogue.value else 0
 
     @device_function
     def compute(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
@@ -51,13 +51,13 @@ def mapping(spec: Mapping, ending: Ending, together: int) -> DeviceFunction:
     return compute
 
 
-def pool(spec: Pooling, ending: Ending, together: int) -> DeviceFunction:
+def pool(spec: Pooling, epilogue: Epilogue, together: int) -> DeviceFunction:
     read, (height, width, _) = reader(spec.source), spec.source.shape
     window, is_mean, counts_padding = spec.pool.window, spec.pool.mean, spec.pool.count_padding
     (rows, columns), (down, across), (top, left, _, _) = window.size, window.stride, window.padding
-    kind, size = float32 if ending.is_float else int32, together * OCTET
+    kind, size = float32 if epilogue.is_float else int32, together * OCTET
     total_kind = np.float64 if is_mean and window.taps > _LONGEST_FLOAT32_SUM else kind
-    start = 0 if is_mean else -math.inf if ending.is_float else -(1 << 31)
+    start = 0 if is_mean else -math.inf if epilogue.is_float else -(1 << 31)
     is_padded = any(window.padding)
     taps = unrolled if window.taps <= 9 else range
 

@@ -5,7 +5,7 @@ the size of those tiles, which is an argument. A block's threads share its tile.
 """
 
 from bnn.kernels.cuda import direct, pointwise
-from bnn.kernels.cuda.ending import finisher, set_place
+from bnn.kernels.cuda.epilogue import epilogue_function, set_place
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
     Registers,
@@ -28,8 +28,8 @@ from bnn.kernels.cuda.specs import (
     OCTET,
     Arguments,
     DirectDot,
-    Ending,
-    Holding,
+    Epilogue,
+    Fragment,
     Pooling,
     ProfileKernel,
     SoftmaxKernel,
@@ -41,13 +41,13 @@ from bnn.values import Shape
 def profile_kernel(spec: ProfileKernel) -> DeviceFunction:
     operation, together = spec.operation, spec.together
     if isinstance(operation, DirectDot):
-        compute = direct.dot(operation, spec.ending, together)
+        compute = direct.dot(operation, spec.epilogue, together)
     elif isinstance(operation, Pooling):
-        compute = pointwise.pool(operation, spec.ending, together)
+        compute = pointwise.pool(operation, spec.epilogue, together)
     else:
-        compute = pointwise.mapping(operation, spec.ending, together)
-    finish = _octet_finisher(spec.ending, together)
-    kind, size = float32 if spec.ending.is_float else int32, together * OCTET
+        compute = pointwise.mapping(operation, spec.epilogue, together)
+    finish = _octet_epilogue(spec.epilogue, together)
+    kind, size = float32 if spec.epilogue.is_float else int32, together * OCTET
 
     @device_function
     def visit(call: Arguments, places: Registers, octet: int, stop: int, stride: int) -> None:
@@ -57,16 +57,19 @@ def profile_kernel(spec: ProfileKernel) -> DeviceFunction:
             finish(call, numbers, places, octet * OCTET)
             octet += stride
 
-    return _over_tiles(visit, spec.ending.shape, together)
+    return _over_tiles(visit, spec.epilogue.shape, together)
 
 
 def softmax_kernel(spec: SoftmaxKernel) -> DeviceFunction:
-    visit = pointwise.softmax(spec, _octet_finisher(spec.ending, 1))
-    return _over_tiles(visit, spec.ending.shape, 1)
+    visit = pointwise.softmax(spec, _octet_epilogue(spec.epilogue, 1))
+    return _over_tiles(visit, spec.epilogue.shape, 1)
 
 
-def _octet_finisher(ending: Ending, together: int) -> DeviceFunction:
-    load_masks, finish = mask_loader(ending, Holding(together)), finisher(ending, Holding(together))
+def _octet_epilogue(epilogue: Epilogue, together: int) -> DeviceFunction:
+    load_masks, finish = (
+        mask_loader(epilogue, Fragment(together)),
+        epilogue_function(epilogue, Fragment(together)),
+    )
 
     @device_function
     def finish_octet(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
-from bnn.kernels.backend import Runner, Segment, share_buffers
-from bnn.kernels.cuda.launches import Grid, StepKernels, kernel_name
+from bnn.kernels.cuda.choice import Grid, KernelChoice, kernel_name
 from bnn.kernels.cuda.schedules import Item, Schedule, Use, kernels_of
 from bnn.kernels.cuda.specs import BLOCK_THREADS, Arguments, CopyKernel
-from bnn.kernels.cuda.streams import Kernel, Launch, Transfer
+from bnn.kernels.cuda.streams import Kernel, KernelCall, Transfer
+from bnn.kernels.device import Runner, Segment, share_buffers
+from bnn.kernels.launch import Buffer, Launch, Tensor
 from bnn.kernels.locking import setup_lock
-from bnn.kernels.steps import Buffer, Copy, Map, Step, Tensor
+from bnn.operations import Copy, Map
 from bnn.packing import ceil_div, round_up
 from bnn.profiles import CPU
 
@@ -40,23 +41,23 @@ class GpuProgram:
     def __init__(self, gpu: "Gpu", segment: Segment) -> None:
         self.gpu, self.segment = gpu, segment
         self.choices = {
-            step: StepKernels(step, gpu.hardware)
-            for step in segment.steps
-            if not isinstance(step.operation, Copy)
+            launch: KernelChoice(launch, gpu.hardware)
+            for launch in segment.launches
+            if not isinstance(launch.operation, Copy)
         }
         (self.copy_kernel,) = gpu.kernels([CopyKernel()])
-        self._variants: dict[tuple[Step, bool], _Variant] = {}
+        self._variants: dict[tuple[Launch, bool], _Variant] = {}
 
-    def variants(self, count: int) -> dict[Step, _Variant]:
-        keys = [(step, choice.is_wide(count)) for step, choice in self.choices.items()]
+    def variants(self, count: int) -> dict[Launch, _Variant]:
+        keys = [(launch, choice.is_wide(count)) for launch, choice in self.choices.items()]
         if not all(key in self._variants for key in keys):
             self._load(keys)
         return {key[0]: self._variants[key] for key in keys}
 
-    def _load(self, keys: list[tuple[Step, bool]]) -> None:
+    def _load(self, keys: list[tuple[Launch, bool]]) -> None:
         with setup_lock:
             new = [key for key in keys if key not in self._variants]
-            built = [self.choices[step].build(wide) for step, wide in new]
+            built = [self.choices[launch].build(wide) for launch, wide in new]
             kernels = self.gpu.kernels([spec for spec, _ in built])
             for key, kernel, (_, contents) in zip(new, kernels, built, strict=True):
                 tables = self.gpu.allocate(len(contents))
@@ -74,7 +75,7 @@ class GpuRunner:
     def __init__(self, program: GpuProgram, capacity: int) -> None:
         self._program, self._segment = program, program.segment
         self._stream = program.gpu.stream()
-        owners = share_buffers(self._segment.steps, self._segment.boundary)
+        owners = share_buffers(self._segment.launches, self._segment.boundary)
         kept = list(dict.fromkeys(owners.values()))
         sizes = (round_up(capacity * b.layout.image_bytes, _BUFFER_ALIGNMENT) for b in kept)
         *offsets, total = accumulate(sizes, initial=0)
@@ -87,8 +88,8 @@ class GpuRunner:
     def kernels(self, count: int) -> list[str]:
         variants = self._program.variants(count)
         return [
-            kernel_name(variants[step].kernel.spec) if step in variants else "copy"
-            for step in self._segment.steps
+            kernel_name(variants[launch].kernel.spec) if launch in variants else "copy"
+            for launch in self._segment.launches
         ]
 
     def run(self, addresses: tuple[int, ...], count: int, stream: int | None = None) -> None:
@@ -108,17 +109,17 @@ class GpuRunner:
 
     def _bound(self, count: int, addresses: tuple[int, ...]) -> Schedule:
         skipped = {
-            step: pair
-            for step, pair in self._shortcuts.items()
-            if count * step.source.layout.image_bytes <= _IN_PLACE_BYTES
+            launch: pair
+            for launch, pair in self._shortcuts.items()
+            if count * launch.source.layout.image_bytes <= _IN_PLACE_BYTES
         }
         aliases, boundary = dict(skipped.values()), self._segment.boundary
-        steps = [step for step in self._segment.steps if step not in skipped]
-        items = self._work(steps, self._places(addresses, aliases), count)
+        launches = [launch for launch in self._segment.launches if launch not in skipped]
+        items = self._work(launches, self._places(addresses, aliases), count)
         uses = [
             Use(position, field, boundary.index(buffer))
-            for position, step in enumerate(steps)
-            for field, tensor in enumerate(_operands(step))
+            for position, launch in enumerate(launches)
+            for field, tensor in enumerate(_operands(launch))
             if tensor and (buffer := aliases.get(tensor.buffer, tensor.buffer)) in boundary
         ]
         kernels = kernels_of(items)
@@ -134,34 +135,38 @@ class GpuRunner:
         places = self._private | dict(zip(self._segment.boundary, addresses, strict=True))
         return places | {buffer: places[pinned] for buffer, pinned in aliases.items()}
 
-    def _work(self, steps: Sequence[Step], places: dict[Buffer, int], count: int) -> list[Item]:
+    def _work(
+        self, launches: Sequence[Launch], places: dict[Buffer, int], count: int
+    ) -> list[Item]:
         variants = self._program.variants(count)
         items: list[Item] = []
-        for step in steps:
-            source, value, bits, addend = (places[t.buffer] if t else 0 for t in _operands(step))
-            if step in variants:
-                kernel, tables = variants[step]
-                grid = self._program.choices[step].grid(kernel.spec, count, kernel.resident_blocks)
+        for launch in launches:
+            source, value, bits, addend = (places[t.buffer] if t else 0 for t in _operands(launch))
+            if launch in variants:
+                kernel, tables = variants[launch]
+                grid = self._program.choices[launch].grid(
+                    kernel.spec, count, kernel.resident_blocks
+                )
                 arguments = Arguments(
                     source, value, bits, addend, tables.address, count, *grid.tile
                 )
-                items.append(Launch(kernel, grid, arguments))
+                items.append(KernelCall(kernel, grid, arguments))
                 continue
-            size = count * step.source.layout.image_bytes
+            size = count * launch.source.layout.image_bytes
             # A part of the caller's array may not be aligned as the copy kernel needs.
-            on_gpu = step.writes[0] if step.source.buffer.device == CPU else step.source
+            on_gpu = launch.writes[0] if launch.source.buffer.device == CPU else launch.source
             if size > _KERNEL_COPY_BYTES or on_gpu.buffer in self._segment.boundary:
                 items.append(Transfer(value, source, size))
             else:
                 grid = Grid((ceil_div(size, 16 * BLOCK_THREADS), 1, 1), (BLOCK_THREADS, 1, 1))
                 arguments = Arguments(source, value, images=size)
-                items.append(Launch(self._program.copy_kernel, grid, arguments))
+                items.append(KernelCall(self._program.copy_kernel, grid, arguments))
         return items
 
     def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
-        """Short steps are launched several times in a row, as events resolve a microsecond."""
+        """Short launches are launched several times in a row, as events resolve a microsecond."""
         samples = []
-        for item in self._work(self._segment.steps, self._places(addresses, {}), count):
+        for item in self._work(self._segment.launches, self._places(addresses, {}), count):
             measure = self._stream.timer(item, 1)
             times = min(int(_TIMED_MS / max(measure(), 1e-3)), _MOST_TIMED_LAUNCHES)
             if times > 1:
@@ -175,21 +180,21 @@ class GpuRunner:
         self._memory = None
 
 
-def _operands(step: Step) -> tuple[Tensor | None, ...]:
+def _operands(launch: Launch) -> tuple[Tensor | None, ...]:
     """In the order of `Arguments`."""
-    return step.source, step.value, step.bits, step.addend
+    return launch.source, launch.value, launch.bits, launch.addend
 
 
-def _shortcuts(segment: Segment) -> Iterable[tuple[Step, tuple[Buffer, Buffer]]]:
+def _shortcuts(segment: Segment) -> Iterable[tuple[Launch, tuple[Buffer, Buffer]]]:
     """Copies that one pass of one kernel can do in passing, with their GPU and host buffers."""
-    for copy in (step for step in segment.steps if isinstance(step.operation, Copy)):
+    for copy in (launch for launch in segment.launches if isinstance(launch.operation, Copy)):
         source, target = copy.source.buffer, copy.writes[0].buffer
         is_upload = source.device == CPU
         on_gpu, pinned = (target, source) if is_upload else (source, target)
         users = [
-            step
-            for step in segment.steps
-            if step is not copy and any(t.buffer is on_gpu for t in step.reads + step.writes)
+            launch
+            for launch in segment.launches
+            if launch is not copy and any(t.buffer is on_gpu for t in launch.reads + launch.writes)
         ]
         if len(users) != 1 or on_gpu in segment.boundary or isinstance(users[0].operation, Copy):
             continue

@@ -344,13 +344,13 @@ def mma(element: str) -> DeviceFunction:
     return _primitive(types.void, emit)
 
 
-def wgmma(element: str, pairs: int, columns: int, steps: int, adds: bool) -> DeviceFunction:
-    """`wgmma(sums, words, address)`: what `mma` gives for some pairs of rows, `steps` deep.
+def wgmma(element: str, pairs: int, columns: int, k_slices: int, adds: bool) -> DeviceFunction:
+    """`wgmma(sums, words, address)`: what `mma` gives for some pairs of rows, `k_slices` deep.
 
-    Four warps call it together. `words` is [pairs, 2, steps, 2]; `sums` is [pairs, columns / 8, 4].
-    The weights lie in shared memory as [steps, columns / 8, 2 halves, 8 columns, 4 words].
+    Four warps call it together. `words` is [pairs, 2, k_slices, 2]; `sums` is [pairs, columns / 8, 4].
+    The weights lie in shared memory as [k_slices, columns / 8, 2 halves, 8 columns, 4 words].
     """
-    count, depth = columns // 2, 2 * steps
+    count, depth = columns // 2, 2 * k_slices
     sum_count, word_count = pairs * count, pairs * 2 * depth
     name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTHS[element]}.{_OPERANDS[element]}"
     name += ".and.popc" * (element == "bit")
@@ -359,14 +359,16 @@ def wgmma(element: str, pairs: int, columns: int, steps: int, adds: bool) -> Dev
         "{.reg .pred add, start; setp.eq.u32 add, 0, 0; setp.ne.u32 start, 0, 0;",
         ".reg .b64 weights; .reg .b32 low; wgmma.fence.sync.aligned;",
     ]
-    for step in range(steps):
+    for k_slice in range(k_slices):
         # A descriptor counts in 16 bytes: the start, the next half, and the next 8 columns.
-        lines.append(f"add.s32 low, ${sum_count + word_count}, {step * columns * 2 + (8 << 16)};")
+        lines.append(
+            f"add.s32 low, ${sum_count + word_count}, {k_slice * columns * 2 + (8 << 16)};"
+        )
         lines.append("mov.b64 weights, {low, 16};")
         for pair in range(pairs):
-            first = sum_count + 2 * pair * depth + 2 * step
+            first = sum_count + 2 * pair * depth + 2 * k_slice
             rows = f"{{${first}, ${first + depth}, ${first + 1}, ${first + depth + 1}}}"
-            mode = "add" if adds or step else "start"
+            mode = "add" if adds or k_slice else "start"
             lines.append(f"{name} {_listed(pair * count, count)}, {rows}, weights, {mode}{scales};")
     lines.append("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;}")
 

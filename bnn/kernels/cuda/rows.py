@@ -1,6 +1,6 @@
 """The rows of a tensor-core kernel: which windows a thread has, and how it loads them."""
 
-from bnn.kernels.cuda.ending import set_place
+from bnn.kernels.cuda.epilogue import set_place
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
     Registers,
@@ -20,7 +20,7 @@ from bnn.kernels.cuda.windows import window_finder
 
 def locator(spec: TensorKernel) -> DeviceFunction:
     """A thread's places: one window of neighbouring images, or windows that lie eight apart."""
-    height, width, _ = spec.ending.shape
+    height, width, _ = spec.epilogue.shape
     place_count, by_image = spec.places, spec.tiling.by_image
 
     @device_function
@@ -56,7 +56,7 @@ def gatherer(spec: TensorKernel) -> DeviceFunction:
     Addresses are written as one per place plus constants, so that the compiler sees where a pool's
     windows overlap, and loads those words once.
     """
-    walk, vector, depth = spec.product.walk, spec.tiling.vector, 2 * spec.tiling.steps
+    walk, vector, depth = spec.product.walk, spec.tiling.vector, 2 * spec.tiling.k_slices
     rows, members, by_image = spec.tiling.rows, spec.members, spec.tiling.by_image
     columns, row_step, column_step = walk.columns, walk.row_step, walk.column_step
     image_bytes, down_bytes, across_bytes = 4 * walk.image, 4 * walk.down, 4 * walk.across

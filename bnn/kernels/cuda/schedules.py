@@ -1,13 +1,13 @@
-"""A run's launches and transfers, ready to replay, and how they are patched for another run."""
+"""A run's calls and transfers, ready to replay, and how they are patched for another run."""
 
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from bnn.kernels.cuda.specs import Arguments
-from bnn.kernels.cuda.streams import Graph, Kernel, Launch, Stream, Transfer
+from bnn.kernels.cuda.streams import Graph, Kernel, KernelCall, Stream, Transfer
 
-Item = Launch | Transfer
+Item = KernelCall | Transfer
 
 
 class Use(NamedTuple):
@@ -19,11 +19,11 @@ class Use(NamedTuple):
 
 
 def kernels_of(items: Sequence[Item]) -> list[Kernel | None]:
-    return [item.kernel if isinstance(item, Launch) else None for item in items]
+    return [item.kernel if isinstance(item, KernelCall) else None for item in items]
 
 
 class Schedule:
-    """Neighbouring launches form one graph. It serves any run whose `kernels` are the same."""
+    """Neighbouring calls form one graph. It serves any run whose `kernels` are the same."""
 
     def __init__(self, stream: Stream, items: Sequence[Item]) -> None:
         self.kernels = kernels_of(items)
@@ -31,9 +31,9 @@ class Schedule:
         self._slots: list[tuple[int, int]] = []
         for _, run in groupby(items, type):
             group = list(run)
-            if launches := [item for item in group if isinstance(item, Launch)]:
+            if calls := [item for item in group if isinstance(item, KernelCall)]:
                 self._slots += [(len(self.work), node) for node in range(len(group))]
-                self.work.append(stream.graph(launches))
+                self.work.append(stream.graph(calls))
             else:
                 self._slots += [(len(self.work) + index, 0) for index in range(len(group))]
                 self.work += [item for item in group if isinstance(item, Transfer)]
@@ -54,7 +54,7 @@ class Schedule:
             else:
                 arguments = list(item.arguments)
                 arguments[field] = address
-                item = Launch(item.kernel, item.grid, Arguments(*arguments))
+                item = KernelCall(item.kernel, item.grid, Arguments(*arguments))
             self._update(position, item)
 
     def _update(self, position: int, item: Item) -> None:

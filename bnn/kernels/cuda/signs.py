@@ -18,15 +18,15 @@ from bnn.kernels.cuda.ptx import (
     storer,
     unrolled,
 )
-from bnn.kernels.cuda.specs import OCTET, Arguments, Ending, Holding
+from bnn.kernels.cuda.specs import OCTET, Arguments, Epilogue, Fragment
 
 MOST_MASKS = 4
 
 
-def mask_loader(ending: Ending, holding: Holding) -> DeviceFunction:
+def mask_loader(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     """`load(call, masks, channel)`. A thread that keeps its channels needs it only once."""
-    runs = holding.octets // holding.run if ending.bits else 0
-    table, run_bytes, load_mask = ending.masks, holding.octet_step // 8, loader(holding.run)
+    runs = fragment.octets // fragment.run if epilogue.bits else 0
+    table, run_bytes, load_mask = epilogue.masks, fragment.octet_step // 8, loader(fragment.run)
 
     @device_function
     def load(call: Arguments, masks: Registers, channel: int) -> None:
@@ -36,13 +36,13 @@ def mask_loader(ending: Ending, holding: Holding) -> DeviceFunction:
     return load
 
 
-def bit_storer(ending: Ending, holding: Holding) -> DeviceFunction:
-    assert ending.bits
-    address, slots, store_word = addresser(ending.bits), ending.bits.slots, storer(holding.run)
-    collect = _pair_collector(holding) if holding.paired else _collector(ending, holding)
-    runs, octet_step = holding.octets // holding.run, holding.octet_step
-    word_count = holding.places * runs
-    always_fits = holding.octets == 1 or slots % (4 * OCTET * holding.octets) == 0
+def bit_storer(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+    assert epilogue.bits
+    address, slots, store_word = addresser(epilogue.bits), epilogue.bits.slots, storer(fragment.run)
+    collect = _pair_collector(fragment) if fragment.paired else _collector(epilogue, fragment)
+    runs, octet_step = fragment.octets // fragment.run, fragment.octet_step
+    word_count = fragment.places * runs
+    always_fits = fragment.octets == 1 or slots % (4 * OCTET * fragment.octets) == 0
 
     @device_function
     def store(
@@ -62,10 +62,10 @@ def bit_storer(ending: Ending, holding: Holding) -> DeviceFunction:
     return store
 
 
-def _collector(ending: Ending, holding: Holding) -> DeviceFunction:
-    place_count, octets, octet_step, _ = holding
-    run, table, has_bounds = holding.run, ending.bounds or 0, ending.bounds is not None
-    is_float = ending.is_float or bool(ending.stages)
+def _collector(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+    place_count, octets, octet_step, _ = fragment
+    run, table, has_bounds = fragment.run, epilogue.bounds or 0, epilogue.bounds is not None
+    is_float = epilogue.is_float or bool(epilogue.stages)
     kind = float32 if is_float else int32
 
     @device_function
@@ -93,9 +93,9 @@ def _collector(ending: Ending, holding: Holding) -> DeviceFunction:
     return collect
 
 
-def _pair_collector(holding: Holding) -> DeviceFunction:
+def _pair_collector(fragment: Fragment) -> DeviceFunction:
     """The top bit of each half of a number is set if its channel passes. Four move at a time."""
-    place_count, fours, is_short = holding.places, 2 * holding.octets, holding.octets == 2
+    place_count, fours, is_short = fragment.places, 2 * fragment.octets, fragment.octets == 2
     targets = 0x10100101 if is_short else 0x01010101
 
     @device_function

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from bnn.kernels.layout import Element, Layout
 from bnn.kernels.operands import Walk
-from bnn.kernels.steps import Pool
+from bnn.operations import Pool
 from bnn.packing import ceil_div
 from bnn.values import Pair, Shape
 
@@ -45,7 +45,7 @@ class StageSpec:
 
 
 @dataclass(frozen=True)
-class Ending:
+class Epilogue:
     """What becomes of an operation's numbers. With no `bounds`, a bit is its number's sign."""
 
     shape: Shape
@@ -59,7 +59,7 @@ class Ending:
     masks: int
 
 
-class Holding(NamedTuple):
+class Fragment(NamedTuple):
     """The numbers that a thread finishes at once: its octets lie `octet_step` channels apart."""
 
     places: int
@@ -129,7 +129,7 @@ class ProfileKernel:
     """One kernel for all seven profiles. A thread computes `together` images at once."""
 
     operation: DirectDot | Pooling | Mapping
-    ending: Ending
+    epilogue: Epilogue
     together: int
 
 
@@ -137,14 +137,14 @@ class ProfileKernel:
 class SoftmaxKernel:
     source: Layout
     log: bool
-    ending: Ending
+    epilogue: Epilogue
 
 
 @dataclass(frozen=True)
 class Tiling:
     """How the tensor cores share a Dot. A warp takes 8 * `rows` windows by `width` channels.
 
-    The depth is `chunks` of `steps` instructions of eight words; a chunk is loaded at once, by
+    The depth is `chunks` of `k_slices` instructions of eight words; a chunk is loaded at once, by
     `vector` words. `splits` warps share one tile's chunks. `staged` weights are in shared memory.
     With `by_image`, a thread's rows are one window of several images, which share their tables.
     `paired` sums, of which only the signs matter, are finished two to a register.
@@ -155,7 +155,7 @@ class Tiling:
     width: int
     warps: int
     vector: int
-    steps: int
+    k_slices: int
     chunks: int
     splits: int = 1
     rows: int = 4
@@ -171,7 +171,7 @@ class TensorKernel:
 
     product: Product
     tiling: Tiling
-    ending: Ending
+    epilogue: Epilogue
     panels: int = 0
 
     @property
@@ -192,7 +192,7 @@ class TensorKernel:
 
     @property
     def weight_bytes(self) -> int:
-        return self.tiling.chunks * self.tiling.steps * self.columns * 32
+        return self.tiling.chunks * self.tiling.k_slices * self.columns * 32
 
     @property
     def class_bytes(self) -> int:
@@ -237,17 +237,17 @@ class TensorKernel:
 
     def tiles(self, images: int) -> int:
         """How many blocks' worth of rows there are."""
-        height, width, _ = self.ending.shape
+        height, width, _ = self.epilogue.shape
         return ceil_div(ceil_div(images, self.images_together) * height * width, self.block_windows)
 
     @property
     def channel_tiles(self) -> int:
-        return ceil_div(self.ending.shape[2], self.tiling.width)
+        return ceil_div(self.epilogue.shape[2], self.tiling.width)
 
     @property
     def octet_step(self) -> int:
         """From a thread's octet to its next. Bits lie together; values interleave, to coalesce."""
-        return 4 * OCTET if self.ending.value or self.ending.addend else OCTET
+        return 4 * OCTET if self.epilogue.value or self.epilogue.addend else OCTET
 
 
 @dataclass(frozen=True)

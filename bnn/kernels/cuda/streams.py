@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from bnn.kernels.cuda.calls import Grid
 from bnn.kernels.cuda.driver import Context, checked, cu
-from bnn.kernels.cuda.launches import Grid
 from bnn.kernels.cuda.specs import Arguments, Spec, block_threads, entry_name, shared_bytes
 
 _ARGUMENT_COUNT = len(Arguments._fields)
@@ -30,16 +30,16 @@ class Kernel:
         self.resident_blocks: int = checked(blocks)
 
 
-class Launch(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: Kernel
     grid: Grid
     arguments: Arguments
 
 
 class _Node:
-    """One launch in a graph, as the driver describes it."""
+    """One call in a graph, as the driver describes it."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, call: KernelCall) -> None:
         self.handle: Any = None
         self.values = (ctypes.c_int64 * _ARGUMENT_COUNT)()
         first = ctypes.addressof(self.values)
@@ -47,16 +47,16 @@ class _Node:
             *range(first, first + 8 * _ARGUMENT_COUNT, 8)
         )
         self.parameters = cu.CUDA_KERNEL_NODE_PARAMS()
-        self.parameters.func = launch.kernel.function
-        self.parameters.sharedMemBytes = shared_bytes(launch.kernel.spec)
+        self.parameters.func = call.kernel.function
+        self.parameters.sharedMemBytes = shared_bytes(call.kernel.spec)
         self.parameters.kernelParams = ctypes.addressof(self._pointers)
-        self.describe(launch)
+        self.describe(call)
 
-    def describe(self, launch: Launch) -> None:
-        self.launch, described = launch, self.parameters
-        self.values[:] = [*launch.arguments]
-        described.gridDimX, described.gridDimY, described.gridDimZ = launch.grid.blocks
-        described.blockDimX, described.blockDimY, described.blockDimZ = launch.grid.threads
+    def describe(self, call: KernelCall) -> None:
+        self.call, described = call, self.parameters
+        self.values[:] = [*call.arguments]
+        described.gridDimX, described.gridDimY, described.gridDimZ = call.grid.blocks
+        described.blockDimX, described.blockDimY, described.blockDimZ = call.grid.threads
 
 
 class Graph:
@@ -68,12 +68,12 @@ class Graph:
     def __init__(
         self,
         context: Context,
-        launches: Sequence[Launch],
+        calls: Sequence[KernelCall],
         overlap: bool,
         events: Sequence[Any] = (),
     ) -> None:
         self._context = context
-        self._nodes = [_Node(launch) for launch in launches]
+        self._nodes = [_Node(call) for call in calls]
         with context:
             graph = checked(cu.cuGraphCreate(0))
             context.release_with(self, cu.cuGraphDestroy, graph)
@@ -92,11 +92,11 @@ class Graph:
             self.handle = checked(cu.cuGraphInstantiate(graph, 0))
             context.release_with(self, cu.cuGraphExecDestroy, self.handle)
 
-    def update(self, index: int, launch: Launch) -> None:
+    def update(self, index: int, call: KernelCall) -> None:
         """Give a node's kernel another grid or other arguments."""
         node = self._nodes[index]
-        if launch != node.launch:
-            node.describe(launch)
+        if call != node.call:
+            node.describe(call)
             with self._context:
                 checked(
                     cu.cuGraphExecKernelNodeSetParams(self.handle, node.handle, node.parameters)
@@ -118,8 +118,8 @@ class Stream:
             self.handle = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         context.release_with(self, cu.cuStreamDestroy, self.handle)
 
-    def graph(self, launches: Sequence[Launch]) -> Graph:
-        return Graph(self._context, launches, self._overlap)
+    def graph(self, calls: Sequence[KernelCall]) -> Graph:
+        return Graph(self._context, calls, self._overlap)
 
     def run(self, work: Sequence[Graph | Transfer], instead: int | None = None) -> None:
         """Do the work in order, here or on another stream `instead`, and wait for it."""
@@ -139,12 +139,12 @@ class Stream:
         if result[0]:
             checked(result)
 
-    def timer(self, item: Launch | Transfer, times: int) -> Callable[[], float]:
+    def timer(self, item: KernelCall | Transfer, times: int) -> Callable[[], float]:
         """A function that does `item` that many times between events, and gives each one's ms."""
         with self._context:
             start, stop = events = [checked(cu.cuEventCreate(0)) for _ in range(2)]
         graph = None
-        if isinstance(item, Launch):
+        if isinstance(item, KernelCall):
             graph = Graph(self._context, [item] * times, self._overlap, events)
 
         def measure() -> float:

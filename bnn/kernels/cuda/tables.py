@@ -1,11 +1,12 @@
-"""A step's parameters, laid out for its kernel."""
+"""A launch's parameters, laid out for its kernel."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from bnn.kernels import steps
-from bnn.kernels.cuda.specs import Edges, Ending, Product, StageSpec
+from bnn import operations
+from bnn.kernels.cuda.specs import Edges, Epilogue, Product, StageSpec
+from bnn.kernels.launch import Launch
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
 from bnn.packing import pack_bits, round_up
@@ -50,73 +51,75 @@ def written_layout(layout: Layout) -> Layout:
     return replace(layout, shape=shape, halo=(layout.halo[0], 0, layout.halo[2], 0), span=1)
 
 
-def folds_threshold(step: steps.Step) -> bool:
+def folds_threshold(launch: Launch) -> bool:
     """Whether the bounds go into a Dot's border terms, which leaves only a sign to look at."""
-    plain = not (step.stages or step.value or step.yields_floats)
-    return isinstance(step.operation, steps.Dot) and plain
+    plain = not (launch.stages or launch.value or launch.yields_floats)
+    return isinstance(launch.operation, operations.Dot) and plain
 
 
-def make_ending(step: steps.Step) -> tuple[Ending, Tables]:
-    value = written_layout(step.value.layout) if step.value else None
-    shape = value.shape if value else step.shape
+def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
+    value = written_layout(launch.value.layout) if launch.value else None
+    shape = value.shape if value else launch.shape
     tables = Tables(shape[2])
-    stages = tuple(_stage(stage, tables) for stage in step.stages)
+    stages = tuple(_stage(stage, tables) for stage in launch.stages)
     bounds, masks = None, 0
-    if step.bits:
-        is_float = step.yields_floats or bool(stages)
-        threshold = step.comparison(is_float)
+    if launch.bits:
+        is_float = launch.yields_floats or bool(stages)
+        threshold = launch.comparison(is_float)
         masks = tables.add(pack_bits(tables.rows(~threshold.flip, np.int8, 1)))
-        if not folds_threshold(step):
+        if not folds_threshold(launch):
             kind, spare = (np.float32, np.nan) if is_float else (np.int32, _NEVER)
             bounds = tables.add(tables.rows(threshold.bound, kind, spare))
-    ending = Ending(
+    epilogue = Epilogue(
         shape=shape,
-        is_float=step.yields_floats,
+        is_float=launch.yields_floats,
         row_bytes=4 * tables.padded,
         stages=stages,
-        addend=step.addend.layout if step.addend else None,
+        addend=launch.addend.layout if launch.addend else None,
         value=value,
-        bits=step.bits.layout if step.bits else None,
+        bits=launch.bits.layout if launch.bits else None,
         bounds=bounds,
         masks=masks,
     )
-    return ending, tables
+    return epilogue, tables
 
 
-def _stage(stage: steps.Stage, tables: Tables) -> StageSpec:
+def _stage(stage: operations.Stage, tables: Tables) -> StageSpec:
     match stage:
-        case steps.Affine():
+        case operations.Affine():
             rows = np.stack([stage.scale, stage.shift])
             return StageSpec("affine", tables.add(tables.rows(rows, np.float32)))
-        case steps.Leak():
+        case operations.Leak():
             return StageSpec("leak", tables.add(tables.rows(stage.slope, np.float32)))
-        case steps.Quotient():
+        case operations.Quotient():
             return StageSpec("quotient", tables.add(tables.rows(stage.divisor, np.float32, 1)))
-        case steps.Levels():
+        case operations.Levels():
             rows = np.vstack([stage.sign, stage.bounds.T])
             return StageSpec(
                 "levels", tables.add(tables.rows(rows, np.float32)), len(rows), stage.low
             )
-        case steps.Plane():
+        case operations.Plane():
             return StageSpec("plane", low=stage.low, plane=stage.index)
     return StageSpec("residual")
 
 
-def make_product(step: steps.Step, tables: Tables) -> tuple[Product, np.ndarray]:
+def make_product(launch: Launch, tables: Tables) -> tuple[Product, np.ndarray]:
     """A Dot's geometry, and its border terms as [classes, padded channels]."""
-    dot, source = step.operation, step.source.layout
-    assert isinstance(dot, steps.Dot)
+    dot, source = launch.operation, launch.source.layout
+    assert isinstance(dot, operations.Dot)
     found = borders(dot, source)
     (rows, row_classes), (columns, column_classes) = _edges(found.rows), _edges(found.columns)
     bias = found.bias[row_classes][:, column_classes]
     largest_input = 1 if source.element == "bit" else max(-source.offset, source.offset + 255)
     largest_sum = dot.weights[0].size * float(np.abs(dot.weights).max()) * largest_input
-    short_signs = folds_threshold(step) and 2 * max(largest_sum, dot.weights[0].size) + 1 < 1 << 15
+    short_signs = (
+        folds_threshold(launch) and 2 * max(largest_sum, dot.weights[0].size) + 1 < 1 << 15
+    )
     product = Product(
         source.element, window_walk(dot, source), dot.pool, rows, columns, short_signs
     )
-    if folds_threshold(step):
-        return product, tables.rows(bias - step.comparison(of_floats=False).bound, np.int32, -1)
+    if folds_threshold(launch):
+        return product, tables.rows(bias - launch.comparison(of_floats=False).bound, np.int32, -1)
     return product, tables.rows(bias, np.float32 if source.is_float else np.int32)
 
 

@@ -12,7 +12,7 @@ Bits are multiplied by AND. With a and w read as 0 or 1, and w' as +1 or -1,
 and a column of ones yields popcount(a).
 """
 
-from bnn.kernels.cuda.ending import addend_prefetcher, finisher
+from bnn.kernels.cuda.epilogue import addend_prefetcher, epilogue_function
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
     Registers,
@@ -42,20 +42,20 @@ from bnn.kernels.cuda.ptx import (
 )
 from bnn.kernels.cuda.rows import gatherer, locator, member_finder, row_prefetcher
 from bnn.kernels.cuda.signs import MOST_MASKS, mask_loader
-from bnn.kernels.cuda.specs import OCTET, WARP, Arguments, Holding, TensorKernel
+from bnn.kernels.cuda.specs import OCTET, WARP, Arguments, Fragment, TensorKernel
 from bnn.kernels.cuda.windows import class_finder
 
 _MOST_UNROLLED_CHUNKS = 3  # with many more, the assembler runs short of registers
 
 
 def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
-    tiling, (height, width, _) = spec.tiling, spec.ending.shape
+    tiling, (height, width, _) = spec.tiling, spec.epilogue.shape
     splits, is_split = tiling.splits, tiling.splits > 1
     turns, place_count, together = spec.turns, spec.places, spec.images_together
     block_windows, warp_windows, tile_width = spec.block_windows, spec.warp_windows, tiling.width
     thread_channels = tiling.width // 4 if spec.octet_step == OCTET else OCTET
-    kind = float32 if spec.ending.is_float else int32
-    word_count, sum_count = tiling.rows * 2 * tiling.steps, spec.sum_count
+    kind = float32 if spec.epilogue.is_float else int32
+    word_count, sum_count = tiling.rows * 2 * tiling.k_slices, spec.sum_count
     number_count = place_count * spec.row_registers
 
     fetch_panel, await_panel = _panel_fetchers(spec)
@@ -63,9 +63,15 @@ def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
     start_sums = _multiplier(spec, adds=False)
     add_later_chunks = _chunk_adder(spec, gather, _multiplier(spec, adds=True))
     combine, total = _combiner(spec), _totaller(spec)
-    holding = Holding(place_count, tiling.width // 32, spec.octet_step, tiling.paired)
-    load_masks, finish = mask_loader(spec.ending, holding), finisher(spec.ending, holding)
-    prefetch_rows, prefetch_addend = row_prefetcher(spec), addend_prefetcher(spec.ending, holding)
+    fragment = Fragment(place_count, tiling.width // 32, spec.octet_step, tiling.paired)
+    load_masks, finish = (
+        mask_loader(spec.epilogue, fragment),
+        epilogue_function(spec.epilogue, fragment),
+    )
+    prefetch_rows, prefetch_addend = (
+        row_prefetcher(spec),
+        addend_prefetcher(spec.epilogue, fragment),
+    )
     prefetches, uses_wgmma = tiling.prefetches, tiling.engine == "wgmma"
 
     def kernel(call: Arguments) -> None:
@@ -170,14 +176,14 @@ def _chunk_adder(
 
 def _multiplier(spec: TensorKernel, adds: bool) -> DeviceFunction:
     """Multiply a chunk's words by its weights. The sums are [pairs of rows, columns / 8, 4]."""
-    element, steps, columns = spec.product.element, spec.tiling.steps, spec.columns
-    step_bytes, depth, pairs = 32 * columns, 2 * steps, spec.tiling.rows // 2
+    element, k_slices, columns = spec.product.element, spec.tiling.k_slices, spec.columns
+    slice_bytes, depth, pairs = 32 * columns, 2 * k_slices, spec.tiling.rows // 2
     if spec.tiling.engine == "wgmma":
-        multiply_all = wgmma(element, pairs, columns, steps, adds)
+        multiply_all = wgmma(element, pairs, columns, k_slices, adds)
 
         @device_function
         def by_group(sums: Registers, words: Registers, panel: int, chunk: int, lane: int) -> None:
-            multiply_all(sums, words, panel + chunk * steps * step_bytes)
+            multiply_all(sums, words, panel + chunk * k_slices * slice_bytes)
 
         return by_group
 
@@ -189,12 +195,12 @@ def _multiplier(spec: TensorKernel, adds: bool) -> DeviceFunction:
         if not adds:
             for at in unrolled(pairs * columns // 2):
                 sums[at] = 0
-        own_weights = panel + chunk * steps * step_bytes + 8 * lane
-        for step in unrolled(steps):
+        own_weights = panel + chunk * k_slices * slice_bytes + 8 * lane
+        for k_slice in unrolled(k_slices):
             for block in unrolled(columns // 8):
-                load(weights, 0, own_weights + step * step_bytes + block * 8 * WARP)
+                load(weights, 0, own_weights + k_slice * slice_bytes + block * 8 * WARP)
                 for pair in unrolled(pairs):
-                    upper = 2 * pair * depth + 2 * step
+                    upper = 2 * pair * depth + 2 * k_slice
                     lower, at = upper + depth, pair * (columns // 2) + 4 * block
                     a0, a1, a2, a3 = words[upper], words[lower], words[upper + 1], words[lower + 1]
                     multiply(sums, at, a0, a1, a2, a3, weights[0], weights[1])
@@ -206,7 +212,7 @@ def _combiner(spec: TensorKernel) -> DeviceFunction:
     """Add the sums of the warps that split a tile's depth to those of the first."""
     splits, vectors = spec.tiling.splits, spec.sum_count // 4
     scratch = spec.panel_bytes * spec.tiling.staged
-    kind = float32 if spec.ending.is_float else int32
+    kind = float32 if spec.epilogue.is_float else int32
     load, store = loader(16, shared=True), storer(16, shared=True)
 
     @device_function
@@ -239,7 +245,7 @@ def _totaller(spec: TensorKernel) -> DeviceFunction:
     pools_first = product.classes == 1 and not is_paired
     weight_bytes, class_bytes = spec.weight_bytes, spec.class_bytes
     find_member, classify = member_finder(spec), class_finder(product)
-    kind = float32 if spec.ending.is_float else int32
+    kind = float32 if spec.epilogue.is_float else int32
     load = loader(16, tiling.staged)
 
     @device_function

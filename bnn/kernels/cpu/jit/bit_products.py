@@ -1,4 +1,4 @@
-"""The inner steps of a Dot on bits.
+"""The microkernels of a Dot on bits.
 
 Each returns a tile of -2 times the number of bits in which a window and the weights differ. The
 bias holds the rest of the dot product.
@@ -108,7 +108,7 @@ def _nibble_tables(sums: Tile) -> Any:
     return lambda windows, work: -2 * convert("int32", counts(windows, work))
 
 
-INNER_STEPS = {
+MICROKERNELS = {
     "popcount": lambda sums: _word_counts(sums, masked=False),
     "masked popcount": lambda sums: _word_counts(sums, masked=True),
     "byte counts": lambda sums: _byte_counts(sums, masked=False),

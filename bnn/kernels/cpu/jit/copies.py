@@ -1,4 +1,4 @@
-"""Work that an inner step would repeat for every window and channel, done once for each word.
+"""Work that an microkernel would repeat for every window and channel, done once for each word.
 
 Each function fills the scratch memory from the words that a block's windows cover, in their order.
 """
@@ -71,5 +71,5 @@ def _write_pixel_tables(dot: DotArguments, block: Block) -> None:
             store(block.scratch + TABLE_GROWTH * (address - origin), sums - middles)
 
 
-# For each inner step that reads a copy: what writes it, and how many times larger it is.
+# For each microkernel that reads a copy: what writes it, and how many times larger it is.
 COPIES = {"pair counts": (_write_pairs, 1), "pixel tables": (_write_pixel_tables, TABLE_GROWTH)}

@@ -1,7 +1,7 @@
 """The pass that fills a block with a convolution's sums.
 
 A tile has a row for each of a few windows and a lane for each of a few output channels. Each word
-of a window is broadcast along its row, and meets a row of weights. Only that inner step depends on
+of a window is broadcast along its row, and meets a row of weights. Only that microkernel depends on
 the element and the processor: `bit_products` and `number_products` have the choices.
 """
 
@@ -28,7 +28,7 @@ from bnn.kernels.cpu.records import Block
 from bnn.kernels.cpu.targets import Target
 
 ADDRESS = Tile("int64")
-_INNER_STEPS = bit_products.INNER_STEPS | number_products.INNER_STEPS
+_MICROKERNELS = bit_products.MICROKERNELS | number_products.MICROKERNELS
 
 
 def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -> Kernel:
@@ -40,7 +40,7 @@ def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -
     pooled = wide if borders else sums
     lowest = -np.inf if held == "float32" else np.iinfo(pooled.dtype).min
     in_registers = pooled.itemsize * lanes * rows <= 16 * target.register_bytes
-    products = inline(_INNER_STEPS[arithmetic](sums))
+    products = inline(_MICROKERNELS[arithmetic](sums))
     write_copy, growth = COPIES.get(arithmetic, (None, 1))
 
     def kernel(dot: DotArguments, block: Block) -> None:

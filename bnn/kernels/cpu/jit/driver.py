@@ -1,4 +1,4 @@
-"""The loop that takes a task through its steps, block by block and pass by pass."""
+"""The loop that takes a task through its launches, block by block and pass by pass."""
 
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.primitives import call, entry, record

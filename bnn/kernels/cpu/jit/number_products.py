@@ -1,4 +1,4 @@
-"""The inner steps of a Dot on bytes, integers and floats. Each returns a tile of dot products."""
+"""The microkernels of a Dot on bytes, integers and floats. Each returns a tile of dot products."""
 
 from typing import Any
 
@@ -96,7 +96,7 @@ def _one_instruction(sums: Tile, accumulate: Any, depthwise: bool = False) -> An
     return products
 
 
-INNER_STEPS = {
+MICROKERNELS = {
     "vnni": lambda sums: _one_instruction(sums, add_byte_products),
     "byte pairs": lambda sums: _byte_pairs(sums, byte_pair_products, _add_halves_at_once),
     "bytes": lambda sums: _byte_pairs(sums, _portable_pair_products, add_halves),

@@ -1,16 +1,17 @@
-"""For each step, the kernel and the grid that suit a batch size. Nothing here touches a GPU."""
+"""For each launch, the kernel and the grid that suit a batch size. Nothing here touches a GPU."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from bnn import operations
 from bnn.errors import DeviceError, notices
-from bnn.kernels import steps
 from bnn.kernels.cuda import panels, specs
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.cuda.specs import BLOCK_THREADS, OCTET, WARP, Spec
-from bnn.kernels.cuda.tables import Tables, make_ending, make_product
+from bnn.kernels.cuda.tables import Tables, make_epilogue, make_product
+from bnn.kernels.launch import Launch
 from bnn.kernels.operands import own_slot_weights, pack_weights, slot_weights
 from bnn.packing import WORD_BITS, ceil_div, pack_bits, round_up
 
@@ -30,55 +31,57 @@ class Grid:
     tile: Triple = (0, 0, 0)
 
 
-class StepKernels:
-    """A step has a narrow kernel, for latency, and a wide one, for batches that fill the GPU."""
+class KernelChoice:
+    """A launch has a narrow kernel, for latency, and a wide one, for batches that fill the GPU."""
 
-    def __init__(self, step: steps.Step, hardware: Hardware) -> None:
-        self.step, self._hardware = step, hardware
-        self._ending, tables = make_ending(step)
-        if isinstance(step.operation, steps.Dot):
-            self._product, self._bias = make_product(step, tables)
-        self._uses_tensor_cores = _uses_tensor_cores(step, hardware)
+    def __init__(self, launch: Launch, hardware: Hardware) -> None:
+        self.launch, self._hardware = launch, hardware
+        self._epilogue, tables = make_epilogue(launch)
+        if isinstance(launch.operation, operations.Dot):
+            self._product, self._bias = make_product(launch, tables)
+        self._uses_tensor_cores = _uses_tensor_cores(launch, hardware)
 
     def is_wide(self, count: int) -> bool:
-        height, width, channels = self._ending.shape
+        height, width, channels = self._epilogue.shape
         windows, multiprocessors = count * height * width, self._hardware.multiprocessors
         if self._uses_tensor_cores:
             wide = self._wide_tensor_kernel
             blocks = wide.tiles(count) * wide.channel_tiles
             return count >= wide.images_together and 8 * blocks >= multiprocessors
-        if self.step.placement.profile != "XYZ" or isinstance(self.step.operation, steps.Softmax):
+        if self.launch.placement.profile != "XYZ" or isinstance(
+            self.launch.operation, operations.Softmax
+        ):
             return False
-        threads = windows * ceil_div(channels, OCTET) // _images_together(self.step)
+        threads = windows * ceil_div(channels, OCTET) // _images_together(self.launch)
         return count >= _FEWEST_WIDE_IMAGES and threads >= 2 * multiprocessors * BLOCK_THREADS
 
     @cached_property
     def _wide_tensor_kernel(self) -> specs.TensorKernel:
-        return panels.wide_kernel(self._product, self._ending, self._hardware)
+        return panels.wide_kernel(self._product, self._epilogue, self._hardware)
 
     def build(self, wide: bool) -> tuple[Spec, bytes]:
         """A kernel's spec, and the tables that it reads."""
-        ending, tables = make_ending(self.step)
-        operation, source = self.step.operation, self.step.source.layout
-        together = _images_together(self.step) if wide else 1
+        epilogue, tables = make_epilogue(self.launch)
+        operation, source = self.launch.operation, self.launch.source.layout
+        together = _images_together(self.launch) if wide else 1
         spec: Spec
-        if isinstance(operation, steps.Softmax):
-            spec = specs.SoftmaxKernel(source, operation.log, ending)
-        elif isinstance(operation, steps.Pool):
-            spec = specs.ProfileKernel(specs.Pooling(source, operation), ending, together)
-        elif not isinstance(operation, steps.Dot):
-            spec = specs.ProfileKernel(_mapping(self.step), ending, together)
+        if isinstance(operation, operations.Softmax):
+            spec = specs.SoftmaxKernel(source, operation.log, epilogue)
+        elif isinstance(operation, operations.Pool):
+            spec = specs.ProfileKernel(specs.Pooling(source, operation), epilogue, together)
+        elif not isinstance(operation, operations.Dot):
+            spec = specs.ProfileKernel(_mapping(self.launch), epilogue, together)
         elif self._uses_tensor_cores:
             choose = panels.wide_kernel if wide else panels.narrow_kernel
-            spec = choose(self._product, ending, self._hardware)
+            spec = choose(self._product, epilogue, self._hardware)
             weights = pack_weights(slot_weights(operation, source), source)
             spec = replace(spec, panels=tables.add(panels.make_panels(spec, weights, self._bias)))
         else:
-            spec = specs.ProfileKernel(self._direct_dot(operation, tables), ending, together)
+            spec = specs.ProfileKernel(self._direct_dot(operation, tables), epilogue, together)
         return spec, tables.contents()
 
-    def _direct_dot(self, dot: steps.Dot, tables: Tables) -> specs.DirectDot:
-        source, depth, starts = self.step.source.layout, self._product.walk.depth, None
+    def _direct_dot(self, dot: operations.Dot, tables: Tables) -> specs.DirectDot:
+        source, depth, starts = self.launch.source.layout, self._product.walk.depth, None
         slots, first_words = own_slot_weights(dot, source, OCTET)
         if dot.groups > 1:
             depth = slots.shape[1] * depth // self._product.walk.words
@@ -94,14 +97,14 @@ class StepKernels:
 
     def grid(self, spec: Spec, count: int, resident_blocks: int) -> Grid:
         """`resident_blocks` is how many blocks of this kernel a multiprocessor runs at once."""
-        height, width, channels = self._ending.shape
+        height, width, channels = self._epilogue.shape
         if isinstance(spec, specs.TensorKernel):
             # Blocks stay, and take tile after tile, so that each fetches its weights once.
             room = resident_blocks * self._hardware.multiprocessors
             workers = min(spec.tiles(count), max(1, room // spec.channel_tiles))
             return Grid((spec.channel_tiles, workers, 1), (specs.block_threads(spec), 1, 1))
         extent = (height * width, ceil_div(channels, OCTET), count)
-        return _profile_grid(spec, self.step.placement.profile, extent)
+        return _profile_grid(spec, self.launch.placement.profile, extent)
 
 
 def kernel_name(spec: Spec) -> str:
@@ -113,8 +116,8 @@ def kernel_name(spec: Spec) -> str:
     return "plain"
 
 
-def _uses_tensor_cores(step: steps.Step, hardware: Hardware) -> bool:
-    placement, dot = step.placement, step.operation
+def _uses_tensor_cores(launch: Launch, hardware: Hardware) -> bool:
+    placement, dot = launch.placement, launch.operation
     if placement.kernel == "tensor" and not hardware.has_tensor_bits:
         major, minor = hardware.capability
         raise DeviceError(
@@ -122,26 +125,26 @@ def _uses_tensor_cores(step: steps.Step, hardware: Hardware) -> bool:
             f"{major}.{minor}; use 'auto' or 'popcount'"
         )
     wanted = placement.profile == "XYZ" and placement.kernel != "popcount"
-    if not (wanted and hardware.has_tensor_bits and isinstance(dot, steps.Dot)):
+    if not (wanted and hardware.has_tensor_bits and isinstance(dot, operations.Dot)):
         return False
-    element = step.source.layout.element
+    element = launch.source.layout.element
     if element == "float32":  # the tensor cores would round it
         return False
     if element in panels.TENSOR_ELEMENTS and dot.groups == 1:
         return True
     cause = "it has groups" if dot.groups > 1 else "its inputs span more than 8 bits"
-    notices.warning("Layer %s runs off the tensor cores, as %s.", step.layers[0], cause)
+    notices.warning("Layer %s runs off the tensor cores, as %s.", launch.layers[0], cause)
     return False
 
 
-def _images_together(step: steps.Step) -> int:
+def _images_together(launch: Launch) -> int:
     """A thread's share in a wide kernel. Floats multiply so fast that weights must be used more."""
-    has_taps = isinstance(step.operation, steps.Dot) and step.operation.window.taps > 1
-    return 8 if has_taps and step.source.layout.is_float else 4
+    has_taps = isinstance(launch.operation, operations.Dot) and launch.operation.window.taps > 1
+    return 8 if has_taps and launch.source.layout.is_float else 4
 
 
-def _mapping(step: steps.Step) -> specs.Mapping:
-    source, target = step.source.layout, step.writes[0].layout
+def _mapping(launch: Launch) -> specs.Mapping:
+    source, target = launch.source.layout, launch.writes[0].layout
     if target.span > 1:
         return specs.Mapping(source, shift=target.halo[1])
     return specs.Mapping(source, flattens=source.shape != target.shape)

@@ -1,8 +1,8 @@
-"""What follows a step's first pass: its stages, and the passes that store its results."""
+"""What follows a launch's first pass: its stages, and the passes that store its results."""
 
 import numpy as np
 
-from bnn.kernels import steps
+from bnn import operations
 from bnn.kernels.cpu.arguments import (
     AccessArguments,
     AffineArguments,
@@ -13,7 +13,7 @@ from bnn.kernels.cpu.arguments import (
     ThresholdArguments,
 )
 from bnn.kernels.cpu.passes import PassPlan, channel_row, pixel_places
-from bnn.kernels.steps import Step, Tensor
+from bnn.kernels.launch import Launch, Tensor
 from bnn.packing import pack_bits
 
 _FEW_LEVELS = 64  # comparing with this many bounds costs no more than a guess
@@ -34,49 +34,51 @@ def cast(is_float: bool, to_float: bool) -> list[PassPlan]:
     return [] if is_float == to_float else [PassPlan(kernel)]
 
 
-def finish(step: Step) -> list[PassPlan]:
+def finish(launch: Launch) -> list[PassPlan]:
     """The passes after those that leave the operation's numbers in the block."""
-    passes, is_float = [], step.yields_floats
-    for stage in step.stages:
-        if not isinstance(stage, steps.Affine):
-            passes += cast(is_float, not isinstance(stage, steps.Plane))
-        passes.append(_stage_pass(step, stage, is_float))
-        is_float = not isinstance(stage, steps.Levels | steps.Plane)
-    if step.bits:
-        threshold = step.comparison(is_float)
+    passes, is_float = [], launch.yields_floats
+    for stage in launch.stages:
+        if not isinstance(stage, operations.Affine):
+            passes += cast(is_float, not isinstance(stage, operations.Plane))
+        passes.append(_stage_pass(launch, stage, is_float))
+        is_float = not isinstance(stage, operations.Levels | operations.Plane)
+    if launch.bits:
+        threshold = launch.comparison(is_float)
         to_float = is_float or threshold.bound.dtype.kind == "f"
         passes += cast(is_float, to_float)
         is_float = to_float
         bounds = channel_row(threshold.bound, _dtype(is_float))
         arguments = ThresholdArguments(bounds, pack_bits(threshold.flip))
         kernel = ("elements.put_bits", _dtype(is_float))
-        passes.append(PassPlan(kernel, arguments, step.bits.buffer, pixel_places(step.bits.layout)))
-    if step.value:
+        passes.append(
+            PassPlan(kernel, arguments, launch.bits.buffer, pixel_places(launch.bits.layout))
+        )
+    if launch.value:
         passes += [
-            *cast(is_float, step.value.layout.is_float),
-            access("elements.put", step.value),
+            *cast(is_float, launch.value.layout.is_float),
+            access("elements.put", launch.value),
         ]
     return passes
 
 
-def _stage_pass(step: Step, stage: steps.Stage, is_float: bool) -> PassPlan:
+def _stage_pass(launch: Launch, stage: operations.Stage, is_float: bool) -> PassPlan:
     match stage:
-        case steps.Affine(scale, shift):
+        case operations.Affine(scale, shift):
             arguments = AffineArguments(channel_row(scale), channel_row(shift))
             return PassPlan(("stages.affine", _dtype(is_float)), arguments)
-        case steps.Leak(slope):
+        case operations.Leak(slope):
             return PassPlan(("stages.leak",), LeakArguments(channel_row(slope)))
-        case steps.Quotient(divisor):
+        case operations.Quotient(divisor):
             return PassPlan(("stages.quotient",), LeakArguments(channel_row(divisor)))
-        case steps.Levels():
+        case operations.Levels():
             return _levels_pass(stage)
-        case steps.Plane(index, low):
+        case operations.Plane(index, low):
             return PassPlan(("stages.plane",), PlaneArguments(index, low))
-    assert step.addend
-    return access("stages.residual", step.addend)
+    assert launch.addend
+    return access("stages.residual", launch.addend)
 
 
-def _levels_pass(stage: steps.Levels) -> PassPlan:
+def _levels_pass(stage: operations.Levels) -> PassPlan:
     bounds, count = stage.bounds.astype(np.float32), stage.bounds.shape[1]
     if count > _FEW_LEVELS:
         # The kernel looks at the bounds `guess` and `guess + 1`. Guesses rise with x, so they are

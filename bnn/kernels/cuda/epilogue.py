@@ -24,7 +24,7 @@ from bnn.kernels.cuda.ptx import (
     unrolled,
 )
 from bnn.kernels.cuda.signs import bit_storer
-from bnn.kernels.cuda.specs import OCTET, Arguments, Ending, Holding, StageSpec
+from bnn.kernels.cuda.specs import OCTET, Arguments, Epilogue, Fragment, StageSpec
 
 
 @device_function
@@ -37,14 +37,14 @@ def set_place(places: Registers, at: int, image: int, y: int, x: int, is_stored:
     places[at, 0], places[at, 1], places[at, 2], places[at, 3] = image, y, x, is_stored
 
 
-def finisher(ending: Ending, holding: Holding) -> DeviceFunction:
+def epilogue_function(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     """`finish(call, numbers, places, channel, masks)`, with the masks from `signs.mask_loader`."""
-    stages = [_stage(stage, ending, holding) for stage in ending.stages]
+    stages = [_stage(stage, epilogue, fragment) for stage in epilogue.stages]
     transform = reduce(_followed_by, stages) if stages else _nothing
-    has_stages, has_bits = bool(stages), bool(ending.bits)
-    store_bits = bit_storer(ending, holding) if has_bits else _nothing
-    store_values = _store_values(ending, holding) if ending.value else _nothing
-    size = holding.places * holding.octets * OCTET
+    has_stages, has_bits = bool(stages), bool(epilogue.bits)
+    store_bits = bit_storer(epilogue, fragment) if has_bits else _nothing
+    store_values = _store_values(epilogue, fragment) if epilogue.value else _nothing
+    size = fragment.places * fragment.octets * OCTET
 
     @device_function
     def finish(
@@ -64,12 +64,12 @@ def finisher(ending: Ending, holding: Holding) -> DeviceFunction:
     return finish
 
 
-def addend_prefetcher(ending: Ending, holding: Holding) -> DeviceFunction:
+def addend_prefetcher(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     """`fetch(call, places, channel)` draws what `finish` will add into the cache."""
-    if not ending.addend:
+    if not epilogue.addend:
         return device_function(lambda call, places, channel: None)
-    address, last_channel = addresser(ending.addend), ending.shape[2] - 1
-    place_count, octets, octet_step, _ = holding
+    address, last_channel = addresser(epilogue.addend), epilogue.shape[2] - 1
+    place_count, octets, octet_step, _ = fragment
 
     @device_function
     def fetch(call: Arguments, places: Registers, channel: int) -> None:
@@ -90,13 +90,13 @@ def _followed_by(first: DeviceFunction, second: DeviceFunction) -> DeviceFunctio
     return both
 
 
-def _stage(stage: StageSpec, ending: Ending, holding: Holding) -> DeviceFunction:
+def _stage(stage: StageSpec, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     if stage.kind == "residual":
-        return _residual(ending, holding)
+        return _residual(epilogue, fragment)
     if stage.kind == "levels":
-        return _levels(stage, ending, holding)
-    place_count, octets, octet_step, _ = holding
-    table, row_bytes, low, plane = stage.table, ending.row_bytes, stage.low, stage.plane
+        return _levels(stage, epilogue, fragment)
+    place_count, octets, octet_step, _ = fragment
+    table, row_bytes, low, plane = stage.table, epilogue.row_bytes, stage.low, stage.plane
     is_affine, is_leak = stage.kind == "affine", stage.kind == "leak"
     is_quotient = stage.kind == "quotient"
 
@@ -125,10 +125,10 @@ def _stage(stage: StageSpec, ending: Ending, holding: Holding) -> DeviceFunction
     return transform
 
 
-def _residual(ending: Ending, holding: Holding) -> DeviceFunction:
-    assert ending.addend
-    read = reader(ending.addend)
-    place_count, octets, octet_step, _ = holding
+def _residual(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+    assert epilogue.addend
+    read = reader(epilogue.addend)
+    place_count, octets, octet_step, _ = fragment
 
     @device_function
     def add(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
@@ -144,10 +144,10 @@ def _residual(ending: Ending, holding: Holding) -> DeviceFunction:
     return add
 
 
-def _levels(stage: StageSpec, ending: Ending, holding: Holding) -> DeviceFunction:
+def _levels(stage: StageSpec, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     """The table's first row is each channel's sign, and the others are its bounds."""
-    place_count, octets, octet_step, _ = holding
-    table, rows, low, row_bytes = stage.table, stage.rows, stage.low, ending.row_bytes
+    place_count, octets, octet_step, _ = fragment
+    table, rows, low, row_bytes = stage.table, stage.rows, stage.low, epilogue.row_bytes
     held = place_count * OCTET
 
     @device_function
@@ -168,10 +168,10 @@ def _levels(stage: StageSpec, ending: Ending, holding: Holding) -> DeviceFunctio
     return count
 
 
-def _store_values(ending: Ending, holding: Holding) -> DeviceFunction:
-    assert ending.value
-    write = writer(ending.value)
-    place_count, octets, octet_step, _ = holding
+def _store_values(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+    assert epilogue.value
+    write = writer(epilogue.value)
+    place_count, octets, octet_step, _ = fragment
 
     @device_function
     def store(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:

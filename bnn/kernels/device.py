@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from bnn.kernels.steps import Buffer, Step
+from bnn.kernels.launch import Buffer, Launch
 
 
 @dataclass(frozen=True)
 class Segment:
-    """An unbroken run of steps on one device.
+    """An unbroken run of launches on one device.
 
     The caller owns the `boundary` buffers and passes their addresses, in this order, to each run.
     They hold exactly the images of that run, so no kernel may touch a byte beyond them; a caller's
@@ -17,7 +17,7 @@ class Segment:
     """
 
     device: str
-    steps: tuple[Step, ...]
+    launches: tuple[Launch, ...]
     boundary: tuple[Buffer, ...]
 
 
@@ -25,13 +25,13 @@ class Runner(Protocol):
     """A program with working memory of its own. One thread uses it at a time."""
 
     def kernels(self, count: int) -> list[str]:
-        """The name of each step's kernel, for a run of `count` images."""
+        """The name of each launch's kernel, for a run of `count` images."""
 
     def run(self, addresses: tuple[int, ...], count: int) -> None:
-        """Run every step on `count` images, and wait for the last."""
+        """Run every launch on `count` images, and wait for the last."""
 
     def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
-        """For each step, `repeats` warm measurements in milliseconds."""
+        """For each launch, `repeats` warm measurements in milliseconds."""
 
     def close(self) -> None: ...
 
@@ -45,19 +45,23 @@ class Program(Protocol):
     def close(self) -> None: ...
 
 
-def share_buffers(steps: Sequence[Step], boundary: Sequence[Buffer]) -> dict[Buffer, Buffer]:
+def share_buffers(launches: Sequence[Launch], boundary: Sequence[Buffer]) -> dict[Buffer, Buffer]:
     """Map each private buffer to the one whose memory it uses.
 
     A buffer takes over from a dead one of the same layout only, which keeps halos zero.
     """
-    last_use = {tensor.buffer: step for step in steps for tensor in step.reads + step.writes}
+    last_use = {
+        tensor.buffer: launch for launch in launches for tensor in launch.reads + launch.writes
+    }
     owners: dict[Buffer, Buffer] = {}
     dead: list[Buffer] = []
-    for step in steps:
-        for buffer in (tensor.buffer for tensor in step.writes):
+    for launch in launches:
+        for buffer in (tensor.buffer for tensor in launch.writes):
             if buffer not in owners and buffer not in boundary:
                 owners[buffer] = next((old for old in dead if old.layout == buffer.layout), buffer)
                 dead = [old for old in dead if old is not owners[buffer]]
-        used = dict.fromkeys(tensor.buffer for tensor in step.reads + step.writes)
-        dead += [owners[buffer] for buffer in used if buffer in owners and last_use[buffer] is step]
+        used = dict.fromkeys(tensor.buffer for tensor in launch.reads + launch.writes)
+        dead += [
+            owners[buffer] for buffer in used if buffer in owners and last_use[buffer] is launch
+        ]
     return owners
