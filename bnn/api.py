@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from bnn.config import Config, load_config, override
 from bnn.errors import DeviceError, notices
+from bnn.kernels import devices
 from bnn.network import Network
 from bnn.profiles import CPU, device_label
-from bnn.scheduler import devices
 from bnn.scheduler.net import Net
 
 
@@ -62,7 +62,7 @@ def _notice_gpu_options(kernel: str | None, precision: str) -> None:
 def on_this_machine(config: Config, fall_back: bool) -> Config:
     """The config, with GPU layers on the CPU if there is no GPU; a missing one is refused."""
     gpus = sorted({each.device for each in config.placements if each.on_gpu})
-    if gpus and (problem := devices.gpu_problem()):
+    if problem := next(filter(None, map(devices.gpu_problem, gpus)), None):
         if not fall_back:
             raise DeviceError(
                 f"can't use {' or '.join(map(device_label, gpus))}: {problem}. "
@@ -79,7 +79,7 @@ def on_this_machine(config: Config, fall_back: bool) -> Config:
 def check_gpu(config: Config, gpu: str) -> None:
     """Refuse a GPU that the machine lacks, with the config's line if that asked for it."""
     try:
-        devices.open_gpu(gpu)
+        devices.open_device(gpu)
     except DeviceError as error:
         if gpu not in config.gpu_origins:
             raise

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, get_args
 
 import numpy as np
 
 from bnn.errors import LayerError, ModelError
 from bnn.layers import Layer
-from bnn.values import MAX_OPERATIONS, Shape, Value, whole_numbers
+from bnn.operations import Lowered
+from bnn.ordering import fusing_order
+from bnn.values import INPUT, MAX_OPERATIONS, Shape, Value, whole_numbers
 
-INPUT = "input"  # the name by which a layer reads the network's input
 MAX_LAYERS = 4096
 MOST_COLOURS = 4  # an axis that is longer is not a picture's channels
 WHITE = (255, 255, 255)
@@ -152,9 +154,18 @@ class Network:
             return f"not {self.classes[0]}", self.classes[0]
         return self.classes or [str(index) for index in range(self.class_count)]
 
+    @cached_property
+    def run_order(self) -> tuple[Layer, ...]:
+        """The layers in the order in which they run, however they are listed."""
+        named = {layer.name: layer for layer in self.layers}
+        return tuple(map(named.__getitem__, fusing_order(named, self.values, self.layers[-1].name)))
+
+    def lowered(self, layer: Layer) -> Lowered:
+        return layer.lower(self.values[layer.inputs[0]])
+
     def operations(self, layer: Layer) -> int:
         """The layer's arithmetic operations for one image."""
-        return layer.operations(self.values[layer.inputs[0]], self.values[layer.name])
+        return layer.operation_count(self.values[layer.inputs[0]], self.values[layer.name])
 
     def taking_bytes(self) -> "Network":
         """The same network for uint8 input, unless its sums could then overflow as integers."""
@@ -188,7 +199,7 @@ def checked_output(layer: Layer, values: dict[str, Value]) -> Value:
         raise ModelError(f"takes one input, not {len(layer.inputs)}")
     sources = [values[source] for source in layer.inputs]
     result = layer.output(sources)
-    if (operations := layer.operations(sources[0], result)) > MAX_OPERATIONS:
+    if (operations := layer.operation_count(sources[0], result)) > MAX_OPERATIONS:
         raise ModelError(
             f"its {operations:,} operations for each image are past the limit of "
             f"{MAX_OPERATIONS:,}; use a smaller window or input"

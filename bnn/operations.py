@@ -1,9 +1,10 @@
-"""Operations."""
+"""The few operations that layers lower to. The planner and the kernels know only these."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from bnn.expressions import Expression
 from bnn.values import Window
 
 
@@ -51,30 +52,10 @@ Operation = Dot | Pool | Map | Softmax | Copy
 
 
 @dataclass(frozen=True, eq=False)
-class Affine:
-    """x * scale + shift, rounded after each operation (never a fused multiply-add)."""
+class Elementwise:
+    """Arithmetic on each element. In an epilogue, X is the number so far."""
 
-    scale: np.ndarray
-    shift: np.ndarray
-
-
-@dataclass(frozen=True, eq=False)
-class Quotient:
-    """x / divisor."""
-
-    divisor: np.ndarray
-
-
-@dataclass(frozen=True)
-class Residual:
-    """x plus the same element of the launch's `addend`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Leak:
-    """x if x > 0, else x * slope."""
-
-    slope: np.ndarray
+    expression: Expression
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,24 +67,25 @@ class Levels:
     low: int
 
 
-@dataclass(frozen=True)
-class Plane:
-    """Bit `index` of the whole number x - low, as 0 or 1."""
-
-    index: int
-    low: int
-
-
-Stage = Affine | Quotient | Residual | Leak | Levels | Plane
+Stage = Elementwise | Levels
 
 
 @dataclass(frozen=True, eq=False)
-class Threshold:
-    """A channel's bit is (x >= bound) XOR flip.
+class Binarize:
+    """+1 where x >= its channel's threshold, or <= it in a channel marked `below`; else -1."""
 
-    Bounds are int32, within one of the range of x, where x is an integer that met no stage.
-    Otherwise they are float32.
-    """
+    thresholds: np.ndarray
+    below: np.ndarray
 
-    bound: np.ndarray
-    flip: np.ndarray
+
+@dataclass(frozen=True)
+class Reshape:
+    """The same elements in the same order."""
+
+
+@dataclass(frozen=True)
+class Concatenate:
+    """The inputs' channels, one input after another."""
+
+
+Lowered = Dot | Pool | Softmax | Stage | Binarize | Reshape | Concatenate

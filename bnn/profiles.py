@@ -10,6 +10,7 @@ PROFILES = ("X", "Y", "Z", "XY", "XZ", "YZ", "XYZ")
 KERNELS = ("auto", "popcount", "tensor")
 PRECISIONS = ("fp32", "fp16")
 CPU = "cpu"
+BACKENDS = {CPU: "cpu", "gpu": "cuda"}  # each kind of device, and its folder in bnn/kernels
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,13 @@ class Placement:
 
 
 def parse_device(text: str) -> str:
-    """Return 'cpu' or 'gpu:K'."""
-    match = re.fullmatch(r"cpu|gpu(?::([0-9]{1,4}))?", text.strip().lower())
+    """Return 'cpu', or a kind and a number such as 'gpu:0'."""
+    kinds = [kind for kind in BACKENDS if kind != CPU]
+    match = re.fullmatch(rf"{CPU}|({'|'.join(kinds)})(?::([0-9]{{1,4}}))?", text.strip().lower())
     if not match:
-        raise ConfigError(f"unknown device {text!r}; use cpu, gpu or gpu:K")
-    return CPU if match[0] == CPU else f"gpu:{int(match[1] or 0)}"
+        forms = ", ".join(f"{kind} or {kind}:K" for kind in kinds)
+        raise ConfigError(f"unknown device {text!r}; use {CPU}, {forms}")
+    return CPU if match[0] == CPU else f"{match[1]}:{int(match[2] or 0)}"
 
 
 def parse_profile(text: str) -> str:
@@ -49,9 +52,9 @@ def parse_profile(text: str) -> str:
 
 
 def gpu_ordinal(device: str) -> int:
-    return int(device.removeprefix("gpu:"))
+    return int(device.partition(":")[2] or 0)
 
 
 def device_label(device: str) -> str:
     """The device as users write it: the first GPU is plain 'gpu'."""
-    return "gpu" if device == "gpu:0" else device
+    return device.removesuffix(":0")

@@ -12,6 +12,7 @@ Shape = tuple[int, int, int]  # height, width, channels
 Pair = tuple[int, int]  # down, across
 Margins = tuple[int, int, int, int]  # top, left, bottom, right
 NO_MARGINS: Margins = (0, 0, 0, 0)
+INPUT = "input"  # the name by which a layer reads the network's input
 
 # Kernels index within one image, and hold sums, in 32 bits. These limits leave them room to spare.
 MAX_ELEMENTS = 1 << 27

@@ -23,6 +23,10 @@ from bnn.scheduler.workspace import Workspace
 # As a share of the largest magnitude that the layer handles for that image.
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3}
 _SUMMING = (layers.Weighted, layers.AvgPool, layers.GlobalAvgPool, layers.Softmax)
+_MONOTONIC = (  # on either side of zero
+    *(layers.Pointwise, layers.Thresholded, layers.Pooling, layers.GlobalAvgPool),
+    *(layers.Flatten, layers.Concat),
+)
 _KEPT_BYTES = 1 << 30
 
 Range = tuple[np.ndarray, np.ndarray]
@@ -105,7 +109,7 @@ class _Run:
         found = {
             name: self.workspace.read(tensor, start, stop)
             for name, tensor in self.plan.results.items()
-            if tensor.buffer not in (self.plan.input, self.plan.scores)
+            if tensor.buffer not in self.plan.ends
         }
         found[last] = self.scores[start:stop].reshape(-1, *self.network.values[last].shape)
         # The reference's own scaling, so that the first layer shows up any fault in the engine's.
@@ -192,7 +196,8 @@ def _allowed(layer: layers.Layer, sources: Sequence[Range]) -> Range:
         middle = reference.evaluate(layer, [(lows[0] + highs[0]) / 2])
         reach = (highs[0] - lows[0]).max(axis=-1, keepdims=True)
         return middle - reach, middle + reach
-    # The other layers are monotonic, but for a bend at zero.
+    if not isinstance(layer, _MONOTONIC):
+        raise NotImplementedError(f"the range of a {layer.type} layer's results is unknown")
     bends = [np.clip(0, low, high) for low, high in sources]
     results = [reference.evaluate(layer, corner) for corner in (lows, highs, bends)]
     return np.min(results, axis=0), np.max(results, axis=0)

@@ -28,8 +28,8 @@ from tabulate import tabulate
 
 import bnn
 from bnn.data import open_data
+from bnn.kernels import devices
 from bnn.kernels.cores import available_cores
-from bnn.kernels.cpu.program import describe_cpu
 from bnn.kernels.cpu.targets import ISA_VARIABLE
 from bnn.network import Network
 from bnn.stopwatch import in_turns, wall_times
@@ -265,7 +265,7 @@ def main() -> None:
     parser.add_argument("--cifar10", type=Path, help="CIFAR-10 images; seeded ones otherwise")
     options = parser.parse_args()
 
-    cpu = describe_cpu()
+    cpu = devices.open_device("cpu").describe()
     print(f"{cpu['name']}, {cpu['cores']} cores, {cpu['isa']}\n", flush=True)
     if options.scaling:
         show_scaling(options.cifar10, available_cores())

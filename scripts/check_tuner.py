@@ -25,10 +25,10 @@ from networks import images as seeded_images
 from bnn import layers
 from bnn.cli import run_script
 from bnn.config import load_config
+from bnn.kernels import devices
 from bnn.network import Input, Network
 from bnn.profiles import CPU, Placement
 from bnn.report.output import table
-from bnn.scheduler import devices
 from bnn.scheduler.net import Net
 from bnn.stopwatch import in_turns, wall_times
 from bnn.tuning.candidates import candidates, hybrid, uniform

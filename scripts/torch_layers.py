@@ -6,6 +6,7 @@ Each function holds only tensors and plain numbers, so that torch.compile sees a
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bnn import layers, pixels
+from bnn.expressions import Operand
 from bnn.network import INPUT, Network
 from bnn.values import Margins
 
@@ -83,20 +85,29 @@ def layer_forward(layer: layers.Layer, dtype: torch.dtype, device: str) -> Funct
             return lambda x: low + (x[:, None] * signs >= bounds).sum(1).to(dtype)
         case layers.Flatten():
             return lambda x: as_rows(x)[:, :, None, None]
-        case layers.Scale():
-            scale, shift = by_channel(layer.scale), by_channel(layer.shift)
-            return lambda x: x * scale + shift
-        case layers.Relu():
-            return functional.relu
-        case layers.Prelu():
-            return partial(functional.prelu, weight=tensor(layer.slope))
-        case layers.Add():
-            return torch.add
+        case layers.Pointwise():
+            return _pointwise(layer.expression(), by_channel)
         case layers.Concat():
             return lambda *inputs: torch.cat(inputs, 1)
         case layers.Softmax():
             return partial(functional.log_softmax if layer.log else functional.softmax, dim=1)
     raise NotImplementedError(f"layer {layer.name}: {layer.type} has no conversion to PyTorch")
+
+
+def _pointwise(term: Any, by_channel: Callable[[np.ndarray], Tensor]) -> Function:
+    if isinstance(term, Operand):
+        index = term.index
+        return lambda *inputs: inputs[index]
+    if not isinstance(term, tuple):
+        constant = by_channel(np.atleast_1d(term))
+        return lambda *inputs: constant
+    primitive = _prelu if term[0] == "prelu" else getattr(torch, term[0])
+    first, second = (_pointwise(argument, by_channel) for argument in term[1:])
+    return lambda *inputs: primitive(first(*inputs), second(*inputs))
+
+
+def _prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return functional.prelu(x, slope.flatten())
 
 
 def convolution(layer: layers.Conv) -> Function:

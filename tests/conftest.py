@@ -9,7 +9,7 @@ import pytest
 
 from bnn.cli import main
 from bnn.errors import notices
-from bnn.scheduler import devices
+from bnn.kernels import devices
 
 
 def pytest_runtest_setup(item):
@@ -83,4 +83,4 @@ def measurements(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    monkeypatch.setattr(devices, "gpu_problem", lambda: "the cable is out")
+    monkeypatch.setattr(devices, "gpu_problem", lambda device="gpu": "the cable is out")

@@ -8,22 +8,15 @@ import numpy as np
 
 from bnn.kernels.cpu.program import CpuProgram
 from bnn.kernels.cuda.choice import KernelChoice
+from bnn.kernels.cuda.device import Gpu
 from bnn.kernels.cuda.hardware import Hardware
-from bnn.kernels.device import Segment
+from bnn.kernels.device import HostMemory, Segment
 from bnn.operations import Copy, Dot
 from bnn.profiles import Placement
 
 
-class Allocation:
-    def __init__(self, size):
-        self.memory = np.zeros(size, np.uint8)
-        self.address = self.memory.ctypes.data
-
-    def write(self, data):
-        self.memory[:] = np.frombuffer(data, np.uint8)
-
-    def read(self, start, stop):
-        return self.memory[start:stop].copy()
+def zeros(size):
+    return HostMemory(np.zeros(size, np.uint8))
 
 
 def modelled_ms(launch, count):
@@ -45,7 +38,8 @@ class StandInGpu:
     """`broken` and `garbled` pick launches that raise, and launches that write nothing."""
 
     hardware = Hardware((9, 0), 132, 227 << 10)
-    allocate = Allocation
+    allocate = allocate_on_host = staticmethod(zeros)
+    kernel_choices, precompile = Gpu.kernel_choices, Gpu.precompile
 
     def __init__(self):
         self.requests, self.runs = [], []
@@ -54,9 +48,6 @@ class StandInGpu:
 
     def describe(self):
         return {"name": "Stand-in"}
-
-    def allocate_pinned(self, size):
-        return np.zeros(size, np.uint8)
 
     def kernels(self, specs):
         self.requests.append(set(specs))
@@ -71,7 +62,7 @@ class StandInGpu:
                 needed.add(choice.build(choice.is_wide(count))[0])
         return needed.difference(*self.requests)
 
-    def program(self, segment):
+    def program(self, segment, threads):
         return Program(self, segment)
 
 
@@ -83,7 +74,7 @@ class Program:
             if gpu.broken(launch):
                 raise RuntimeError("it blew a fuse")
             if not isinstance(launch.operation, Copy):
-                buffers = tuple(dict.fromkeys(t.buffer for t in launch.reads + launch.writes))
+                buffers = tuple(launch.buffers)
                 alone = Segment("cpu", (replace(launch, placement=Placement()),), buffers)
                 self.on_cpu[launch] = CpuProgram(alone, 1)
 
@@ -98,9 +89,9 @@ class Runner:
     def __init__(self, program, capacity):
         self.gpu, self.segment, self.programs = program.gpu, program.segment, program.on_cpu
         self.runners = {launch: each.runner(capacity) for launch, each in program.on_cpu.items()}
-        used = {t.buffer for launch in self.segment.launches for t in launch.reads + launch.writes}
+        used = {buffer for launch in self.segment.launches for buffer in launch.buffers}
         private = used - set(self.segment.boundary)
-        self.memory = {b: Allocation(capacity * b.layout.image_bytes) for b in private}
+        self.memory = {b: zeros(capacity * b.layout.image_bytes) for b in private}
 
     def kernels(self, count):
         return ["stand-in"] * len(self.segment.launches)

@@ -17,9 +17,9 @@ from bnn import reference
 from bnn.cli import measuring
 from bnn.data import open_data
 from bnn.errors import DeviceError
+from bnn.kernels import devices
 from bnn.report.output import with_prefix
 from bnn.report.timings import layers_json, timing_table
-from bnn.scheduler import devices
 from bnn.scheduler.timing import LayerTiming, StepTiming, Timings
 
 BNN = [sys.executable, "-m", "bnn"]

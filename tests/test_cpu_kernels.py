@@ -15,7 +15,7 @@ import bnn
 from bnn import layers, reference
 from bnn.errors import DeviceError
 from bnn.kernels.cpu import arithmetic, loader, selection, targets
-from bnn.kernels.cpu.program import CpuProgram, describe_cpu
+from bnn.kernels.cpu.program import CpuProgram
 from bnn.network import Input, Network
 from bnn.plan.planner import make_plan
 from bnn.plan.segments import segments
@@ -219,4 +219,4 @@ def test_an_instruction_set_that_is_not_there_is_refused(monkeypatch):
     monkeypatch.setattr(targets, "supported_targets", lambda: (targets.PORTABLE,))
     monkeypatch.setenv(targets.ISA_VARIABLE, " AVX512")
     with pytest.raises(DeviceError, match="'avx512', but this processor runs portable"):
-        describe_cpu()
+        devices.open_device("cpu").describe()

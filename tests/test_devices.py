@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import bnn.kernels.cuda
+from bnn.kernels import devices
 from bnn.kernels.cuda import probe
-from bnn.scheduler import devices
 
 
 @pytest.fixture(autouse=True)
@@ -75,4 +75,4 @@ def test_a_gpu_past_the_last_is_refused_by_name(driver, monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.setattr("bnn.kernels.cuda.device.device_count", lambda: 2)
     with pytest.raises(bnn.DeviceError, match="there is no gpu:2; this machine has gpu:0, gpu:1"):
-        devices.open_gpu("gpu:2")
+        devices.open_device("gpu:2")

@@ -16,7 +16,7 @@ import pytest
 import bnn
 from bnn import pixels, reference
 from bnn.errors import OutOfMemoryError
-from bnn.scheduler import devices
+from bnn.kernels import devices
 
 pytestmark = pytest.mark.gpu
 
@@ -37,7 +37,7 @@ def net(case):
 def free_bytes():
     from bnn.kernels.cuda.driver import cu
 
-    with devices.open_gpu("gpu:0").context:
+    with devices.open_device("gpu:0").context:
         return cu.cuMemGetInfo()[1]
 
 
@@ -315,7 +315,7 @@ def test_every_layer_and_copy_is_timed(case, net):
 
 def test_a_batch_too_large_for_memory_is_split(case, monkeypatch):
     network, images, expected = case
-    gpu = devices.open_gpu("gpu:0")
+    gpu = devices.open_device("gpu:0")
     with pytest.raises(OutOfMemoryError):
         gpu.allocate(1 << 45)
     allocate = gpu.allocate

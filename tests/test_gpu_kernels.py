@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from bnn import reference
+from bnn.kernels import devices
 from bnn.profiles import PROFILES, Placement
-from bnn.scheduler import devices
 from bnn.scheduler.net import Net
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +30,7 @@ TENSOR_PATHS = {
 
 @pytest.fixture
 def pretend(monkeypatch):
-    gpu = devices.open_gpu("gpu:0")
+    gpu = devices.open_device("gpu:0")
     return lambda **changes: monkeypatch.setattr(gpu, "hardware", replace(gpu.hardware, **changes))
 
 
@@ -116,7 +116,7 @@ def test_any_count_through_one_workspace():
 
 def test_kept_graphs_follow_addresses_and_counts():
     network, images = cases.Builder(11, (4, 4, 1), count=8).flatten().gemm(4).done()
-    expected, gpu = reference.scores(network, images), devices.open_gpu("gpu:0")
+    expected, gpu = reference.scores(network, images), devices.open_device("gpu:0")
     source, target = gpu.allocate(images.nbytes), gpu.allocate(expected.size * 4)
     source.write(images.tobytes())
     net = Net(network, on_gpu(network, "X"))
@@ -139,7 +139,7 @@ def test_a_flatten_alone_on_the_gpu():
 
 def test_parts_of_a_gpu_array_need_no_alignment():
     network, images = cases.Builder(10, (3, 3, 1), count=7).flatten().gemm(5).done()
-    gpu = devices.open_gpu("gpu:0")
+    gpu = devices.open_device("gpu:0")
     source, target = gpu.allocate(images.nbytes), gpu.allocate(7 * 5 * 4)
     source.write(images.tobytes())
     net = Net(network, cases.everywhere(network))

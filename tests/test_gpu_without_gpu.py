@@ -100,7 +100,7 @@ def test_leaving_the_tensor_cores_is_announced(caplog):
 
 def test_scores_that_another_library_saw_are_reused_only_once_every_stream_is_done():
     pytest.importorskip("cuda.bindings")
-    from bnn.scheduler.gpu_scores import GpuScores
+    from bnn.kernels.cuda.scores import GpuScores
 
     waits, spares = [], deque(maxlen=2)
     gpu = SimpleNamespace(

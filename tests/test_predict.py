@@ -14,7 +14,7 @@ import pytest
 import bnn
 from bnn import layers, reference
 from bnn.config import Config
-from bnn.scheduler import devices
+from bnn.kernels import devices
 from bnn.scheduler.net import Net
 from bnn.verification import first_mismatch
 

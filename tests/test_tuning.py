@@ -13,10 +13,10 @@ from stand_in_gpu import StandInGpu, modelled_ms
 import bnn
 from bnn import reference
 from bnn.config import load_config
+from bnn.kernels import devices
 from bnn.model_files import save_model
 from bnn.operations import Copy, Dot
 from bnn.profiles import PROFILES, Placement
-from bnn.scheduler import devices
 from bnn.tuning import bench, cache, races
 from bnn.tuning.cache import MeasurementCache
 from bnn.tuning.measurements import Failure, Measurement, within_budget

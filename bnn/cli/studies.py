@@ -55,19 +55,19 @@ def parse_batches(text: str | None) -> list[int] | None:
 def _gpu(config: "Config", device: str | None) -> str | None:
     """The GPU that was asked for, else the config's, else the first, if there is one."""
     from bnn.api import check_gpu
+    from bnn.kernels import devices
     from bnn.profiles import CPU, device_label, parse_device
-    from bnn.scheduler import devices
 
     if device is not None and (device := parse_device(device)) == CPU:
         return None
-    if problem := devices.gpu_problem():
+    gpu = device or next((each.device for each in config.placements if each.on_gpu), "gpu:0")
+    if problem := devices.gpu_problem(gpu):
         if device:
             raise ConfigError(f"can't use {device_label(device)}: {problem}. Use --device cpu")
         notices.warning("No usable GPU, so only the CPU is measured: %s.", problem)
         return None
-    gpu = device or next((each.device for each in config.placements if each.on_gpu), "gpu:0")
     if device:
-        devices.open_gpu(gpu)
+        devices.open_device(gpu)
     else:
         check_gpu(config, gpu)
     return gpu

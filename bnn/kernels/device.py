@@ -1,10 +1,18 @@
-"""What the scheduler asks of a device."""
+"""What the planner and the scheduler ask of a back end."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
 
 from bnn.kernels.launch import Buffer, Launch
+from bnn.kernels.layout import Element, Layout
+from bnn.operations import Dot
+from bnn.packing import round_up
+from bnn.pixels import FloatRange
+from bnn.values import Value
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,8 @@ class Runner(Protocol):
     def kernels(self, count: int) -> list[str]:
         """The name of each launch's kernel, for a run of `count` images."""
 
-    def run(self, addresses: tuple[int, ...], count: int) -> None:
-        """Run every launch on `count` images, and wait for the last."""
+    def run(self, addresses: tuple[int, ...], count: int, stream: int | None = None) -> None:
+        """Run every launch on `count` images, behind the caller's `stream` if any, and wait."""
 
     def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
         """For each launch, `repeats` warm measurements in milliseconds."""
@@ -45,23 +53,104 @@ class Program(Protocol):
     def close(self) -> None: ...
 
 
-def share_buffers(launches: Sequence[Launch], boundary: Sequence[Buffer]) -> dict[Buffer, Buffer]:
-    """Map each private buffer to the one whose memory it uses.
+class Memory(Protocol):
+    """Bytes that start as zeros, and are freed with the last reference."""
 
-    A buffer takes over from a dead one of the same layout only, which keeps halos zero.
-    """
-    last_use = {
-        tensor.buffer: launch for launch in launches for tensor in launch.reads + launch.writes
-    }
-    owners: dict[Buffer, Buffer] = {}
-    dead: list[Buffer] = []
-    for launch in launches:
-        for buffer in (tensor.buffer for tensor in launch.writes):
-            if buffer not in owners and buffer not in boundary:
-                owners[buffer] = next((old for old in dead if old.layout == buffer.layout), buffer)
-                dead = [old for old in dead if old is not owners[buffer]]
-        used = dict.fromkeys(tensor.buffer for tensor in launch.reads + launch.writes)
-        dead += [
-            owners[buffer] for buffer in used if buffer in owners and last_use[buffer] is launch
-        ]
-    return owners
+    address: int
+
+    def write(self, data: np.ndarray) -> None: ...
+
+    def read(self, start: int, stop: int) -> np.ndarray: ...
+
+
+class HostMemory:
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.address = array, array.ctypes.data
+
+    def write(self, data: np.ndarray) -> None:
+        self.array[:] = data
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.array[start:stop]
+
+
+class Device(Protocol):
+    """One open device. `kernel_choices` are its rivals for XYZ; 'auto' takes the last."""
+
+    @property
+    def kernel_choices(self) -> tuple[str, ...]: ...
+
+    def describe(self) -> dict[str, object]: ...
+
+    def allocate(self, size: int) -> Memory: ...
+
+    def allocate_on_host(self, size: int) -> HostMemory:
+        """Host memory that this device can reach."""
+
+    def program(self, segment: Segment, threads: int | None) -> Program: ...
+
+    def precompile(self, launches: Sequence[Launch], counts: Collection[int]) -> object:
+        """Load the kernels for these batch sizes together. They stay while the result is held."""
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """A net, fitted to one shape and type of array that is already on a device."""
+
+    run: Callable[[int, int, int], None]  # from an address to an address, on a stream
+    input_bytes: int
+    score_shape: tuple[int, int]
+    floats: FloatRange | None  # the range that the input must be checked against
+
+
+Binder = Callable[[tuple[int, ...], np.dtype, str], Binding]  # a shape, a type and a device
+
+
+class ArrayCalls(Protocol):
+    """One net's calls on other libraries' device arrays."""
+
+    def predict(self, images: Any, out: Any, bind: Binder) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class Backend(ABC):
+    """A kind of device. The planner reads its attributes and layouts without opening one."""
+
+    operations: tuple[type, ...]
+    floats: dict[str, Element]  # how it stores floats, by precision
+    most_inputs = 4  # of a launch
+    most_images = 1 << 15  # of a run
+    # With no batch size given: enough images to fill the device, in a modest amount of memory.
+    usual_images: int
+    usual_bytes: int
+
+    @abstractmethod
+    def count(self) -> int:
+        """How many such devices there are, or a DeviceError that says why none can be used."""
+
+    @abstractmethod
+    def open(self, ordinal: int) -> Device: ...
+
+    def operand_layout(self, dot: Dot, value: Value, floats: Element) -> Layout:
+        """What a Dot reads: whole words for each pixel, inside a halo that covers the padding."""
+        if value.kind == "float" or dot.weights.dtype == np.float32:
+            dense = Layout.dense(value.shape, floats)
+        elif value.kind == "bits" and (np.abs(dot.weights) == 1).all():
+            dense = Layout.dense(value.shape, "bit")
+        elif value.high - value.low <= 255:
+            dense = Layout.dense(value.shape, "uint8", offset=value.low)
+        else:
+            dense = Layout.dense(value.shape, "int32")
+        window, span = dot.window, 1
+        if dense.element == "uint8" and window.size[1] > 1 and window.dilation[1] == 1:
+            span = max(1, dense.per_word // value.channels)
+        slots = round_up(dense.slots, dense.per_word)
+        return replace(dense, slots=slots, span=span, halo=window.padding)
+
+    def holds(self, array: Any) -> bool:
+        """Whether another library's array lies on such a device. If so, `array_calls` serves it."""
+        return False
+
+    def array_calls(self) -> ArrayCalls:
+        raise NotImplementedError

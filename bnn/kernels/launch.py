@@ -1,16 +1,16 @@
-"""A launch: one launch of one kernel family, described without reference to any device.
+"""A launch: one run of one kernel, described without reference to any device.
 
-Every launch has the same outline. Its operation yields a number for each output element. The
-stages, if any, transform it in float32. It is then stored in `value`, compared with `threshold`
-and stored in `bits`, or both.
+Every launch has the same outline. Its operation yields a number for each output element. Its
+epilogue transforms that number in float32, stage by stage, and then stores it in `value`, compares
+it with `threshold` and stores the result in `bits`, or both.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bnn.kernels.layout import Layout
-from bnn.operations import Operation, Pool, Softmax, Stage, Threshold
+from bnn.operations import Operation, Pool, Softmax, Stage
 from bnn.profiles import Placement
 from bnn.values import Shape
 
@@ -37,22 +37,43 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
+class Threshold:
+    """A channel's bit is (x >= bound) XOR flip.
+
+    Bounds are int32, within one of the range of x, where x is an integer that met no stage.
+    Otherwise they are float32.
+    """
+
+    bound: np.ndarray
+    flip: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class Launch:
-    """`layers` are the network's layers that it computes: none for a copy or a repack."""
+    """The operation reads the first of the `inputs`, and the stages may read the others.
+
+    `layers` are the network's layers that it computes: none for a copy or a repack.
+    """
 
     operation: Operation
     placement: Placement
-    source: Tensor
+    inputs: tuple[Tensor, ...]
     value: Tensor | None = None
     bits: Tensor | None = None
     stages: tuple[Stage, ...] = ()
-    addend: Tensor | None = None
     threshold: Threshold | None = None
     layers: tuple[str, ...] = ()
 
     @property
-    def reads(self) -> list[Tensor]:
-        return [tensor for tensor in (self.source, self.addend) if tensor]
+    def source(self) -> Tensor:
+        return self.inputs[0]
+
+    def reading(self, source: Tensor) -> "Launch":
+        return replace(self, inputs=(source, *self.inputs[1:]))
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(tensor.buffer for tensor in (*self.inputs, *self.writes)))
 
     @property
     def writes(self) -> list[Tensor]:

@@ -9,15 +9,8 @@ import numpy as np
 
 from bnn.errors import LayerError, ModelError
 from bnn.layers import LAYER_TYPES, Layer
-from bnn.model_files.schema import (
-    FORMAT_VERSION,
-    LAYER_KEYS,
-    Array,
-    InputKeys,
-    LayerKeys,
-    ModelKeys,
-    PixelKeys,
-)
+from bnn.layers.keys import Array, LayerKeys
+from bnn.model_files.schema import FORMAT_VERSION, InputKeys, ModelKeys, PixelKeys
 from bnn.network import INPUT, MAX_LAYERS, WHITE, Input, Network, PixelScale, checked_output
 from bnn.values import Value, shape_text
 from bnn.yaml_files import Document, brief, choose, inline
@@ -37,6 +30,7 @@ class Parameters(Protocol):
 
 @dataclass(frozen=True)
 class _Entry:
+    kind: type[Layer]
     keys: LayerKeys
     name: str
     inputs: tuple[str, ...]
@@ -57,11 +51,11 @@ class Architecture:
         values = {INPUT: self.input.value}
         layers: list[Layer] = []
         for index, entry in enumerate(self._entries):
-            name, kind = entry.name, entry.keys.type
-            with self._document.blame("layers", index, prefix=f"layer {name} ({kind}): "):
+            name, kind = entry.name, entry.kind
+            with self._document.blame("layers", index, prefix=f"layer {name} ({kind.type}): "):
                 arrays = parameters.arrays(name, entry.arrays, entry.inputs[0])
-                fields: dict[str, Any] = arrays | entry.keys.options()
-                layers.append(LAYER_TYPES[kind](**fields, name=name, inputs=entry.inputs))
+                fields: dict[str, Any] = arrays | kind.options(entry.keys)
+                layers.append(kind(**fields, name=name, inputs=entry.inputs))
                 values[name] = checked_output(layers[-1], values)
             parameters.made(layers[-1], values)
         try:
@@ -117,23 +111,23 @@ def _read_entries(document: Document, taken: Input, listed: list[Any]) -> list[_
         with document.blame("layers", index, "type"):
             if not isinstance(given, dict) or "type" not in given:
                 raise ModelError("a layer is a mapping with a type, such as {type: step}")
-            kind = choose("layer type", given["type"], LAYER_TYPES)
-        keys = document.parse(LAYER_KEYS[kind], "layers", index)
+            kind = LAYER_TYPES[choose("layer type", given["type"], LAYER_TYPES)]
+        keys = document.parse(kind.Keys, "layers", index)
         name = keys.name or f"L{index + 1}"
-        with document.blame("layers", index, prefix=f"layer {name} ({kind}): "):
+        with document.blame("layers", index, prefix=f"layer {name} ({kind.type}): "):
             if name in values:
                 raise ModelError("its name is taken; give each layer its own")
             inputs = tuple(_earlier(source, values) for source in keys.inputs)
             inputs = inputs or (entries[-1].name if entries else INPUT,)
-            arrays = keys.arrays(values[inputs[0]].channels)
+            arrays = kind.arrays(keys, values[inputs[0]].channels)
             parameter_count += sum(math.prod(array.shape) for array in arrays.values())
             if parameter_count > MAX_PARAMETERS:
                 raise ModelError(
                     f"it brings the model to {parameter_count:,} parameters, "
                     f"past the limit of {MAX_PARAMETERS:,}"
                 )
-            values[name] = Value(keys.shape([values[source] for source in inputs]), "float")
-        entries.append(_Entry(keys, name, inputs, arrays))
+            values[name] = Value(kind.shape(keys, [values[source] for source in inputs]), "float")
+        entries.append(_Entry(kind, keys, name, inputs, arrays))
     return entries
 
 
@@ -148,12 +142,9 @@ def _earlier(name: str, values: dict[str, Value]) -> str:
 
 def layer_keys(layer: Layer) -> dict[str, Any]:
     """The keys of a layer's entry, apart from its name and inputs. Defaults are left out."""
-    schema: type[LayerKeys] = LAYER_KEYS[layer.type]
-    keys = {"type": layer.type, **schema.sizes_of(layer)}
-    for key in schema.option_names():
-        value = getattr(layer, key)
-        value = tuple(value) if isinstance(value, list) else value
-        if value != schema.model_fields[key].default:
+    keys = {"type": layer.type, **layer.array_keys()}
+    for key, value in layer.options(layer).items():
+        if value != layer.Keys.model_fields[key].default:
             keys[key] = value
     if keys.get("stride") == keys.get("size") and layer.type != "conv":
         keys.pop("stride", None)

@@ -14,7 +14,7 @@ import numpy as np
 from bnn import reference
 from bnn.errors import ModelError
 from bnn.layers import Layer, Quantize
-from bnn.model_files.schema import Array
+from bnn.layers.keys import Array
 from bnn.network import INPUT, Input
 from bnn.packing import WORD_BITS, ceil_div, unpack_bits
 from bnn.values import Value, Window

@@ -13,8 +13,8 @@ import safetensors.numpy
 
 from bnn.errors import ModelError
 from bnn.layers import Layer
+from bnn.layers.keys import Array, Storage
 from bnn.model_files.description import MAX_PARAMETERS, layer_keys
-from bnn.model_files.schema import LAYER_KEYS, Array, Storage
 from bnn.network import Network
 from bnn.packing import WORD_BITS, ceil_div, pack_bits, unpack_bits
 from bnn.values import Value
@@ -33,8 +33,8 @@ _DTYPES: dict[Storage, tuple[str, ...]] = {
 def serialize(network: Network) -> bytes:
     tensors: dict[str, np.ndarray] = {}
     for layer in network.layers:
-        keys = LAYER_KEYS[layer.type].model_validate(layer_keys(layer))
-        for field, wanted in keys.arrays(network.values[layer.inputs[0]].channels).items():
+        keys = layer.Keys.model_validate(layer_keys(layer))
+        for field, wanted in layer.arrays(keys, network.values[layer.inputs[0]].channels).items():
             array = getattr(layer, field)
             if wanted.storage == "binary":
                 tensors[f"{layer.name}.shape"] = np.array(array.shape, np.int32)

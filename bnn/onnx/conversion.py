@@ -12,9 +12,9 @@ from bnn.onnx import rewrites
 from bnn.onnx.builder import Landmark, Side, SourceTensor
 from bnn.onnx.graph import Graph, Node, read_graph
 from bnn.onnx.metadata import read_metadata
-from bnn.onnx.ordering import fusing_order
 from bnn.onnx.pixels import scaling_pixels
 from bnn.onnx.translation import find_input, translate
+from bnn.ordering import fusing_order
 
 _PRODUCERS_LAYOUTS: dict[str, AxisOrder] = {
     "pytorch": "NCHW",

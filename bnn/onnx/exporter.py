@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from bnn import layers
 from bnn.errors import ModelError
+from bnn.expressions import Operand, fold
 from bnn.network import INPUT, Network
 from bnn.onnx.metadata import write_metadata
 
@@ -18,6 +19,8 @@ _OPSET = 13
 _IR_VERSION = 7
 _SCORES = "scores"
 _MOST_BYTES = 2_000_000_000  # a protocol buffer ends at 2 GiB
+_OPERATORS = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
+_OPERATORS |= {"maximum": "Max", "minimum": "Min", "prelu": "PRelu"}
 
 
 def export_model(network: Network) -> onnx.ModelProto:
@@ -140,20 +143,24 @@ class _Writer:
                 for passes in self._passes(layer, x):
                     level = self._node("Add", level, self._floats(passes))
                 return str(level)
-            case layers.Scale():
-                scaled = self._node("Mul", x, self._channelwise(layer.scale))
-                return self._node("Add", scaled, self._channelwise(layer.shift))
-            case layers.Relu():
-                return self._node("Relu", x)
-            case layers.Prelu():
-                return self._node("PRelu", x, self._channelwise(layer.slope))
-            case layers.Add():
-                return self._node("Add", x, *others)
+            case layers.Pointwise():
+                return self._pointwise(layer, (x, *others))
             case layers.Concat():
                 return self._node("Concat", x, *others, axis=1)
             case layers.Softmax():
                 return self._node("LogSoftmax" if layer.log else "Softmax", x, axis=1)
         raise NotImplementedError(layer.type)
+
+    def _pointwise(self, layer: layers.Pointwise, inputs: tuple[str, ...]) -> str:
+        def leaf(term: Any) -> str | np.ndarray:
+            is_input = isinstance(term, Operand)
+            return inputs[term.index] if is_input else self._channelwise(np.atleast_1d(term))
+
+        def apply(primitive: str, x: Any, y: Any) -> str:
+            is_relu = primitive == "maximum" and not isinstance(y, str) and not y.any()
+            return self._node("Relu", x) if is_relu else self._node(_OPERATORS[primitive], x, y)
+
+        return str(fold(layer.expression(), leaf, apply))
 
     def _conv(self, layer: layers.Conv, x: str) -> str:
         top, left, bottom, right = padding = layer.padding

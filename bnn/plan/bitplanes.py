@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bnn import layers
+from bnn.operations import Dot
 from bnn.values import Value
 
 # Each term costs about a quarter of what the kernels for bytes do, which take over from here.
@@ -28,22 +28,22 @@ class Term:
     pad_value: int
 
 
-def needs_planes(layer: layers.Weighted, source: Value) -> bool:
-    if source.kind == "float" or layer.weights.dtype != np.int8:
+def needs_planes(dot: Dot, source: Value) -> bool:
+    if source.kind == "float" or dot.weights.dtype != np.int8:
         return False
-    if source.kind == "bits" and layer.binary:
+    if source.kind == "bits" and (np.abs(dot.weights) == 1).all():
         return False
-    padding = layer.pad_value if isinstance(layer, layers.Conv) and any(layer.padding) else None
+    padding = dot.pad_value if any(dot.window.padding) else None
     if padding is not None and not source.low <= padding <= source.high:
         return False
     largest_activation = 2 * source.magnitude + 2 * (source.high - source.low)
-    largest_weight = 2 * int(np.abs(layer.weights).max())
-    exact = layer.weights[0].size * largest_activation * largest_weight < _EXACT_SUMS
+    largest_weight = 2 * int(np.abs(dot.weights).max())
+    exact = dot.weights[0].size * largest_activation * largest_weight < _EXACT_SUMS
     planes = 1 if source.kind == "bits" else (source.high - source.low).bit_length()
     if not exact or not 0 < planes <= _MOST_TERMS:
         return False
-    low, high = int(layer.weights.min()), int(layer.weights.max())
-    return planes * (len(_plane_sizes(layer.weights)) + bool(low + high)) <= _MOST_TERMS
+    low, high = int(dot.weights.min()), int(dot.weights.max())
+    return planes * (len(_plane_sizes(dot.weights)) + bool(low + high)) <= _MOST_TERMS
 
 
 def split(weights: np.ndarray, source: Value, pad_value: int) -> tuple[list[Term], np.ndarray]:

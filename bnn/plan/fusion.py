@@ -1,15 +1,17 @@
-"""Which neighbouring layers run as one step."""
+"""Which neighbouring layers run as one launch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import assert_never
 
-from bnn import layers
+from bnn import operations as ops
+from bnn.kernels.devices import backend
+from bnn.layers import Layer
 from bnn.network import Network
 from bnn.packing import WORD_BITS
 from bnn.plan.bitplanes import needs_planes
 from bnn.profiles import Placement
 
-POINTWISE = (layers.Scale, layers.Relu, layers.Prelu, layers.Add, layers.Quantize)
 _MOST_LAYERS = 12  # a kernel grows with each of its stages
 
 
@@ -18,70 +20,68 @@ class Group:
     """Consecutive layers, each reading the one before, that one kernel computes."""
 
     placement: Placement
-    members: list[layers.Layer] = field(default_factory=list)
-
-    def find(self, *kinds: type[layers.Layer]) -> list[layers.Layer]:
-        return [layer for layer in self.members if isinstance(layer, kinds)]
+    members: list[Layer] = field(default_factory=list)
 
 
-def readers(network: Network) -> dict[str, list[layers.Layer]]:
-    found: dict[str, list[layers.Layer]] = {name: [] for name in network.values}
+def readers(network: Network) -> dict[str, list[Layer]]:
+    found: dict[str, list[Layer]] = {name: [] for name in network.values}
     for layer in network.layers:
         for name in layer.inputs:
             found[name].append(layer)
     return found
 
 
+def by_name(network: Network, placements: Sequence[Placement]) -> dict[str, Placement]:
+    return dict(zip((layer.name for layer in network.layers), placements, strict=True))
+
+
 def fuse_layers(network: Network, placements: Sequence[Placement]) -> list[Group]:
     """Grow each group for as long as the next layer shares its device and profile, and fits."""
     read_by = readers(network)
     groups: list[Group] = []
-    for layer, placement in zip(network.layers, placements, strict=True):
+    placed = by_name(network, placements)
+    for layer in network.run_order:
+        placement = placed[layer.name]
         last = groups[-1] if groups else None
         if not (
             last
             and placement.fuse
             and (placement.device, placement.profile)
             == (last.placement.device, last.placement.profile)
-            and fits(network, last, layer, len(read_by[last.members[-1].name]))
+            and fits(network, last, layer, read_by)
         ):
             groups.append(Group(placement))
         groups[-1].members.append(layer)
     return groups
 
 
-def fits(network: Network, group: Group, layer: layers.Layer, reader_count: int) -> bool:
-    head, last = group.members[0], group.members[-1]
+def fits(network: Network, group: Group, layer: Layer, read_by: dict[str, list[Layer]]) -> bool:
+    """Whether the group's kernel can compute this layer too."""
+    first, last = group.members[0], group.members[-1]
+    head, *rest = members = [network.lowered(member) for member in group.members]
+    is_closed = any(isinstance(m, ops.Reshape | ops.Concatenate | ops.Softmax) for m in members)
+    if is_closed or last.name not in layer.inputs:
+        return False
     source = network.values[last.name]
-    if last.name not in layer.inputs or group.find(layers.Flatten, layers.Concat, layers.Softmax):
-        return False
-    if isinstance(layer, layers.Step):
-        # A step alone may share its input: the kernel then stores both the value and the bits.
-        return source.kind != "bits"
-    if reader_count > 1 or len(group.members) >= _MOST_LAYERS:
-        return False
-    if isinstance(layer, layers.Flatten):
-        moves_nothing = source.channels % WORD_BITS == 0 or source.shape[:2] == (1, 1)
-        return source.kind != "bits" or moves_nothing
-    by_planes = isinstance(head, layers.Weighted) and needs_planes(
-        head, network.values[head.inputs[0]]
-    )
-    if isinstance(layer, layers.MaxPool):
-        window = layer.window
-        return (
-            isinstance(head, layers.Conv)
-            and not by_planes
-            and (last is head or _only_step_follows(network, group))
-            and window.size == window.stride
-            and not any(window.padding)
-        )
-    # A step has one addend, and the partial sums of planes arrive as that.
-    if isinstance(layer, layers.Add) and (by_planes or group.find(layers.Add)):
-        return False
-    return isinstance(layer, POINTWISE) and source.kind != "bits"
-
-
-def _only_step_follows(network: Network, group: Group) -> bool:
-    """Whether the group is a convolution and a step that alone reads it."""
-    head, *rest = group.members
-    return [layer.type for layer in rest] == ["step"] and len(readers(network)[head.name]) == 1
+    has_room = len(read_by[last.name]) == 1 and len(members) < _MOST_LAYERS
+    by_planes = isinstance(head, ops.Dot) and needs_planes(head, network.values[first.inputs[0]])
+    match lowered := network.lowered(layer):
+        case ops.Binarize():
+            # It may share its input with other layers: the kernel stores the value and the bits.
+            return source.kind != "bits"
+        case ops.Elementwise() | ops.Levels():
+            # The partial sums of planes arrive as one more input.
+            inputs = 1 + by_planes + sum(len(each.inputs) - 1 for each in (*group.members, layer))
+            within_limit = inputs <= backend(group.placement.device).most_inputs
+            return has_room and source.kind != "bits" and within_limit
+        case ops.Reshape():
+            moves_nothing = source.channels % WORD_BITS == 0 or source.shape[:2] == (1, 1)
+            return has_room and (source.kind != "bits" or moves_nothing)
+        case ops.Pool(window, mean):
+            tiles = not mean and window.size == window.stride and not any(window.padding)
+            on_sums = list(map(type, rest)) in ([], [ops.Binarize]) and not by_planes
+            alone = len(read_by[first.name]) == 1
+            return has_room and isinstance(head, ops.Dot) and tiles and on_sums and alone
+        case ops.Dot() | ops.Softmax() | ops.Concatenate():
+            return False
+    assert_never(lowered)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from bnn import layers
 from bnn.kernels.device import Segment
 from bnn.kernels.launch import Launch, Tensor
 from bnn.kernels.layout import Layout
+from bnn.layers import Layer
 from bnn.network import Network
+from bnn.operations import Concatenate, Reshape
 from bnn.plan.fusion import Group, fits, fuse_layers
 from bnn.plan.planner import Planner
 from bnn.profiles import CPU, Placement
@@ -24,7 +25,7 @@ class Piece:
     A move has no `layers`, and a flatten or concat that moves nothing has no `launches`.
     """
 
-    layers: tuple[layers.Layer, ...]
+    layers: tuple[Layer, ...]
     placement: Placement
     launches: tuple[Launch, ...]
     inputs: dict[str, Tensor]
@@ -45,8 +46,8 @@ class _Storage(NamedTuple):
     """How a whole network's plan stores each value. That of the last layer is the scores."""
 
     layouts: dict[str, Layout]
-    extensions: dict[str, layers.Layer]
-    slices: dict[str, tuple[layers.Layer, int]]
+    extensions: dict[str, Layer]
+    slices: dict[str, tuple[Layer, int]]
 
 
 class PiecePlanner(Planner):
@@ -58,23 +59,23 @@ class PiecePlanner(Planner):
         self._last = network.layers[-1].name
 
     def spans(self) -> Iterator[tuple[int, int]]:
-        """The start and stop of each run of layers that can be one group."""
+        """The start and stop of each slice of `run_order` that can be one group."""
         network, start = self.network, 0
         for whole in fuse_layers(network, [Placement()] * len(network.layers)):
             if len(whole.members) > _LONGEST_PART:
                 yield start, start + len(whole.members)
             start += len(whole.members)
-        for start, head in enumerate(network.layers):
+        for start, head in enumerate(network.run_order):
             group = Group(Placement(), [head])
             yield start, start + 1
-            for layer in network.layers[start + 1 : start + _LONGEST_PART]:
-                if not fits(network, group, layer, len(self.read_by[group.members[-1].name])):
+            for layer in network.run_order[start + 1 : start + _LONGEST_PART]:
+                if not fits(network, group, layer, self.read_by):
                     break
                 group.members.append(layer)
                 yield start, start + len(group.members)
 
     def group(self, start: int, stop: int, placement: Placement) -> Piece:
-        members = tuple(self.network.layers[start:stop])
+        members = tuple(self.network.run_order[start:stop])
         names = [layer.name for layer in members]
         sources = [name for layer in members for name in layer.inputs if name not in names]
         inputs = self._begin(sources, placement)
@@ -107,16 +108,18 @@ class PiecePlanner(Planner):
         key = placement.device, placement.fuse
         if key not in self._storage:
             # Only these fuse, as they leave every layer's result in some buffer.
-            kinds = (layers.Flatten, layers.Concat) if placement.fuse else (layers.Flatten,)
+            kinds = (Reshape, Concatenate) if placement.fuse else (Reshape,)
             whole = Planner(self.network, placement.device, self.precision)
             plan = whole.plan(
                 [
-                    Placement(placement.device, fuse=isinstance(each, kinds))
+                    Placement(placement.device, fuse=isinstance(self.network.lowered(each), kinds))
                     for each in self.network.layers
                 ]
             )
             layouts = {name: tensor.layout for name, tensor in plan.results.items()}
             self._storage[key] = _Storage(
-                layouts | {self._last: plan.scores.layout}, whole.extensions, whole.slices
+                layouts | {self._last: plan.outputs[self._last].layout},
+                whole.extensions,
+                whole.slices,
             )
         return self._storage[key]

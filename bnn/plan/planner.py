@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import assert_never
 
-import numpy as np
-
-from bnn import layers, operations, pixels
+from bnn import operations as ops
+from bnn import pixels
+from bnn.errors import ConfigError
+from bnn.expressions import Operand, X, with_leaves
+from bnn.kernels.devices import backend
 from bnn.kernels.launch import Buffer, Launch, Tensor
 from bnn.kernels.layout import Element, Layout
+from bnn.layers import Layer
 from bnn.network import INPUT, Network
-from bnn.plan import bitplanes, concats, lowering, storage
-from bnn.plan.fusion import POINTWISE, Group, fuse_layers, readers
-from bnn.profiles import CPU, Placement
+from bnn.plan import bitplanes, concats, storage
+from bnn.plan.fusion import Group, by_name, fuse_layers, readers
+from bnn.plan.thresholds import pool_before_step, threshold
+from bnn.profiles import CPU, Placement, device_label
 from bnn.values import Value
 
 
@@ -20,9 +25,14 @@ class Plan:
     """`results` holds, by layer name, every output that some buffer keeps."""
 
     launches: tuple[Launch, ...]
-    input: Buffer
-    scores: Buffer
+    inputs: dict[str, Buffer]
+    outputs: dict[str, Buffer]
     results: dict[str, Tensor]
+
+    @property
+    def ends(self) -> list[Buffer]:
+        """The caller's arrays: the inputs, then the outputs."""
+        return [*self.inputs.values(), *self.outputs.values()]
 
 
 def make_plan(
@@ -50,37 +60,44 @@ class Planner:
         self.results = {INPUT: Tensor.new(home, replace(given, planar=network.input.planar))}
         self.copies: dict[tuple[Buffer, str], Buffer] = {}
         self.repacks: dict[tuple[Tensor, Layout], Tensor] = {}
-        self.extensions: dict[str, layers.Layer] = {}
-        self.slices: dict[str, tuple[layers.Layer, int]] = {}
+        self.extensions: dict[str, Layer] = {}
+        self.slices: dict[str, tuple[Layer, int]] = {}
         self.joins: dict[str, Buffer] = {}
 
     def plan(self, placements: Sequence[Placement], takes_bytes: bool = False) -> Plan:
         given = self.results[INPUT]
         if takes_bytes and (scaling := pixels.scaling(self.network.input)):
             given = Tensor.new(self.home, replace(given.layout, element="uint8"))
-            first = placements[0]
-            scaled = Tensor.new(first.device, Layout.dense(given.layout.shape, "float32"))
-            stages = tuple(lowering.pixel_stage(*each) for each in scaling)
+            first = by_name(self.network, placements)[self.network.run_order[0].name]
+            scaled = self.results[INPUT] = Tensor.new(
+                first.device, Layout.dense(given.layout.shape, "float32")
+            )
+            stages = tuple(ops.Elementwise((each.__name__, X, row)) for each, row in scaling)
             source = self._moved(given, first.device)
-            self.launches.append(Launch(operations.Map(), first, source, scaled, stages=stages))
-            self.results[INPUT] = scaled
+            self.launches.append(Launch(ops.Map(), first, (source,), scaled, stages=stages))
         self.extensions = concats.extensions(self.network, placements, self.precision)
         self.slices = concats.slices(self.network, placements, self.precision)
         for group in fuse_layers(self.network, placements):
             self._add(group)
-        last = self.results[self.network.layers[-1].name]
+        name = self.network.layers[-1].name
+        last = self.results[name]
         scores = self._repacked(last, Layout.dense(last.layout.shape, "float32"), placements[-1])
-        scores = self._moved(scores, self.home)
-        return Plan(tuple(self.launches), given.buffer, scores.buffer, self.results)
+        outputs = {name: self._moved(scores, self.home).buffer}
+        return Plan(tuple(self.launches), {INPUT: given.buffer}, outputs, self.results)
 
     def _add(self, group: Group) -> None:
-        if isinstance(group.members[0], layers.Concat):
-            self._add_concat(group)
-        else:
-            self._add_fused(group)
+        match head := self.network.lowered(group.members[0]):
+            case ops.Concatenate():
+                self._add_concat(group)
+            case ops.Dot() | ops.Pool() | ops.Softmax():
+                self._add_fused(group, head)
+            case ops.Elementwise() | ops.Levels() | ops.Binarize() | ops.Reshape():
+                self._add_fused(group, ops.Map())
+            case _:
+                assert_never(head)
 
     def _floats(self, placement: Placement) -> Element:
-        return storage.float_type(placement, self.precision)
+        return backend(placement.device).floats[self.precision]
 
     def _moved(self, tensor: Tensor, device: str) -> Tensor:
         """The tensor on `device`. Between two GPUs it travels by way of the host."""
@@ -92,9 +109,7 @@ class Planner:
         if (buffer, device) not in self.copies:
             copy = Tensor.new(device, buffer.layout)
             gpu = Placement(buffer.device if device == CPU else device)
-            self.launches.append(
-                Launch(operations.Copy(), gpu, Tensor(buffer, buffer.layout), value=copy)
-            )
+            self.launches.append(Launch(ops.Copy(), gpu, (Tensor(buffer, buffer.layout),), copy))
             self.copies[buffer, device] = copy.buffer
             self.copies[copy.buffer, buffer.device] = buffer
         return Tensor(self.copies[buffer, device], tensor.layout)
@@ -104,14 +119,14 @@ class Planner:
             return tensor
         if (tensor, layout) not in self.repacks:
             target = self.repacks[tensor, layout] = Tensor.new(placement.device, layout)
-            self.launches.append(_writing(Launch(operations.Map(), placement, tensor), target))
+            self.launches.append(_writing(Launch(ops.Map(), placement, (tensor,)), target))
         return self.repacks[tensor, layout]
 
     def _fetched(self, name: str, placement: Placement, any_layout: bool = False) -> Tensor:
         """A layer's result on the placement's device, in a layout that all its kernels read."""
         tensor = self.results[name]
         layout = tensor.layout
-        if layout.element == "float16" and not placement.on_gpu:
+        if layout.is_float and layout.element not in backend(placement.device).floats.values():
             wider = Layout.dense(layout.shape, "float32")
             tensor = self._repacked(tensor, wider, Placement(tensor.buffer.device))
         tensor = self._moved(tensor, placement.device)
@@ -127,7 +142,7 @@ class Planner:
         layout = storage.stored_layout(value, self._floats(placement))
         if not self.read_by[name] and value.kind != "bits":
             layout = Layout.dense(value.shape, "float32")
-        layout = storage.with_halo_for(layout, self.read_by[name])
+        layout = storage.with_halo_for(layout, [*map(self.network.lowered, self.read_by[name])])
         self.results[name] = Tensor.new(placement.device, layout)
         return self.results[name]
 
@@ -135,7 +150,7 @@ class Planner:
         shape = self.network.values[name].shape
         return Tensor(buffer, replace(buffer.layout, shape=shape, first_slot=first))
 
-    def _joined(self, concat: layers.Layer, placement: Placement) -> Buffer:
+    def _joined(self, concat: Layer, placement: Placement) -> Buffer:
         """The buffer of a concat, and of all that extend it."""
         if concat.name not in self.joins:
             chain = [concat]
@@ -161,68 +176,83 @@ class Planner:
             part = self._slice(buffer, name, first)
             if source != part:
                 self.launches.append(
-                    Launch(operations.Map(), placement, source, part, layers=(layer.name,))
+                    Launch(ops.Map(), placement, (source,), part, layers=(layer.name,))
                 )
             first += source.layout.shape[2]
 
-    def _add_fused(self, group: Group) -> None:
+    def _add_fused(self, group: Group, operation: ops.Operation) -> None:
         head, placement = group.members[0], group.placement
+        if not isinstance(operation, backend(placement.device).operations):
+            raise ConfigError(
+                f"{device_label(placement.device)} can't run layer {head.name} ({head.type})"
+            )
         source = self.network.values[head.inputs[0]]
-        operation = lowering.operation(head, source)
-        launch = Launch(
-            operation,
-            placement,
-            self._fetched(
-                head.inputs[0], placement, isinstance(operation, operations.Dot | operations.Map)
-            ),
-            layers=tuple(layer.name for layer in group.members),
-        )
-        if isinstance(head, layers.Weighted) and bitplanes.needs_planes(head, source):
+        tensor = self._fetched(head.inputs[0], placement, isinstance(operation, ops.Dot | ops.Map))
+        names = tuple(layer.name for layer in group.members)
+        launch = Launch(operation, placement, (tensor,), layers=names)
+        if isinstance(operation, ops.Dot) and bitplanes.needs_planes(operation, source):
             launch, source = self._all_but_last_plane(launch, source), Value(source.shape, "bits")
-        if isinstance(head, layers.Flatten) and (flat := storage.flat_view(launch.source.layout)):
-            launch = replace(launch, source=Tensor(launch.source.buffer, flat))
+        if self._is_reshape(head) and (flat := storage.flat_view(tensor.layout)):
+            launch = launch.reading(Tensor(tensor.buffer, flat))
             if placement.fuse and self.read_by[head.name]:
                 self.results[head.name] = launch.source
                 return
         for before, layer in zip([None, *group.members], group.members, strict=False):
             launch = self._with_layer(launch, layer, before)
-        if isinstance(launch.operation, operations.Dot):
+        if isinstance(operation, ops.Dot):
             launch = self._with_operand(launch, source)
         self._add_with_results(launch, group)
 
-    def _with_operand(self, launch: Launch, source: Value) -> Launch:
-        assert isinstance(launch.operation, operations.Dot)
-        floats = self._floats(launch.placement)
-        layout = storage.operand_layout(launch.operation, source, launch.source.layout, floats)
-        return replace(launch, source=self._repacked(launch.source, layout, launch.placement))
+    def _is_reshape(self, layer: Layer) -> bool:
+        return isinstance(self.network.lowered(layer), ops.Reshape)
 
-    def _with_layer(
-        self, launch: Launch, layer: layers.Layer, before: layers.Layer | None
-    ) -> Launch:
+    def _with_operand(self, launch: Launch, source: Value) -> Launch:
+        dot, held, placement = launch.operation, launch.source, launch.placement
+        assert isinstance(dot, ops.Dot)
+        layout = storage.operand_layout(dot, source, held.layout, placement.device, self.precision)
+        return launch.reading(self._repacked(held, layout, placement))
+
+    def _with_layer(self, launch: Launch, layer: Layer, before: Layer | None) -> Launch:
         """The launch, extended to compute one more layer of its group."""
-        source = self.network.values[layer.inputs[0]]
-        if isinstance(layer, layers.Add):
-            other = layer.inputs[0 if before and layer.inputs[1] == before.name else 1]
-            launch = replace(launch, addend=self._fetched(other, launch.placement))
-        if isinstance(layer, POINTWISE):
-            return replace(launch, stages=(*launch.stages, lowering.stage(layer, source.channels)))
-        if isinstance(layer, layers.Step):
-            as_float = bool(launch.stages)
-            threshold = lowering.threshold(layer.thresholds, layer.below, source, as_float)
-            return replace(launch, threshold=threshold)
-        if isinstance(layer, layers.MaxPool) and isinstance(launch.operation, operations.Dot):
-            dot = replace(launch.operation, pool=layer.size)
-            if isinstance(before, layers.Step):
-                weights, thresholds, below = lowering.pool_before_step(dot.weights, before)
-                sums = self.network.values[before.inputs[0]]
-                threshold = lowering.threshold(thresholds, below, sums, as_float=False)
-                return replace(launch, operation=replace(dot, weights=weights), threshold=threshold)
-            return replace(launch, operation=dot)
-        return launch
+        values, dot = self.network.values, launch.operation
+        match lowered := self.network.lowered(layer):
+            case ops.Elementwise():
+                return self._with_expression(launch, layer, lowered, before)
+            case ops.Levels():
+                return replace(launch, stages=(*launch.stages, lowered))
+            case ops.Binarize():
+                bounds = threshold(lowered, values[layer.inputs[0]], as_float=bool(launch.stages))
+                return replace(launch, threshold=bounds)
+            case ops.Pool(window) if before and isinstance(dot, ops.Dot):
+                if isinstance(step := self.network.lowered(before), ops.Binarize):
+                    weights, step = pool_before_step(dot.weights, step)
+                    bounds = threshold(step, values[before.inputs[0]], as_float=False)
+                    dot, launch = replace(dot, weights=weights), replace(launch, threshold=bounds)
+                return replace(launch, operation=replace(dot, pool=window.size))
+            case ops.Dot() | ops.Pool() | ops.Softmax() | ops.Reshape() | ops.Concatenate():
+                return launch  # its operation, or a view of its result
+        assert_never(lowered)
+
+    def _with_expression(
+        self, launch: Launch, layer: Layer, stage: ops.Elementwise, before: Layer | None
+    ) -> Launch:
+        """The input that the launch has just computed becomes X, and it fetches the others."""
+        own, inputs = layer.inputs.index(before.name) if before else 0, list(launch.inputs)
+        operands = {own: X}
+        for index, name in enumerate(layer.inputs):
+            if index != own:
+                operands[index] = Operand(len(inputs))
+                inputs.append(self._fetched(name, launch.placement))
+        expression = with_leaves(
+            stage.expression, lambda x: operands[x.index] if isinstance(x, Operand) else x
+        )
+        return replace(
+            launch, inputs=(*inputs,), stages=(*launch.stages, ops.Elementwise(expression))
+        )
 
     def _add_with_results(self, launch: Launch, group: Group) -> None:
         *members, last = group.members
-        if members and isinstance(last, layers.Flatten):
+        if members and self._is_reshape(last):
             written = self._result(members[-1].name, group.placement)
             flat = storage.flat_view(written.layout)
             assert flat
@@ -238,7 +268,7 @@ class Planner:
     def _all_but_last_plane(self, launch: Launch, source: Value) -> Launch:
         """Add the launches for a multi-bit Dot's terms, and return the one that completes the sum."""
         dot = launch.operation
-        assert isinstance(dot, operations.Dot)
+        assert isinstance(dot, ops.Dot)
         device = launch.placement.device
         terms, constant = bitplanes.split(dot.weights, source, dot.pad_value)
         planes = {term.plane: launch.source for term in terms}
@@ -246,24 +276,19 @@ class Planner:
             layout = replace(Layout.dense(source.shape, "bit"), halo=dot.window.padding)
             for index in planes:
                 planes[index] = Tensor.new(device, layout)
-                stages = (operations.Plane(index, source.low),)
+                stages = (ops.Elementwise(("bit", ("subtract", X, source.low), index)),)
                 self.launches.append(
-                    replace(launch, operation=operations.Map(), stages=stages, bits=planes[index])
+                    replace(launch, operation=ops.Map(), stages=stages, bits=planes[index])
                 )
         sums = Layout.dense(self.network.values[launch.layers[0]].shape, "float32")
         partial = None
         for term in terms:
-            scale = np.full(len(constant), term.factor, np.float32)
-            shift = (0 * constant if partial else constant).astype(np.float32)
+            rest = Operand(1) if partial else constant
             term_launch = replace(
                 launch,
                 operation=replace(dot, weights=term.weights, pad_value=term.pad_value),
-                source=planes[term.plane],
-                stages=(
-                    operations.Affine(scale, shift),
-                    *([operations.Residual()] if partial else []),
-                ),
-                addend=partial,
+                inputs=(planes[term.plane], partial) if partial else (planes[term.plane],),
+                stages=(ops.Elementwise(("add", ("multiply", X, term.factor), rest)),),
             )
             term_launch = self._with_operand(term_launch, Value(source.shape, "bits"))
             if term is not terms[-1]:

@@ -9,11 +9,8 @@ from bnn.plan.planner import Plan
 def segments(plan: Plan, keep_results: bool = False) -> list[Segment]:
     """With `keep_results`, every layer's result is a boundary buffer, which can be read back."""
     runs = [tuple(run) for _, run in groupby(plan.launches, lambda launch: launch.placement.device)]
-    used = [
-        dict.fromkeys(tensor.buffer for launch in run for tensor in launch.reads + launch.writes)
-        for run in runs
-    ]
-    shared = {plan.input, plan.scores}
+    used = [dict.fromkeys(buffer for launch in run for buffer in launch.buffers) for run in runs]
+    shared = set(plan.ends)
     if keep_results:
         shared |= {tensor.buffer for tensor in plan.results.values()}
     seen: set[object] = set()

@@ -1,15 +1,13 @@
-"""The layout that a value is stored in, and the layout that a convolution wants to read."""
+"""The layout that a value is stored in, and the layout that a Dot reads."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from bnn import layers
+from bnn.kernels.devices import backend
 from bnn.kernels.layout import Element, Layout
-from bnn.operations import Dot
-from bnn.packing import round_up
-from bnn.profiles import Placement
+from bnn.operations import Dot, Lowered
 from bnn.values import MAX_ELEMENTS, NO_MARGINS, Value
 
 _LARGEST_HALF = int(np.finfo(np.float16).max)
@@ -26,10 +24,6 @@ def stored_layout(value: Value, floats: Element) -> Layout:
     return Layout.dense(value.shape, "int16" if value.magnitude < 1 << 15 else "int32")
 
 
-def float_type(placement: Placement, precision: str) -> Element:
-    return "float16" if precision == "fp16" and placement.on_gpu else "float32"
-
-
 def float_element(values: Sequence[Value], floats: Element) -> Element:
     """The floats that these values are turned into: 16 bits can't hold every integer sum."""
     return floats if max(value.magnitude for value in values) <= _LARGEST_HALF else "float32"
@@ -44,11 +38,11 @@ def flat_view(layout: Layout) -> Layout | None:
     return Layout.dense((1, 1, height * width * channels), layout.element, layout.offset)
 
 
-def with_halo_for(layout: Layout, readers: Sequence[layers.Layer]) -> Layout:
+def with_halo_for(layout: Layout, readers: Sequence[Lowered]) -> Layout:
     """Give bits the halo that the convolutions which read them need, so that none repacks."""
     if layout.element != "bit":
         return layout
-    paddings = [layer.padding for layer in readers if isinstance(layer, layers.Conv)]
+    paddings = [each.window.padding for each in readers if isinstance(each, Dot)]
     top, left, bottom, right = (
         map(max, zip(NO_MARGINS, *paddings, strict=True)) if paddings else NO_MARGINS
     )
@@ -57,22 +51,10 @@ def with_halo_for(layout: Layout, readers: Sequence[layers.Layer]) -> Layout:
     return padded if padded.image_bytes <= 4 * MAX_ELEMENTS else layout
 
 
-def operand_layout(dot: Dot, value: Value, held: Layout, floats: Element) -> Layout:
+def operand_layout(dot: Dot, value: Value, held: Layout, device: str, precision: str) -> Layout:
     """The layout for a Dot's source: `held` itself if that will do."""
-    if value.kind == "float" or dot.weights.dtype == np.float32:
-        wanted = Layout.dense(value.shape, float_element([value], floats))
-    elif value.kind == "bits" and (np.abs(dot.weights) == 1).all():
-        wanted = Layout.dense(value.shape, "bit")
-    elif value.high - value.low <= 255:
-        wanted = Layout.dense(value.shape, "uint8", offset=value.low)
-    else:
-        wanted = Layout.dense(value.shape, "int32")
-    window = dot.window
-    span = 1
-    if wanted.element == "uint8" and window.size[1] > 1 and window.dilation[1] == 1:
-        span = max(1, wanted.per_word // value.channels)
-    wanted = replace(wanted, slots=round_up(wanted.slots, wanted.per_word), span=span)
-    covered = all(have >= need for have, need in zip(held.halo, window.padding, strict=True))
-    if covered and replace(held, halo=NO_MARGINS) == wanted:
-        return held
-    return replace(wanted, halo=window.padding)
+    wanted = backend(device).operand_layout(
+        dot, value, float_element([value], backend(device).floats[precision])
+    )
+    covered = all(have >= need for have, need in zip(held.halo, wanted.halo, strict=True))
+    return held if covered and replace(held, halo=wanted.halo) == wanted else wanted

@@ -23,10 +23,12 @@ def _version(distribution: str) -> str | None:
 
 def describe_machine(gpus: bool = True) -> dict[str, Any]:
     """The `hardware` and `versions` of a JSON result. Without `gpus`, CUDA stays untouched."""
-    from bnn.kernels.cpu.program import describe_cpu
-    from bnn.scheduler import devices
+    from bnn.kernels import devices
 
-    hardware: dict[str, Any] = {"system": platform.platform(), "cpu": describe_cpu()}
+    hardware: dict[str, Any] = {
+        "system": platform.platform(),
+        "cpu": devices.open_device("cpu").describe(),
+    }
     if gpus:
         hardware |= {"gpus": devices.describe_gpus(), "gpu_problem": devices.gpu_problem()}
     versions = {"bnn": own_version(), "python": platform.python_version()}

@@ -4,11 +4,11 @@ from itertools import pairwise
 from typing import Any
 
 from bnn.network import Network
+from bnn.plan.fusion import fuse_layers
 from bnn.profiles import CPU, device_label
 from bnn.report.output import table, three_digits
 from bnn.report.sweeps import cell, failure_lines, outcome_json
 from bnn.tuning.measurements import Measurement
-from bnn.tuning.search import spans_of
 from bnn.tuning.tuner import Finalist, Race, Tuning
 from bnn.values import counted
 
@@ -87,8 +87,8 @@ def _finalist_row(finalist: Finalist, race: Race) -> list[str]:
 
 def _placement_table(network: Network, winner: Finalist) -> str:
     rows = []
-    for start, stop in spans_of(network, winner.setup.placements):
-        members, placement = network.layers[start:stop], winner.setup.placements[start]
+    for group in fuse_layers(network, winner.setup.placements):
+        members, placement = group.members, group.placement
         names = " to ".join(dict.fromkeys([members[0].name, members[-1].name]))
         place = [device_label(placement.device), placement.profile, placement.kernel]
         rows.append([names, " + ".join(layer.type for layer in members), *place])

@@ -3,23 +3,21 @@
 import os
 import time
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from bnn.errors import OutOfMemoryError
+from bnn.kernels import devices
 from bnn.plan.planner import Plan
 from bnn.plan.segments import segments
 from bnn.profiles import CPU
-from bnn.scheduler import devices
 from bnn.scheduler.workspace import Workspace
 
-_MAX_BATCH = 1 << 15  # a grid has at most 65,535 blocks along the image axis
 _MAX_BUFFER_BYTES = 1 << 30  # kernels count a batch's bytes and windows in 32 bits
 _MAX_HOST_BYTES = 2 << 30
-
-# With no batch size given: enough to fill the device, in a modest amount of memory.
-_GPU_BATCH, _GPU_BYTES = 1 << 14, 4 << 30
-_CPU_BATCH, _CPU_BYTES = 1 << 8, 256 << 20
 _UPLOAD_BYTES = 4 << 20
 
 
@@ -34,29 +32,54 @@ class Executable:
         self.segments = segments(plan, keep_results)
         self.gpu_only = all(segment.device != CPU for segment in self.segments)
         self.limit = self._limit(batch)
-        self._programs = [devices.make_program(segment, threads) for segment in self.segments]
+        self._programs = [devices.open_device(s.device).program(s, threads) for s in self.segments]
+        self._image_bytes, self._score_bytes = (each.layout.image_bytes for each in plan.ends)
         self._idle: list[Workspace] = []
         if any(segment.device != CPU for segment in self.segments):
             _on_gpus.add(self)
         self.setup_seconds = time.perf_counter() - started
 
     def _limit(self, batch: int | None) -> int:
-        buffers = {
-            tensor.buffer
-            for launch in self.plan.launches
-            for tensor in launch.reads + launch.writes
-        }
-        host = sum(buffer.layout.image_bytes for buffer in buffers if buffer.device == CPU)
-        gpu = sum(buffer.layout.image_bytes for buffer in buffers if buffer.device != CPU)
-        largest = max(buffer.layout.image_bytes for buffer in buffers)
-        most = min(_MAX_BATCH, _MAX_BUFFER_BYTES // largest, _MAX_HOST_BYTES // max(host, 1))
+        buffers = {buffer for launch in self.plan.launches for buffer in launch.buffers}
+        held = Counter[str]()
+        for buffer in buffers:
+            held[buffer.device] += buffer.layout.image_bytes
+        largest, host = max(buffer.layout.image_bytes for buffer in buffers), max(held[CPU], 1)
+        backends = {each.device: devices.backend(each.device) for each in self.segments}
+        limits = [_MAX_BUFFER_BYTES // largest, _MAX_HOST_BYTES // host]
+        limits += [backend.most_images for backend in backends.values()]
         if batch:
-            return max(1, min(batch, most))
+            return max(1, min(batch, *limits))
+        for device, backend in backends.items():
+            limits += [backend.usual_images, backend.usual_bytes // max(held[device], 1)]
         if self.gpu_only:
-            most = min(most, _GPU_BATCH, _UPLOAD_BYTES // max(host, 1))
-        else:
-            most = min(most, _CPU_BATCH, _CPU_BYTES // host)
-        return 1 << (max(1, min(most, _GPU_BYTES // max(gpu, 1))).bit_length() - 1)
+            limits.append(_UPLOAD_BYTES // host)
+        return 1 << (max(1, min(limits)).bit_length() - 1)
+
+    def run_on_host(self, images: np.ndarray, scores: np.ndarray) -> None:
+        while len(images):
+            workspace = self.borrow(len(images))
+            try:
+                count = workspace.capacity
+                if len(images) <= count:
+                    return workspace.run_on_host(images, scores)
+                workspace.run_on_host(images[:count], scores[:count])
+            finally:
+                self.give_back(workspace)
+            images, scores = images[count:], scores[count:]
+
+    def run_on_device(self, left: int, source: int, target: int, stream: int) -> None:
+        """Take `left` images from one address to another, behind what `stream` has yet to do."""
+        while left:
+            workspace = self.borrow(left)
+            try:
+                count = left if left < workspace.capacity else workspace.capacity
+                workspace.run_on_device(source, target, count, stream)
+            finally:
+                self.give_back(workspace)
+            left -= count
+            source += count * self._image_bytes
+            target += count * self._score_bytes
 
     def borrow(self, count: int) -> Workspace:
         """A workspace for `count` images, or for fewer if the limit or the memory says so."""

@@ -11,17 +11,6 @@ from bnn.network import Input
 from bnn.values import shape_text
 
 _CHECK_ELEMENTS = 1 << 18
-_DLPACK_CUDA = (2, 13)  # device and managed memory, in DLDeviceType
-
-
-def on_gpu(array: Any) -> bool:
-    # Asking a tensor for its interface costs microseconds, and fails if it needs gradients.
-    is_cuda: bool | None = getattr(array, "is_cuda", None)
-    if is_cuda is not None:
-        return is_cuda
-    if hasattr(array, "__cuda_array_interface__"):
-        return True
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_CUDA
 
 
 def image_count(shape: tuple[int, ...], wanted: Input) -> int:
@@ -38,6 +27,16 @@ def image_count(shape: tuple[int, ...], wanted: Input) -> int:
         f"the images have shape {list(shape)}, but the model takes "
         f"[N, {', '.join(map(str, wanted.shape))}]; {_shape_fix(shape, wanted)}"
     )
+
+
+def device_image_count(shape: tuple[int, ...], dtype: np.dtype, wanted: Input) -> int:
+    """The same for an array on a device, where nothing converts its type."""
+    if dtype not in (np.uint8, wanted.dtype):
+        raise DataError(
+            f"the GPU array is {dtype}, but the model takes {wanted.dtype}"
+            f"{' pixels 0..255' * (wanted.dtype == 'uint8')}; convert it there first"
+        )
+    return image_count(shape, wanted)
 
 
 def _shape_fix(shape: tuple[int, ...], wanted: Input) -> str:

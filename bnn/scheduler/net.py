@@ -1,30 +1,27 @@
-"""A loaded network."""
+"""A loaded network: it takes calls, and owns the executables that serve them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
 from bnn import pixels
 from bnn.errors import BnnError, ConfigError, DataError
-from bnn.kernels.cores import available_cores
+from bnn.kernels import devices
+from bnn.kernels.device import ArrayCalls, Backend, Binding
 from bnn.kernels.locking import setup_lock
-from bnn.network import Network
+from bnn.network import INPUT, Network
 from bnn.plan.planner import make_plan
 from bnn.profiles import CPU, Placement
 from bnn.scheduler import inputs
 from bnn.scheduler.executable import Executable
 from bnn.scheduler.timing import Timings, layer_timings, time_steps
+from bnn.scheduler.uploads import Uploaders
 
-if TYPE_CHECKING:
-    from bnn.scheduler.gpu_arrays import GpuCalls
-
-# One thread fills pinned memory at about a fifth of the rate at which the GPU reads it.
-_UPLOAD_THREADS = 8
-_WORTH_A_THREAD_BYTES = 1 << 19
 _CLOSED = "this net is closed; load it again"
 
 
@@ -45,10 +42,10 @@ class Net:
         self.threads, self.batch, self.precision = threads, batch, precision
         self._score_count = network.score_count
         self._executables: dict[tuple[bool, str], Executable] = {}
-        self._uploaders = ThreadPoolExecutor(_UPLOAD_THREADS, "bnn-upload")
+        self._uploaders = Uploaders(threads)
         self.floats = pixels.FloatRange(network.input)
         self._byte_network = network if pixels.scaling(network.input) else network.taking_bytes()
-        self._gpu_calls: GpuCalls | None = None
+        self._array_calls: dict[Backend, ArrayCalls] = {}
         self._calls: list[None] = []  # one entry for each call under way; lists need no lock
         self._closed = False
         self._timing_setup_seconds = 0.0
@@ -71,9 +68,9 @@ class Net:
             self._calls.append(None)
             if self._closed:  # `close` may already be freeing what this call would use
                 raise BnnError(_CLOSED)
-            if type(images) is not np.ndarray and inputs.on_gpu(images):
-                calls = self._gpu_calls or self._start_gpu_calls()
-                return calls.predict(images, out, self._executable)
+            if type(images) is not np.ndarray and (backend := devices.holder(images)):
+                calls = self._array_calls.get(backend) or self._start_calls(backend)
+                return calls.predict(images, out, self._binding)
             images = inputs.host_images(images, self.network.input, self.floats)
             return self._predict_on_host(images, out)
         finally:
@@ -85,43 +82,28 @@ class Net:
         shape = (len(images), self._score_count)
         scores = np.empty(shape, "f") if out is None else inputs.host_scores(out, shape, images)
         executable = self._executable(images.dtype.char == "B", CPU)
-        limit = executable.limit
-        long_upload = len(images) > limit and executable.gpu_only
-        if long_upload and images[:limit].nbytes >= _WORTH_A_THREAD_BYTES:
-            self._overlap_uploads(executable, images, scores)
+        if len(images) > executable.limit and executable.gpu_only:
+            self._uploaders.run(executable, images, scores)
         else:
-            _run_on_host(executable, images, scores)
+            executable.run_on_host(images, scores)
         return scores
 
-    def _overlap_uploads(self, executable: Executable, images: np.ndarray, out: np.ndarray) -> None:
-        """Each thread stages, uploads and computes on a stream of its own, so all three overlap."""
-        limit = executable.limit
-        starts = list(range(0, len(images), limit))[::-1]
-
-        def work() -> None:
-            for start in _draining(starts):
-                _run_on_host(executable, images[start : start + limit], out[start : start + limit])
-
-        count = min(_UPLOAD_THREADS, self.threads or available_cores(), len(starts))
-        helpers = [self._uploaders.submit(work) for _ in range(count - 1)]
-        try:
-            work()
-        finally:
-            starts.clear()
-            errors = [helper.exception() for helper in helpers]
-        for error in filter(None, errors):
-            raise error
-
-    def _start_gpu_calls(self) -> "GpuCalls":
+    def _start_calls(self, backend: Backend) -> ArrayCalls:
         with setup_lock:
-            from bnn.scheduler.gpu_arrays import GpuCalls
+            return self._array_calls.setdefault(backend, backend.array_calls())
 
-            self._gpu_calls = GpuCalls(self.network.input, self.floats, self._score_count)
-            return self._gpu_calls
+    def _binding(self, shape: tuple[int, ...], dtype: np.dtype, device: str) -> Binding:
+        count = inputs.device_image_count(shape, dtype, self.network.input)
+        executable = self._executable(dtype == np.uint8, device)
+        if executable.plan.inputs[INPUT].layout.element != dtype.name:
+            raise DataError("this model's sums are too large for uint8 on the GPU; pass float32")
+        floats = self.floats if self.floats.is_known and dtype.kind == "f" else None
+        run, size = partial(executable.run_on_device, count), math.prod(shape) * dtype.itemsize
+        return Binding(run, size, (count, self._score_count), floats)
 
     def time_layers(self, images: Any) -> Timings:
         """Time every layer, fused and alone, on one batch from the start of the images."""
-        if inputs.on_gpu(images):
+        if devices.holder(images):
             raise DataError("time_layers times the copies too, so pass it images on the host")
         images = inputs.host_images(images, self.network.input, self.floats)
         if not len(images):
@@ -182,9 +164,9 @@ class Net:
         """Free all memory, once the calls that are under way have ended."""
         self._closed = True
         if not self._calls:
-            self._uploaders.shutdown()
-            if self._gpu_calls:
-                self._gpu_calls.close()
+            self._uploaders.close()
+            for calls in self._array_calls.values():
+                calls.close()
             with suppress(KeyError):  # another thread may be closing it too
                 while True:
                     self._executables.popitem()[1].close()
@@ -197,25 +179,3 @@ class Net:
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         return type(self), (self.network, self.placements, self.threads, self.batch, self.precision)
-
-
-def _run_on_host(executable: Executable, images: np.ndarray, scores: np.ndarray) -> None:
-    while len(images):
-        workspace = executable.borrow(len(images))
-        try:
-            count = workspace.capacity
-            if len(images) <= count:
-                return workspace.run_on_host(images, scores)
-            workspace.run_on_host(images[:count], scores[:count])
-        finally:
-            executable.give_back(workspace)
-        images, scores = images[count:], scores[count:]
-
-
-def _draining(items: list[int]) -> Iterator[int]:
-    """Take items from a list that other threads take from too."""
-    while True:
-        try:
-            yield items.pop()
-        except IndexError:
-            return

@@ -74,10 +74,11 @@ class Timings(Sequence[LayerTiming]):
 def time_steps(executable: Executable, images: np.ndarray) -> tuple[int, list[StepTiming]]:
     """Time each step on as many of the images as one run takes, and say how many that is."""
     plan = executable.plan
+    given, result = (buffer.layout for buffer in plan.ends)
     with executable.borrowed(len(images)) as workspace:
-        images = np.require(images[: workspace.capacity], plan.input.layout.element, ["C", "A"])
+        images = np.require(images[: workspace.capacity], given.element, ["C", "A"])
         count = len(images)
-        scores = np.empty((count, plan.scores.layout.strides[0]), np.float32)
+        scores = np.empty((count, result.strides[0]), np.float32)
         kernels = workspace.kernels(count)
         started = time.perf_counter()
         workspace.run_on_host(images, scores)

@@ -3,19 +3,14 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bnn.kernels.device import Program, Segment
+from bnn.kernels import devices
+from bnn.kernels.device import HostMemory, Memory, Program, Segment
 from bnn.kernels.launch import Buffer, Tensor
 from bnn.plan.planner import Plan
 from bnn.profiles import CPU
-from bnn.scheduler import devices
-
-if TYPE_CHECKING:
-    from bnn.kernels.cuda.memory import Allocation
-    from bnn.kernels.cuda.program import GpuRunner
 
 
 class Workspace:
@@ -29,48 +24,38 @@ class Workspace:
         self, plan: Plan, segments: Sequence[Segment], programs: Sequence[Program], capacity: int
     ) -> None:
         self.capacity = capacity
-        self._plan = plan
-        self._host: dict[Buffer, np.ndarray] = {}
-        self._gpu: dict[Buffer, Allocation] = {}
+        self._input, self._scores = ends = plan.ends
+        self._memory: dict[Buffer, Memory] = {}
+        # A host buffer that the CPU shares with a GPU must be of the GPU's sort.
         for segment in sorted(segments, key=lambda segment: segment.device == CPU):
             for buffer in segment.boundary:
-                self._allocate(buffer, segment.device)
-        fixed = {buffer: array.ctypes.data for buffer, array in self._host.items()}
-        fixed |= {buffer: memory.address for buffer, memory in self._gpu.items()}
-        # The addresses of a run start with the caller's two; each segment picks its own from them.
-        self._addresses = [0, 0, *fixed.values()]
-        positions = {buffer: at for at, buffer in enumerate([plan.input, plan.scores, *fixed])}
+                callers = buffer in ends and buffer.device == segment.device
+                if not callers and buffer not in self._memory:
+                    self._memory[buffer] = devices.allocate(buffer, capacity, segment.device)
+        # The addresses of a run start with the caller's; each segment picks its own from them.
+        self._addresses = [0] * len(ends) + [memory.address for memory in self._memory.values()]
+        positions = {buffer: at for at, buffer in enumerate([*ends, *self._memory])}
         self._runners = [
             (program.runner(capacity), _picker([positions[b] for b in segment.boundary]))
             for program, segment in zip(programs, segments, strict=True)
         ]
-        self._input_type = np.dtype(plan.input.layout.element)
+        self._input_type = np.dtype(self._input.layout.element)
         self._shape: tuple[int, ...] = ()
         self._staged_input: np.ndarray | None = None
         self._staged_scores: np.ndarray | None = None
 
-    def _allocate(self, buffer: Buffer, user: str) -> None:
-        callers = buffer in (self._plan.input, self._plan.scores) and buffer.device == user
-        if callers or buffer in self._host or buffer in self._gpu:
-            return
-        size = self.capacity * buffer.layout.image_bytes
-        if buffer.device != CPU:
-            self._gpu[buffer] = devices.open_gpu(buffer.device).allocate(size)
-        else:
-            self._host[buffer] = devices.host_zeros(size, user)
-
     def _staging(self, buffer: Buffer, shape: tuple[int, ...]) -> np.ndarray | None:
-        if buffer not in self._host:
+        if not isinstance(memory := self._memory.get(buffer), HostMemory):
             return None
-        return np.ndarray(shape, buffer.layout.element, self._host[buffer].data)
+        return np.ndarray(shape, buffer.layout.element, memory.array.data)
 
     def run_on_host(self, images: np.ndarray, scores: np.ndarray) -> None:
         """Fill contiguous `scores`. The images may have any strides and type."""
         addresses = self._addresses
         if images.shape != self._shape:
             self._shape = ()  # so that an interrupt can't leave one shape's views under another
-            self._staged_input = self._staging(self._plan.input, images.shape)
-            self._staged_scores = self._staging(self._plan.scores, scores.shape)
+            self._staged_input = self._staging(self._input, images.shape)
+            self._staged_scores = self._staging(self._scores, scores.shape)
             self._shape = images.shape
         if self._staged_input is not None:
             self._staged_input[...] = images
@@ -86,12 +71,11 @@ class Workspace:
         if self._staged_scores is not None:
             scores[...] = self._staged_scores
 
-    def run_on_gpu(self, source: int, target: int, count: int, stream: int) -> None:
-        """Run between two arrays on a GPU, behind what `stream` has yet to do."""
+    def run_on_device(self, source: int, target: int, count: int, stream: int) -> None:
+        """Run between two arrays on a device, behind what `stream` has yet to do."""
         addresses = self._addresses
         addresses[0], addresses[1] = source, target
-        first: GpuRunner
-        first, pick = self._runners[0]  # type: ignore[assignment]
+        first, pick = self._runners[0]
         first.run(pick(addresses), count, stream)
         for runner, pick in self._runners[1:]:
             runner.run(pick(addresses), count)
@@ -109,14 +93,12 @@ class Workspace:
     def read(self, tensor: Tensor, start: int, stop: int) -> np.ndarray:
         """Some images of a boundary buffer that this workspace owns, as NHWC values."""
         size = tensor.buffer.layout.image_bytes
-        if tensor.buffer in self._host:
-            return tensor.layout.decode(self._host[tensor.buffer][start * size : stop * size])
-        return tensor.layout.decode(self._gpu[tensor.buffer].read(start * size, stop * size))
+        return tensor.layout.decode(self._memory[tensor.buffer].read(start * size, stop * size))
 
     def close(self) -> None:
         for runner, _ in self._runners:
             runner.close()
-        self._runners, self._host, self._gpu = [], {}, {}
+        self._runners, self._memory = [], {}
         self._staged_input = self._staged_scores = None
 
 

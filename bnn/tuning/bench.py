@@ -7,11 +7,11 @@ from functools import cached_property, partial
 import numpy as np
 
 from bnn.errors import notices
-from bnn.kernels.device import Program, Runner
+from bnn.kernels import devices
+from bnn.kernels.device import Runner
+from bnn.kernels.devices import precompile
 from bnn.plan.pieces import Piece, PiecePlanner
 from bnn.profiles import CPU, Placement
-from bnn.scheduler import devices
-from bnn.scheduler.precompile import precompile
 from bnn.stopwatch import wall_times
 from bnn.tuning.cache import digest, structure
 from bnn.tuning.candidates import plainest
@@ -44,8 +44,8 @@ class _PieceTimer:
         self.variants = {placement: piece.under(placement) for placement in order}
         self._hardware = study.hardware(piece.placement.device)
         self._structure = digest(structure(piece.launches), self._hardware)
-        tensors = [tensor for launch in piece.launches for tensor in launch.reads + launch.writes]
-        widest = max((tensor.buffer.layout.image_bytes for tensor in tensors), default=1)
+        buffers = [buffer for launch in piece.launches for buffer in launch.buffers]
+        widest = max((buffer.layout.image_bytes for buffer in buffers), default=1)
         self.capacity = min(largest, most_images(widest))
         self._runners: dict[Placement, Runner] = {}
         self._open = ExitStack()
@@ -93,7 +93,7 @@ class _PieceTimer:
             self._open.close()  # one candidate's working memory at a time
             self._runners.clear()
             segment = self.variants[placement].segment
-            program: Program = devices.make_program(segment, self.study.threads)
+            program = devices.open_device(segment.device).program(segment, self.study.threads)
             self._open.enter_context(closing(program))
             runner = self._open.enter_context(closing(program.runner(self.capacity)))
             self._runners[placement] = runner

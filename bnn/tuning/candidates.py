@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from bnn import layers
+from bnn.kernels import devices
 from bnn.network import Network
 from bnn.operations import Dot
 from bnn.plan.pieces import Piece
 from bnn.profiles import CPU, PROFILES, Placement
-from bnn.scheduler import devices
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,11 @@ def candidates(gpu: str | None) -> list[Candidate]:
     if gpu is None:
         return [Candidate(profile, Placement(CPU, profile), "auto") for profile in PROFILES]
     found = [Candidate("CPU", Placement(), "auto")]
-    found += [Candidate(profile, Placement(gpu, profile), "popcount") for profile in PROFILES]
-    if devices.open_gpu(gpu).hardware.has_tensor_bits:
-        found[-1:] = [
-            Candidate("XYZ popcount", Placement(gpu, kernel="popcount"), "popcount"),
-            Candidate("XYZ tensor", Placement(gpu), "tensor"),
-        ]
+    *rivals, usual = kernels = devices.open_device(gpu).kernel_choices
+    found += [Candidate(profile, Placement(gpu, profile), kernels[0]) for profile in PROFILES]
+    if rivals:
+        found[-1:] = [Candidate(f"XYZ {k}", Placement(gpu, kernel=k), k) for k in rivals]
+        found.append(Candidate(f"XYZ {usual}", Placement(gpu), usual))
     return found
 
 

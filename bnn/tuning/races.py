@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from bnn.kernels.devices import precompile
 from bnn.plan.planner import Plan, make_plan
 from bnn.profiles import CPU, Placement
 from bnn.scheduler.net import Net
-from bnn.scheduler.precompile import precompile
 from bnn.stopwatch import in_turns
 from bnn.tuning.cache import digest, structure
 from bnn.tuning.measurements import Failure, Measurement, Outcome, affordable

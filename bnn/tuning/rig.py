@@ -4,37 +4,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnn.kernels.launch import Buffer
+from bnn.kernels import devices
+from bnn.kernels.device import Memory
+from bnn.kernels.launch import Buffer, Tensor
 from bnn.plan.pieces import Piece
-from bnn.profiles import CPU
-from bnn.scheduler import devices
 from bnn.tuning.study import Study, repeated
 from bnn.verification import first_mismatch
 
 
-class Memory:
+def _filled(buffer: Buffer, user: str, count: int, samples: np.ndarray | None) -> Memory:
     """`count` images of a buffer: zeros, or the encoded `samples` over and over."""
+    memory = devices.allocate(buffer, count, user)
+    if samples is not None:
+        memory.write(repeated(samples, count).reshape(-1))
+    return memory
 
-    def __init__(
-        self, buffer: Buffer, user: str, count: int, samples: np.ndarray | None = None
-    ) -> None:
-        self._image_bytes = buffer.layout.image_bytes
-        size = count * self._image_bytes
-        self._gpu = None
-        if buffer.device != CPU:
-            self._gpu = devices.open_gpu(buffer.device).allocate(size)
-            if samples is not None:
-                self._gpu.write(repeated(samples, count).reshape(-1).data)  # type: ignore[arg-type]
-            self.address = self._gpu.address
-            return
-        self._host = devices.host_zeros(size, user)
-        for index, sample in enumerate(() if samples is None else samples):
-            self._host.reshape(count, -1)[index :: len(samples)] = sample  # type: ignore[arg-type]
-        self.address = self._host.ctypes.data
 
-    def image(self, index: int) -> np.ndarray:
-        start, stop = index * self._image_bytes, (index + 1) * self._image_bytes
-        return self._gpu.read(start, stop) if self._gpu else self._host[start:stop]
+def _image(memory: Memory, tensor: Tensor, index: int) -> np.ndarray:
+    size = tensor.buffer.layout.image_bytes
+    return memory.read(index * size, (index + 1) * size)
 
 
 class Rig:
@@ -54,14 +42,14 @@ class Rig:
             self._rows[tensor.buffer] = rows | self._rows.get(tensor.buffer, 0)
         for buffer, rows in self._rows.items():
             if buffer not in written:
-                self._inputs[buffer] = Memory(buffer, piece.placement.device, capacity, rows)
+                self._inputs[buffer] = _filled(buffer, piece.placement.device, capacity, rows)
 
     def memory(self, count: int) -> dict[Buffer, Memory]:
         """The boundary buffers in order. Outputs are new, so no earlier result can pass a check."""
         segment = self._piece.segment
         return {
             buffer: self._inputs.get(buffer)
-            or Memory(buffer, segment.device, count, self._rows.get(buffer))
+            or _filled(buffer, segment.device, count, self._rows.get(buffer))
             for buffer in segment.boundary
         }
 
@@ -69,7 +57,7 @@ class Rig:
         """Check the first images of a run, the middle one and the last."""
         samples, outputs = len(self._study.samples), self._piece.outputs
         for image in sorted({*range(min(count, samples)), count // 2, count - 1}):
-            raw = {name: memory[tensor.buffer].image(image) for name, tensor in outputs.items()}
+            raw = {name: _image(memory[t.buffer], t, image) for name, t in outputs.items()}
             result = image % samples, b"".join(part.tobytes() for part in raw.values())
             if result not in self._accepted:
                 found = {name: outputs[name].layout.decode(part) for name, part in raw.items()}

@@ -23,7 +23,7 @@ _MOST_STATES = 2 * 3**4
 
 @dataclass(frozen=True)
 class Option:
-    """Layers `start` to `stop` as one group. `ms` includes the repacks that it needs."""
+    """Layers `start` to `stop` of the run order, as one group. `ms` includes the repacks that it needs."""
 
     start: int
     stop: int
@@ -56,7 +56,7 @@ _State = tuple[str, frozenset[tuple[str, str]]]
 def shortest_paths(network: Network, costs: Costs, count: int = 1) -> list[Path]:
     """The best `count` paths that differ in some layer's device, cheapest first."""
     length, last = len(network.layers), network.layers[-1].name
-    last_read = {name: at for at, layer in enumerate(network.layers) for name in layer.inputs}
+    last_read = {name: at for at, layer in enumerate(network.run_order) for name in layer.inputs}
     last_read[last] = length
     starting: list[list[Option]] = [[] for _ in range(length)]
     for option in costs.options:
@@ -68,7 +68,7 @@ def shortest_paths(network: Network, costs: Costs, count: int = 1) -> list[Path]
         reached[start].clear()
         for (before, held), paths in heapq.nsmallest(_MOST_STATES, states, lambda s: s[1][0].ms):
             for option in options:
-                device, members = option.placement.device, network.layers[start : option.stop]
+                device, members = option.placement.device, network.run_order[start : option.stop]
                 made = {(layer.name, device) for layer in members}
                 fetched = {(name, device) for layer in members for name in layer.inputs}
                 fetched -= made | held
@@ -99,14 +99,15 @@ def placements_of(network: Network, path: Path) -> tuple[Placement, ...]:
     placements = [each.placement for each in path.options for _ in range(each.start, each.stop)]
     read_by = readers(network)
     for before, option in pairwise(path.options):
-        group = Group(before.placement, list(network.layers[before.start : before.stop]))
-        head, reader_count = network.layers[option.start], len(read_by[group.members[-1].name])
+        group = Group(before.placement, list(network.run_order[before.start : before.stop]))
+        head = network.run_order[option.start]
         old, new = before.placement, option.placement
         alike = (old.device, old.profile) == (new.device, new.profile)
         # A flatten that can join the group before it costs nothing there.
-        if alike and fits(network, group, head, reader_count) and head.type != "flatten":
+        if alike and fits(network, group, head, read_by) and head.type != "flatten":
             placements[option.start] = replace(new, fuse=False)
-    return tuple(placements)
+    placed = dict(zip(network.run_order, placements, strict=True))
+    return tuple(placed[layer] for layer in network.layers)
 
 
 def spans_of(network: Network, placements: Sequence[Placement]) -> list[tuple[int, int]]:

@@ -1,7 +1,7 @@
 """What a sweep or a tuning run works on, and shares among its measurements."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,10 +10,10 @@ import numpy as np
 
 from bnn import reference
 from bnn.errors import notices
+from bnn.kernels import devices
 from bnn.kernels.cores import available_cores
 from bnn.network import Network
 from bnn.profiles import CPU
-from bnn.scheduler import devices
 from bnn.tuning.cache import MeasurementCache
 from bnn.tuning.measurements import Failure
 
@@ -46,10 +46,8 @@ class Study:
 
     @cached_property
     def _hardware(self) -> dict[str, str]:
-        from bnn.kernels.cpu.program import describe_cpu
 
-        described: dict[str, Mapping[str, object]] = {CPU: describe_cpu()}
-        described |= {self.gpu: devices.open_gpu(self.gpu).describe()} if self.gpu else {}
+        described = {name: devices.open_device(name).describe() for name in (CPU, self.gpu) if name}
         return {
             device: ", ".join(str(v) if k == "name" else f"{k} {v}" for k, v in facts.items())
             for device, facts in described.items()

@@ -58,7 +58,7 @@ def sweep(study: Study, batches: Sequence[int], budget_ms: float) -> Sweep:
             planner.group(index, index + 1, Placement(device, fuse=False)),
             [each.placement for each in its_candidates],
         )
-        for index, layer in enumerate(network.layers)
+        for index, layer in enumerate(network.run_order)
         for device, its_candidates in by_device.items()
     }
     transfers = moves(planner, study.gpu)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from bnn.errors import ConfigError, RunError
 from bnn.kernels.cores import available_cores
 from bnn.network import INPUT
+from bnn.plan.fusion import by_name
 from bnn.plan.pieces import PiecePlanner
 from bnn.profiles import CPU, Placement
 from bnn.tuning.bench import Times, staging_ms, switch_ms, time_pieces
@@ -163,8 +164,12 @@ class _PartTimes:
         self, placements: Sequence[Placement], costs: Costs, batch: int
     ) -> float | None:
         network = self._study.network
-        spans = spans_of(network, placements)
-        options = [o for a, b in spans for o in self._option(a, b, placements[a], batch)]
+        spans, placed = spans_of(network, placements), by_name(network, placements)
+        options = [
+            o
+            for a, b in spans
+            for o in self._option(a, b, placed[network.run_order[a].name], batch)
+        ]
         paths = shortest_paths(network, replace(costs, options=options))
         return paths[0].ms if paths else None
 

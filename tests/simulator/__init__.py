@@ -6,12 +6,14 @@ NUMBA_ENABLE_CUDASIM=1 PYTHONPATH=tests pytest -p simulator tests/test_gpu_kerne
 import sys
 from functools import cache
 
+from bnn.kernels import devices
 from bnn.kernels.cuda.hardware import Hardware
-from bnn.scheduler import devices
 
 
 def pytest_configure():
     from simulator.gpu import SimulatedGpu
 
     sys.setswitchinterval(1e-4)  # the simulator polls its threads
-    devices.open_gpu = cache(lambda device: SimulatedGpu(Hardware((9, 0), 132, 227 << 10)))
+    cuda = devices.backend("gpu")
+    cuda.open = cache(lambda ordinal: SimulatedGpu(Hardware((9, 0), 132, 227 << 10)))
+    cuda.count = lambda: 1

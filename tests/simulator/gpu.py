@@ -15,6 +15,7 @@ from bnn.kernels.cuda.compiler import kernel_function  # noqa: E402
 from bnn.kernels.cuda.program import GpuProgram  # noqa: E402
 from bnn.kernels.cuda.specs import Arguments, block_threads, shared_bytes  # noqa: E402
 from bnn.kernels.cuda.streams import Transfer  # noqa: E402
+from bnn.kernels.device import HostMemory  # noqa: E402
 
 
 class Kernel:
@@ -53,21 +54,9 @@ class Stream:
                 kernel.simulated[grid.blocks, grid.threads](*arguments)
 
 
-class Allocation:
-    def __init__(self, size):
-        self.memory = primitives.new_memory(size)
-        self.address = self.memory.ctypes.data
-
-    def write(self, data):
-        self.memory[:] = np.frombuffer(data, np.uint8)
-
-    def read(self, start, stop):
-        return self.memory[start:stop].copy()
-
-
 class SimulatedGpu:
-    stream, allocate = Stream, Allocation
-    allocate_pinned = staticmethod(primitives.new_memory)
+    stream = Stream
+    allocate = allocate_on_host = staticmethod(lambda size: HostMemory(primitives.new_memory(size)))
 
     def __init__(self, hardware):
         self.hardware = hardware
@@ -76,5 +65,5 @@ class SimulatedGpu:
     def kernels(self, specs):
         return [self._kernel(spec) for spec in specs]
 
-    def program(self, segment):
+    def program(self, segment, threads):
         return GpuProgram(self, segment)

@@ -125,6 +125,10 @@ def rounded_sum(a, b):
     return float32(a) + float32(b)
 
 
+def rounded_difference(a, b):
+    return float32(a) - float32(b)
+
+
 def rounded_quotient(a, b):
     return float32(a) / float32(b)
 

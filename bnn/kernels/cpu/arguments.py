@@ -34,13 +34,10 @@ class ThresholdArguments(NamedTuple):
     flips: Table  # a bit for each channel
 
 
-class AffineArguments(NamedTuple):
-    scales: Table
-    shifts: Table
-
-
-class LeakArguments(NamedTuple):
-    slopes: Table
+class ExpressionArguments(NamedTuple):
+    rows: Table  # [constants, channels]
+    row_bytes: int
+    offset: int  # of the other input's layout
 
 
 class LevelsArguments(NamedTuple):
@@ -55,11 +52,6 @@ class EvenLevelsArguments(NamedTuple):
     rows: Table  # for each channel: its sign, its guess's origin and slope, and its bounds
     row_bytes: int
     bound_count: int
-    low: int
-
-
-class PlaneArguments(NamedTuple):
-    bit: int
     low: int
 
 

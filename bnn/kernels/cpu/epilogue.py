@@ -1,15 +1,16 @@
-"""What follows a launch's first pass: its stages, and the passes that store its results."""
+"""A launch's epilogue as passes: one for each stage, then those that store its results."""
+
+from typing import assert_never
 
 import numpy as np
 
 from bnn import operations
+from bnn.expressions import Expression, other_input, tabulated
 from bnn.kernels.cpu.arguments import (
     AccessArguments,
-    AffineArguments,
     EvenLevelsArguments,
-    LeakArguments,
+    ExpressionArguments,
     LevelsArguments,
-    PlaneArguments,
     ThresholdArguments,
 )
 from bnn.kernels.cpu.passes import PassPlan, channel_row, pixel_places
@@ -34,14 +35,18 @@ def cast(is_float: bool, to_float: bool) -> list[PassPlan]:
     return [] if is_float == to_float else [PassPlan(kernel)]
 
 
-def finish(launch: Launch) -> list[PassPlan]:
+def epilogue(launch: Launch) -> list[PassPlan]:
     """The passes after those that leave the operation's numbers in the block."""
     passes, is_float = [], launch.yields_floats
     for stage in launch.stages:
-        if not isinstance(stage, operations.Affine):
-            passes += cast(is_float, not isinstance(stage, operations.Plane))
-        passes.append(_stage_pass(launch, stage, is_float))
-        is_float = not isinstance(stage, operations.Levels | operations.Plane)
+        match stage:
+            case operations.Elementwise(expression):
+                passes.append(_expression_pass(launch, expression, is_float))
+            case operations.Levels():
+                passes += [*cast(is_float, True), _levels_pass(stage)]
+            case _:
+                assert_never(stage)
+        is_float = not isinstance(stage, operations.Levels)
     if launch.bits:
         threshold = launch.comparison(is_float)
         to_float = is_float or threshold.bound.dtype.kind == "f"
@@ -61,21 +66,16 @@ def finish(launch: Launch) -> list[PassPlan]:
     return passes
 
 
-def _stage_pass(launch: Launch, stage: operations.Stage, is_float: bool) -> PassPlan:
-    match stage:
-        case operations.Affine(scale, shift):
-            arguments = AffineArguments(channel_row(scale), channel_row(shift))
-            return PassPlan(("stages.affine", _dtype(is_float)), arguments)
-        case operations.Leak(slope):
-            return PassPlan(("stages.leak",), LeakArguments(channel_row(slope)))
-        case operations.Quotient(divisor):
-            return PassPlan(("stages.quotient",), LeakArguments(channel_row(divisor)))
-        case operations.Levels():
-            return _levels_pass(stage)
-        case operations.Plane(index, low):
-            return PassPlan(("stages.plane",), PlaneArguments(index, low))
-    assert launch.addend
-    return access("stages.residual", launch.addend)
+def _expression_pass(launch: Launch, given: Expression, is_float: bool) -> PassPlan:
+    expression, rows = tabulated(given, launch.shape[2])
+    kernel = ("stages.elementwise", expression, len(rows), _dtype(is_float))
+    table = channel_row(rows)
+    arguments = ExpressionArguments(table, 4 * table.shape[1], 0)
+    if not (index := other_input(expression)):
+        return PassPlan((*kernel, ""), arguments)
+    buffer, layout = launch.inputs[index].buffer, launch.inputs[index].layout
+    arguments = arguments._replace(offset=layout.offset)
+    return PassPlan((*kernel, layout.element), arguments, buffer, pixel_places(layout))
 
 
 def _levels_pass(stage: operations.Levels) -> PassPlan:

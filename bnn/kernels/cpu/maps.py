@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from bnn import operations
+from bnn.expressions import with_leaves
 from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import GatherArguments, JoinArguments, SpreadArguments
-from bnn.kernels.cpu.epilogue import access, finish
+from bnn.kernels.cpu.epilogue import access, epilogue
 from bnn.kernels.cpu.passes import (
     PassPlan,
     RoutinePlan,
@@ -38,7 +39,7 @@ def map_routine(launch: Launch) -> RoutinePlan:
     ):
         return _fetching(in_words(launch))
     owns_pixels = launch.writes[0].buffer.layout == result
-    if owns_pixels and result.slots < LANES // 2 and not (launch.bits or launch.addend):
+    if owns_pixels and result.slots < LANES // 2 and not (launch.bits or launch.inputs[1:]):
         return _row_routine(launch)
     return _fetching(launch)
 
@@ -46,7 +47,7 @@ def map_routine(launch: Launch) -> RoutinePlan:
 def in_words(launch: Launch) -> Launch:
     """A launch from bits to bits, which takes each word as one number."""
     assert launch.bits
-    return replace(launch, source=_words(launch.source), value=_words(launch.bits), bits=None)
+    return replace(launch.reading(_words(launch.source)), value=_words(launch.bits), bits=None)
 
 
 def _words(tensor: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ def _fetching(launch: Launch) -> RoutinePlan:
     if source.planar:
         distances = np.arange(source.shape[2]) * source.strides[3]
         return _gathering(launch, pixel_places(source), distances)
-    passes = [access("elements.fetch", launch.source), *finish(launch)]
+    passes = [access("elements.fetch", launch.source), *epilogue(launch)]
     return plain_routine("map", passes, launch.shape[2])
 
 
@@ -77,7 +78,7 @@ def _gathering(launch: Launch, places: np.ndarray, distances: np.ndarray) -> Rou
 
 def _one_by_one(launch: Launch, kernel: Any, arguments: Any, places: np.ndarray) -> RoutinePlan:
     reader = PassPlan(kernel, arguments, launch.source.buffer, places)
-    passes, channels = [reader, *finish(launch)], launch.shape[2]
+    passes, channels = [reader, *epilogue(launch)], launch.shape[2]
     return plain_routine("map", passes, channels, _ELEMENT_COST * channels)
 
 
@@ -91,9 +92,7 @@ def _flatten_routine(launch: Launch) -> RoutinePlan:
     places, channels = pixel_places(source), source.shape[2]
     if _is_dense(source):
         size = math.prod(source.shape)
-        return map_routine(
-            replace(launch, source=_seen(launch.source, shape=(1, 1, size), slots=size))
-        )
+        return map_routine(launch.reading(_seen(launch.source, shape=(1, 1, size), slots=size)))
     if source.element == "bit":
         arguments = JoinArguments(places, len(places), channels)
         return _one_by_one(in_words(launch), ("elements.join_bits",), arguments, np.zeros(1, int))
@@ -132,7 +131,7 @@ def _row_routine(launch: Launch) -> RoutinePlan:
         value = as_rows(launch.value, stored_width * slots, first_slot=margin)
         value = _seen(value, shape=(height, 1, length))
         return _fetching(
-            replace(launch, source=as_rows(launch.source, length), value=value, stages=stages)
+            replace(launch.reading(as_rows(launch.source, length)), value=value, stages=stages)
         )
     launch = replace(launch, value=as_rows(launch.value, stored_width * slots), stages=stages)
     distances = np.where(used, column * source.strides[2] + channel * source.strides[3], -1)
@@ -146,7 +145,7 @@ def _spreading(launch: Launch, places: np.ndarray, margin: int, used: np.ndarray
     masks = channel_row((255 * used).astype(np.uint8).view(np.int32).ravel(), "int32")
     line = SpreadArguments(width * channels, margin, masks)
     reader = PassPlan(("elements.spread", channels), line, launch.source.buffer, places)
-    routine = plain_routine("map", [reader, *finish(launch)], len(used))
+    routine = plain_routine("map", [reader, *epilogue(launch)], len(used))
     # The kernel copies all from a block's first byte to its last, so a part of a row stands alone.
     rows = routine.block_pixels if routine.block_channels >= len(used) else 1
     scratch = channels * (rows * width + len(masks) + margin) + 2 * CACHE_LINE
@@ -155,6 +154,10 @@ def _spreading(launch: Launch, places: np.ndarray, margin: int, used: np.ndarray
 
 def _repeated(stage: operations.Stage, times: int) -> operations.Stage:
     """The stage for `times` pixels side by side."""
-    arrays = {name: v for name, v in vars(stage).items() if isinstance(v, np.ndarray)}
-    changes: Any = {name: np.concatenate([array] * times) for name, array in arrays.items()}
-    return replace(stage, **changes)
+
+    def repeat(leaf: Any) -> Any:
+        return np.concatenate([leaf] * times) if isinstance(leaf, np.ndarray) else leaf
+
+    if isinstance(stage, operations.Elementwise):
+        return operations.Elementwise(with_leaves(stage.expression, repeat))
+    return replace(stage, bounds=repeat(stage.bounds), sign=repeat(stage.sign))

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
+from bnn.kernels.arena import lay_out_arena
 from bnn.kernels.cores import available_cores
 from bnn.kernels.cpu import records
-from bnn.kernels.cpu.arena import lay_out_arena
 from bnn.kernels.cpu.loader import kernel_address
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
 from bnn.kernels.cpu.records import MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
 from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_launch
-from bnn.kernels.cpu.targets import PORTABLE, chosen_target, processor_name
+from bnn.kernels.cpu.targets import PORTABLE, chosen_target
 from bnn.kernels.cpu.threads import KernelFunction, PoolJob, thread_pool
 from bnn.kernels.device import Segment
 from bnn.kernels.locking import setup_lock
@@ -27,10 +27,6 @@ _CHUNK_BYTES = 512 << 10
 _MAX_CHUNK = 96
 _FEW_PIXELS = 3
 _APART = 32 << 10  # between threads' memory, or one core's prefetches steal another's lines
-
-
-def describe_cpu() -> dict[str, str | int]:
-    return {"name": processor_name(), "cores": available_cores(), "isa": chosen_target().name}
 
 
 @dataclass(frozen=True)
@@ -55,9 +51,9 @@ class CpuProgram:
         self._store = Store()
         self._linked: dict[tuple[int, bool], tuple[records.Routine, RoutinePlan]] = {}
 
-        self._arena_offsets, self.arena_bytes = lay_out_arena(segment)
+        self._arena_offsets, self.arena_bytes = lay_out_arena(segment, CACHE_LINE)
         largest = max(
-            sum(tensor.buffer.layout.image_bytes for tensor in launch.reads + launch.writes)
+            sum(buffer.layout.image_bytes for buffer in launch.buffers)
             for launch in segment.launches
         )
         self.chunk = max(1, min(_MAX_CHUNK, _CHUNK_BYTES // largest))
@@ -154,7 +150,7 @@ class CpuRunner:
     def kernels(self, count: int) -> list[str]:
         return self._program.routines(min(count, self._chunk), Store()).names
 
-    def run(self, addresses: tuple[int, ...], count: int) -> None:
+    def run(self, addresses: tuple[int, ...], count: int, stream: int | None = None) -> None:
         self._boundary[:] = addresses
         self._start(self._runs.get(count) or self._prepared(count))
 

@@ -1,4 +1,4 @@
-"""A launch as passes: one fills a block, one for each stage transforms it, and the last store it."""
+"""A launch as passes: the first fills a block, and the epilogue's transform and store it."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import numpy as np
 from bnn import operations
 from bnn.kernels.cpu.arguments import PoolArguments, SoftmaxArguments
 from bnn.kernels.cpu.dots import plan_dot
-from bnn.kernels.cpu.epilogue import access, cast, finish
+from bnn.kernels.cpu.epilogue import access, cast, epilogue
 from bnn.kernels.cpu.maps import in_words, map_routine
 from bnn.kernels.cpu.passes import (
     BLOCK_VALUES,
@@ -34,14 +34,16 @@ def plan_routine(launch: Launch, target: Target, few_pixels: bool = False) -> Ro
             return _pool_routine(launch, launch.operation)
         case operations.Softmax(log):
             return _softmax_routine(launch, log)
-    return map_routine(launch)
+        case operations.Map():
+            return map_routine(launch)
+    raise NotImplementedError(f"the CPU has no kernel for {launch.operation}")
 
 
 def _dot_routine(
     launch: Launch, dot: operations.Dot, target: Target, few_pixels: bool
 ) -> RoutinePlan:
     plan = plan_dot(dot, launch.source, target, few_pixels)
-    passes = [plan.reader, *finish(launch)]
+    passes = [plan.reader, *epilogue(launch)]
     routine = plain_routine(plan.name, passes, launch.shape[2], plan.cost)
     return replace(
         routine,
@@ -75,13 +77,13 @@ def _pool_routine(launch: Launch, pool: operations.Pool) -> RoutinePlan:
     )
     channels = launch.shape[2]
     cost = PASS_COST * window.taps * ceil_div(channels, LANES)
-    return plain_routine("pool", [reader, *finish(launch)], channels, cost)
+    return plain_routine("pool", [reader, *epilogue(launch)], channels, cost)
 
 
 def _softmax_routine(launch: Launch, log: bool) -> RoutinePlan:
     layout = launch.source.layout
     passes = [access("elements.fetch", launch.source), *cast(layout.is_float, True)]
-    passes += [PassPlan(("stages.softmax",), SoftmaxArguments(log)), *finish(launch)]
+    passes += [PassPlan(("stages.softmax",), SoftmaxArguments(log)), *epilogue(launch)]
     routine = plain_routine("softmax", passes, layout.shape[2], 4 * layout.shape[2])
     width = round_up(routine.channels, LANES)
     pixels = max(1, min(routine.block_pixels, BLOCK_VALUES // width))

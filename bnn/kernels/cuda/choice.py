@@ -59,25 +59,30 @@ class KernelChoice:
     def _wide_tensor_kernel(self) -> specs.TensorKernel:
         return panels.wide_kernel(self._product, self._epilogue, self._hardware)
 
-    def build(self, wide: bool) -> tuple[Spec, bytes]:
+    def build(self, wide: bool) -> tuple[Spec, np.ndarray]:
         """A kernel's spec, and the tables that it reads."""
         epilogue, tables = make_epilogue(self.launch)
         operation, source = self.launch.operation, self.launch.source.layout
         together = _images_together(self.launch) if wide else 1
         spec: Spec
-        if isinstance(operation, operations.Softmax):
-            spec = specs.SoftmaxKernel(source, operation.log, epilogue)
-        elif isinstance(operation, operations.Pool):
-            spec = specs.ProfileKernel(specs.Pooling(source, operation), epilogue, together)
-        elif not isinstance(operation, operations.Dot):
-            spec = specs.ProfileKernel(_mapping(self.launch), epilogue, together)
-        elif self._uses_tensor_cores:
-            choose = panels.wide_kernel if wide else panels.narrow_kernel
-            spec = choose(self._product, epilogue, self._hardware)
-            weights = pack_weights(slot_weights(operation, source), source)
-            spec = replace(spec, panels=tables.add(panels.make_panels(spec, weights, self._bias)))
-        else:
-            spec = specs.ProfileKernel(self._direct_dot(operation, tables), epilogue, together)
+        match operation:
+            case operations.Softmax():
+                spec = specs.SoftmaxKernel(source, operation.log, epilogue)
+            case operations.Pool():
+                spec = specs.ProfileKernel(specs.Pooling(source, operation), epilogue, together)
+            case operations.Map():
+                spec = specs.ProfileKernel(_mapping(self.launch), epilogue, together)
+            case operations.Dot() if self._uses_tensor_cores:
+                choose = panels.wide_kernel if wide else panels.narrow_kernel
+                spec = choose(self._product, epilogue, self._hardware)
+                weights = pack_weights(slot_weights(operation, source), source)
+                spec = replace(
+                    spec, panels=tables.add(panels.make_panels(spec, weights, self._bias))
+                )
+            case operations.Dot():
+                spec = specs.ProfileKernel(self._direct_dot(operation, tables), epilogue, together)
+            case _:
+                raise NotImplementedError(f"the GPU has no kernel for {operation}")
         return spec, tables.contents()
 
     def _direct_dot(self, dot: operations.Dot, tables: Tables) -> specs.DirectDot:

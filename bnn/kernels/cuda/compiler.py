@@ -5,6 +5,7 @@ import pickle
 import re
 import sys
 from importlib.metadata import distributions
+from typing import assert_never
 
 from bnn.kernels.cuda.copying import copy_kernel
 from bnn.kernels.cuda.probe import OLDEST_CUDA_13_CARD
@@ -13,6 +14,7 @@ from bnn.kernels.cuda.ptx import DeviceFunction, retargeted
 from bnn.kernels.cuda.specs import (
     ADDRESS_COUNT,
     Arguments,
+    CopyKernel,
     ProfileKernel,
     SoftmaxKernel,
     Spec,
@@ -36,11 +38,16 @@ _FIRST_PTX_VERSIONS = {
 
 
 def kernel_function(spec: Spec) -> DeviceFunction:
-    if isinstance(spec, TensorKernel):
-        return tensor_kernel(spec)
-    if isinstance(spec, ProfileKernel):
-        return profile_kernel(spec)
-    return softmax_kernel(spec) if isinstance(spec, SoftmaxKernel) else copy_kernel()
+    match spec:
+        case TensorKernel():
+            return tensor_kernel(spec)
+        case ProfileKernel():
+            return profile_kernel(spec)
+        case SoftmaxKernel():
+            return softmax_kernel(spec)
+        case CopyKernel():
+            return copy_kernel()
+    assert_never(spec)
 
 
 def target_name(capability: Capability) -> str:

@@ -1,13 +1,13 @@
 """One GPU."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 from bnn.errors import DeviceError, RunError
 from bnn.kernels.cuda.binaries import cubins
+from bnn.kernels.cuda.choice import KernelChoice
 from bnn.kernels.cuda.driver import Context, checked, cu
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.cuda.memory import Allocation, pinned_zeros
@@ -15,7 +15,9 @@ from bnn.kernels.cuda.probe import OLDEST_CUDA_13_CARD
 from bnn.kernels.cuda.program import GpuProgram
 from bnn.kernels.cuda.specs import CopyKernel, Spec
 from bnn.kernels.cuda.streams import Kernel, Stream
-from bnn.kernels.device import Program, Segment
+from bnn.kernels.device import HostMemory, Program, Segment
+from bnn.kernels.launch import Launch
+from bnn.operations import Copy
 
 _FIRST_OVERLAPPING_DRIVER = 12030
 
@@ -52,8 +54,23 @@ class Gpu:
             "tensor_kernels": self.hardware.has_tensor_bits,
         }
 
-    def program(self, segment: Segment) -> Program:
+    @property
+    def kernel_choices(self) -> tuple[str, ...]:
+        return ("popcount", "tensor") if self.hardware.has_tensor_bits else ("popcount",)
+
+    def program(self, segment: Segment, threads: int | None) -> Program:
         return GpuProgram(self, segment)
+
+    def precompile(self, launches: Sequence[Launch], counts: Collection[int]) -> list[Kernel]:
+        """This only saves time, so a launch that can't be built is left to fail when it runs."""
+        specs: list[Spec] = []
+        for launch in (each for each in launches if not isinstance(each.operation, Copy)):
+            with suppress(Exception):
+                choice = KernelChoice(launch, self.hardware)
+                specs += [choice.build(wide)[0] for wide in set(map(choice.is_wide, counts))]
+        with suppress(Exception):
+            return self.kernels(specs)
+        return []
 
     def kernels(self, specs: Sequence[Spec]) -> list[Kernel]:
         """Load these kernels, compiling together those that no cache holds."""
@@ -76,8 +93,8 @@ class Gpu:
         with self.context:
             checked(cu.cuCtxSynchronize())
 
-    def allocate_pinned(self, size: int) -> np.ndarray:
-        return pinned_zeros(self.context, size)
+    def allocate_on_host(self, size: int) -> HostMemory:
+        return HostMemory(pinned_zeros(self.context, size))
 
 
 def device_count() -> int:
@@ -88,7 +105,7 @@ def device_count() -> int:
         raise DeviceError(f"the driver doesn't start: {error}") from None
 
 
-def open_device(ordinal: int) -> Gpu:
+def open_gpu(ordinal: int) -> Gpu:
     """The GPU, once it has been shown that a kernel compiles and loads there."""
     fix = ""
     try:

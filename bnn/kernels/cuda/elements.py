@@ -24,14 +24,14 @@ from bnn.kernels.cuda.specs import OCTET
 from bnn.kernels.layout import ELEMENT_BITS, Layout
 from bnn.packing import ceil_div
 
-_load_quad = loader(16)
+load_quad = loader(16)
 
 
 @device_function
 def load_octet(words: Registers, address: int) -> None:
     """Eight 32-bit entries of a table."""
-    _load_quad(words, 0, address)
-    _load_quad(words, 4, address + 16)
+    load_quad(words, 0, address)
+    load_quad(words, 4, address + 16)
 
 
 def piece_size(layout: Layout) -> int:

@@ -1,13 +1,15 @@
-"""How every kernel ends: stages, the comparison with thresholds, and the stores.
+"""The epilogue of every kernel: stages, the comparison with thresholds, and the stores.
 
 A thread holds `numbers` as [places, octets, 8]. A place is an image, a row, a column, and whether
 it is to be stored: a thread with nothing to do repeats a real place. The thread's octets start at
 `channel`, and lie `octet_step` channels apart.
 """
 
-from functools import reduce
+from functools import cache
+from typing import Any
 
-from bnn.kernels.cuda.elements import addresser, load_octet, reader, writer
+from bnn.expressions import Expression, as_function, other_input
+from bnn.kernels.cuda.elements import addresser, load_octet, load_quad, reader, writer
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
     Registers,
@@ -18,13 +20,39 @@ from bnn.kernels.cuda.ptx import (
     minimum,
     prefetch,
     registers,
+    rounded_difference,
     rounded_product,
     rounded_quotient,
     rounded_sum,
     unrolled,
 )
 from bnn.kernels.cuda.signs import bit_storer
-from bnn.kernels.cuda.specs import OCTET, Arguments, Epilogue, Fragment, StageSpec
+from bnn.kernels.cuda.specs import (
+    OCTET,
+    Arguments,
+    Epilogue,
+    ExpressionStage,
+    Fragment,
+    LevelsStage,
+)
+from bnn.kernels.layout import Layout
+
+_PRIMITIVES = {
+    "add": rounded_sum,
+    "subtract": rounded_difference,
+    "multiply": rounded_product,
+    "divide": rounded_quotient,
+    "maximum": device_function(lambda a, b: b if a <= b else a),
+    "minimum": device_function(lambda a, b: b if a >= b else a),
+    "prelu": device_function(lambda x, slope: x if x > float32(0) else rounded_product(x, slope)),
+    "bit": device_function(lambda x, k: float32(int32(int32(x) >> int32(k) & 1))),
+}
+_INPUTS = [
+    device_function(lambda call: call.source),
+    device_function(lambda call: call.input_1),
+    device_function(lambda call: call.input_2),
+    device_function(lambda call: call.input_3),
+]
 
 
 @device_function
@@ -39,9 +67,8 @@ def set_place(places: Registers, at: int, image: int, y: int, x: int, is_stored:
 
 def epilogue_function(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     """`finish(call, numbers, places, channel, masks)`, with the masks from `signs.mask_loader`."""
-    stages = [_stage(stage, epilogue, fragment) for stage in epilogue.stages]
-    transform = reduce(_followed_by, stages) if stages else _nothing
-    has_stages, has_bits = bool(stages), bool(epilogue.bits)
+    transform = _in_turn([_STAGES[type(s)](s, epilogue, fragment) for s in epilogue.stages])
+    has_stages, has_bits = bool(epilogue.stages), bool(epilogue.bits)
     store_bits = bit_storer(epilogue, fragment) if has_bits else _nothing
     store_values = _store_values(epilogue, fragment) if epilogue.value else _nothing
     size = fragment.places * fragment.octets * OCTET
@@ -64,88 +91,72 @@ def epilogue_function(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     return finish
 
 
-def addend_prefetcher(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
-    """`fetch(call, places, channel)` draws what `finish` will add into the cache."""
-    if not epilogue.addend:
-        return device_function(lambda call, places, channel: None)
-    address, last_channel = addresser(epilogue.addend), epilogue.shape[2] - 1
-    place_count, octets, octet_step, _ = fragment
+def input_prefetcher(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+    """`fetch(call, numbers, places, channel)` draws what the stages will read into the cache."""
+    last_channel, (place_count, octets, octet_step, _) = epilogue.shape[2] - 1, fragment
 
-    @device_function
-    def fetch(call: Arguments, places: Registers, channel: int) -> None:
-        for at in unrolled(place_count * octets):
-            place, first = at // octets, minimum(channel + at % octets * octet_step, last_channel)
-            image, y, x = places[place, 0], places[place, 1], places[place, 2]
-            prefetch(address(call.addend, image, y, x, first))
+    def prefetcher(index: int, layout: Layout) -> DeviceFunction:
+        address, base = addresser(layout), _INPUTS[index]
 
-    return fetch
+        @device_function
+        def fetch(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
+            for at in unrolled(place_count * octets):
+                place, first = at // octets, channel + at % octets * octet_step
+                image, y, x = places[place, 0], places[place, 1], places[place, 2]
+                prefetch(address(base(call), image, y, x, minimum(first, last_channel)))
+
+        return fetch
+
+    return _in_turn([prefetcher(*each) for each in enumerate(epilogue.others, 1)])
 
 
-def _followed_by(first: DeviceFunction, second: DeviceFunction) -> DeviceFunction:
+def _in_turn(functions: list[DeviceFunction]) -> DeviceFunction:
+    if len(functions) < 2:
+        return functions[0] if functions else _nothing
+    first, rest = functions[0], _in_turn(functions[1:])
+
     @device_function
     def both(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
         first(call, numbers, places, channel)
-        second(call, numbers, places, channel)
+        rest(call, numbers, places, channel)
 
     return both
 
 
-def _stage(stage: StageSpec, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
-    if stage.kind == "residual":
-        return _residual(epilogue, fragment)
-    if stage.kind == "levels":
-        return _levels(stage, epilogue, fragment)
+@cache
+def _evaluator(expression: Expression) -> DeviceFunction:
+    return device_function(as_function(expression, _PRIMITIVES))
+
+
+def _elementwise(stage: ExpressionStage, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     place_count, octets, octet_step, _ = fragment
-    table, row_bytes, low, plane = stage.table, epilogue.row_bytes, stage.low, stage.plane
-    is_affine, is_leak = stage.kind == "affine", stage.kind == "leak"
-    is_quotient = stage.kind == "quotient"
+    table, rows, row_bytes = stage.table, stage.rows, epilogue.row_bytes
+    evaluate, other = _evaluator(stage.expression), other_input(stage.expression)
+    read, base = reader(epilogue.others[other - 1]) if other else _nothing, _INPUTS[other]
+    room, octet_room = max(rows, 1), max(rows, 1) * OCTET
 
     @device_function
     def transform(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
-        factors, shifts = registers(OCTET, float32), registers(OCTET, float32)
+        constants, own = registers(octet_room, float32), registers(room, float32)
+        seen = registers(OCTET, float32)
         for octet in unrolled(octets):
             column = advance(call.tables, 4 * channel) + table + 4 * octet * octet_step
-            if is_affine or is_leak or is_quotient:
-                load_octet(factors, column)
-            if is_affine:
-                load_octet(shifts, column + row_bytes)
-            for each in unrolled(place_count * OCTET):
-                index = each % OCTET
-                at = (each // OCTET * octets + octet) * OCTET + index
-                x = numbers[at]
-                if is_affine:
-                    numbers[at] = rounded_sum(rounded_product(x, factors[index]), shifts[index])
-                elif is_quotient:
-                    numbers[at] = rounded_quotient(x, factors[index])
-                elif is_leak:
-                    numbers[at] = x if x > float32(0) else rounded_product(x, factors[index])
-                else:
-                    numbers[at] = float32(int32(int32(x) - low >> plane & 1))
+            for quad in unrolled(2 * rows):
+                load_quad(constants, 4 * quad, column + quad // 2 * row_bytes + quad % 2 * 16)
+            for place in unrolled(place_count):
+                if other:
+                    image, y, x = places[place, 0], places[place, 1], places[place, 2]
+                    read(seen, 0, base(call), image, y, x, channel + octet * octet_step)
+                for index in unrolled(OCTET):
+                    for row in unrolled(rows):
+                        own[row] = constants[row * OCTET + index]
+                    at = (place * octets + octet) * OCTET + index
+                    numbers[at] = evaluate(numbers[at], seen[index], own)
 
     return transform
 
 
-def _residual(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
-    assert epilogue.addend
-    read = reader(epilogue.addend)
-    place_count, octets, octet_step, _ = fragment
-
-    @device_function
-    def add(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
-        other = registers(OCTET, float32)
-        for place in unrolled(place_count):
-            image, y, x = places[place, 0], places[place, 1], places[place, 2]
-            for octet in unrolled(octets):
-                read(other, 0, call.addend, image, y, x, channel + octet * octet_step)
-                for index in unrolled(OCTET):
-                    at = (place * octets + octet) * OCTET + index
-                    numbers[at] = rounded_sum(numbers[at], other[index])
-
-    return add
-
-
-def _levels(stage: StageSpec, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
-    """The table's first row is each channel's sign, and the others are its bounds."""
+def _levels(stage: LevelsStage, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     place_count, octets, octet_step, _ = fragment
     table, rows, low, row_bytes = stage.table, stage.rows, stage.low, epilogue.row_bytes
     held = place_count * OCTET
@@ -166,6 +177,9 @@ def _levels(stage: StageSpec, epilogue: Epilogue, fragment: Fragment) -> DeviceF
                     numbers[at] += float32(signed[each] >= row[each % OCTET])
 
     return count
+
+
+_STAGES: dict[type, Any] = {ExpressionStage: _elementwise, LevelsStage: _levels}
 
 
 def _store_values(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:

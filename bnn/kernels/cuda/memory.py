@@ -20,9 +20,8 @@ class Allocation:
         stream.run([])
         self.address = int(pointer)
 
-    def write(self, data: bytes) -> None:
-        source = np.frombuffer(data, np.uint8)
-        self._stream.run([Transfer(self.address, source.ctypes.data, len(data))])
+    def write(self, data: np.ndarray) -> None:
+        self._stream.run([Transfer(self.address, data.ctypes.data, data.nbytes)])
 
     def read(self, start: int, stop: int) -> np.ndarray:
         copy = np.empty(stop - start, np.uint8)

@@ -4,6 +4,8 @@ The grid's blocks cut the work into tiles of windows, octets and images. A profi
 the size of those tiles, which is an argument. A block's threads share its tile.
 """
 
+from typing import assert_never
+
 from bnn.kernels.cuda import direct, pointwise
 from bnn.kernels.cuda.epilogue import epilogue_function, set_place
 from bnn.kernels.cuda.ptx import (
@@ -30,6 +32,7 @@ from bnn.kernels.cuda.specs import (
     DirectDot,
     Epilogue,
     Fragment,
+    Mapping,
     Pooling,
     ProfileKernel,
     SoftmaxKernel,
@@ -40,12 +43,15 @@ from bnn.values import Shape
 
 def profile_kernel(spec: ProfileKernel) -> DeviceFunction:
     operation, together = spec.operation, spec.together
-    if isinstance(operation, DirectDot):
-        compute = direct.dot(operation, spec.epilogue, together)
-    elif isinstance(operation, Pooling):
-        compute = pointwise.pool(operation, spec.epilogue, together)
-    else:
-        compute = pointwise.mapping(operation, spec.epilogue, together)
+    match operation:
+        case DirectDot():
+            compute = direct.dot(operation, spec.epilogue, together)
+        case Pooling():
+            compute = pointwise.pool(operation, spec.epilogue, together)
+        case Mapping():
+            compute = pointwise.mapping(operation, spec.epilogue, together)
+        case _:
+            assert_never(operation)
     finish = _octet_epilogue(spec.epilogue, together)
     kind, size = float32 if spec.epilogue.is_float else int32, together * OCTET
 

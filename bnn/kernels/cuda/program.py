@@ -1,18 +1,18 @@
 """A segment on a GPU: its kernels and weights, and the runners that replay them as graphs."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
+from bnn.kernels.arena import lay_out_arena
 from bnn.kernels.cuda.choice import Grid, KernelChoice, kernel_name
 from bnn.kernels.cuda.schedules import Item, Schedule, Use, kernels_of
-from bnn.kernels.cuda.specs import BLOCK_THREADS, Arguments, CopyKernel
+from bnn.kernels.cuda.specs import BLOCK_THREADS, OTHER_INPUTS, Arguments, CopyKernel
 from bnn.kernels.cuda.streams import Kernel, KernelCall, Transfer
-from bnn.kernels.device import Runner, Segment, share_buffers
+from bnn.kernels.device import Runner, Segment
 from bnn.kernels.launch import Buffer, Launch, Tensor
 from bnn.kernels.locking import setup_lock
 from bnn.operations import Copy, Map
-from bnn.packing import ceil_div, round_up
+from bnn.packing import ceil_div
 from bnn.profiles import CPU
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class GpuProgram:
             built = [self.choices[launch].build(wide) for launch, wide in new]
             kernels = self.gpu.kernels([spec for spec, _ in built])
             for key, kernel, (_, contents) in zip(new, kernels, built, strict=True):
-                tables = self.gpu.allocate(len(contents))
+                tables = self.gpu.allocate(contents.nbytes)
                 tables.write(contents)
                 self._variants[key] = _Variant(kernel, tables)
 
@@ -75,13 +75,9 @@ class GpuRunner:
     def __init__(self, program: GpuProgram, capacity: int) -> None:
         self._program, self._segment = program, program.segment
         self._stream = program.gpu.stream()
-        owners = share_buffers(self._segment.launches, self._segment.boundary)
-        kept = list(dict.fromkeys(owners.values()))
-        sizes = (round_up(capacity * b.layout.image_bytes, _BUFFER_ALIGNMENT) for b in kept)
-        *offsets, total = accumulate(sizes, initial=0)
-        self._memory: Allocation | None = program.gpu.allocate(total)
-        starts = {b: self._memory.address + at for b, at in zip(kept, offsets, strict=True)}
-        self._private = {buffer: starts[owner] for buffer, owner in owners.items()}
+        offsets, size = lay_out_arena(self._segment, _BUFFER_ALIGNMENT)
+        self._memory: Allocation | None = program.gpu.allocate(capacity * size)
+        self._private = {b: self._memory.address + capacity * at for b, at in offsets.items()}
         self._shortcuts = dict(_shortcuts(self._segment))
         self._schedules: dict[tuple[int, tuple[int, ...]], Schedule] = {}
 
@@ -141,15 +137,13 @@ class GpuRunner:
         variants = self._program.variants(count)
         items: list[Item] = []
         for launch in launches:
-            source, value, bits, addend = (places[t.buffer] if t else 0 for t in _operands(launch))
+            source, value, *_ = tensors = [places[t.buffer] if t else 0 for t in _operands(launch)]
             if launch in variants:
                 kernel, tables = variants[launch]
                 grid = self._program.choices[launch].grid(
                     kernel.spec, count, kernel.resident_blocks
                 )
-                arguments = Arguments(
-                    source, value, bits, addend, tables.address, count, *grid.tile
-                )
+                arguments = Arguments._make((*tensors, tables.address, count, *grid.tile))
                 items.append(KernelCall(kernel, grid, arguments))
                 continue
             size = count * launch.source.layout.image_bytes
@@ -182,7 +176,8 @@ class GpuRunner:
 
 def _operands(launch: Launch) -> tuple[Tensor | None, ...]:
     """In the order of `Arguments`."""
-    return launch.source, launch.value, launch.bits, launch.addend
+    others = (*launch.inputs[1:], *[None] * OTHER_INPUTS)[:OTHER_INPUTS]
+    return launch.source, launch.value, launch.bits, *others
 
 
 def _shortcuts(segment: Segment) -> Iterable[tuple[Launch, tuple[Buffer, Buffer]]]:
@@ -192,9 +187,7 @@ def _shortcuts(segment: Segment) -> Iterable[tuple[Launch, tuple[Buffer, Buffer]
         is_upload = source.device == CPU
         on_gpu, pinned = (target, source) if is_upload else (source, target)
         users = [
-            launch
-            for launch in segment.launches
-            if launch is not copy and any(t.buffer is on_gpu for t in launch.reads + launch.writes)
+            launch for launch in segment.launches if launch is not copy and on_gpu in launch.buffers
         ]
         if len(users) != 1 or on_gpu in segment.boundary or isinstance(users[0].operation, Copy):
             continue

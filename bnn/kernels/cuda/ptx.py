@@ -217,9 +217,10 @@ shift_in_sign = _instruction("shf.l.wrap.b32 $0, $2, $1, 1;", "r", "rr")  # word
 # Four bytes, each all ones or all zeros: the top bits of the halves of two words.
 spread_top_bits = _instruction("prmt.b32 $0, $1, $2, 0xFDB9;", "r", "rr")
 fused_multiply_add = _instruction("fma.rn.f32 $0, $1, $2, $3;", "f", "fff")
-# With an explicit rounding mode, the assembler never merges these two into one.
+# With an explicit rounding mode, the assembler never merges two of these into one.
 rounded_product = _instruction("mul.rn.f32 $0, $1, $2;", "f", "ff")
 rounded_sum = _instruction("add.rn.f32 $0, $1, $2;", "f", "ff")
+rounded_difference = _instruction("sub.rn.f32 $0, $1, $2;", "f", "ff")
 rounded_quotient = _instruction("div.rn.f32 $0, $1, $2;", "f", "ff")
 pack_halves = _instruction(
     "{.reg .b16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b};}", "r", "ff"

@@ -7,6 +7,7 @@ their offsets in bytes. The batch size and the profile arrive as arguments.
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from bnn.expressions import Expression
 from bnn.kernels.layout import Element, Layout
 from bnn.kernels.operands import Walk
 from bnn.operations import Pool
@@ -16,7 +17,8 @@ from bnn.values import Pair, Shape
 OCTET = 8  # a thread handles channels eight at a time, which makes a byte of bits
 WARP = 32
 BLOCK_THREADS = 256
-ADDRESS_COUNT = 5  # the first arguments, which have 64 bits; the others have 32
+OTHER_INPUTS = 3  # besides the source
+ADDRESS_COUNT = 4 + OTHER_INPUTS  # the first arguments, which have 64 bits; the others have 32
 
 
 class Arguments(NamedTuple):
@@ -25,7 +27,9 @@ class Arguments(NamedTuple):
     source: int = 0
     value: int = 0
     bits: int = 0
-    addend: int = 0
+    input_1: int = 0
+    input_2: int = 0
+    input_3: int = 0
     tables: int = 0
     images: int = 0
     tile_windows: int = 0
@@ -34,14 +38,21 @@ class Arguments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StageSpec:
-    """`table` has `rows` rows of float32 parameters, one for each channel."""
+class ExpressionStage:
+    """`table` has `rows` rows of float32 constants, one for each channel."""
 
-    kind: Literal["affine", "quotient", "residual", "leak", "levels", "plane"]
-    table: int = 0
-    rows: int = 0
-    low: int = 0
-    plane: int = 0
+    expression: Expression
+    table: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class LevelsStage:
+    """The table's first row is each channel's sign, and the others are its bounds."""
+
+    low: int
+    table: int
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -51,8 +62,8 @@ class Epilogue:
     shape: Shape
     is_float: bool
     row_bytes: int
-    stages: tuple[StageSpec, ...]
-    addend: Layout | None
+    stages: tuple[ExpressionStage | LevelsStage, ...]
+    others: tuple[Layout, ...]  # the inputs after the source
     value: Layout | None
     bits: Layout | None
     bounds: int | None
@@ -247,7 +258,7 @@ class TensorKernel:
     @property
     def octet_step(self) -> int:
         """From a thread's octet to its next. Bits lie together; values interleave, to coalesce."""
-        return 4 * OCTET if self.epilogue.value or self.epilogue.addend else OCTET
+        return 4 * OCTET if self.epilogue.value or self.epilogue.others else OCTET
 
 
 @dataclass(frozen=True)

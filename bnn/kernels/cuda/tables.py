@@ -1,11 +1,13 @@
 """A launch's parameters, laid out for its kernel."""
 
 from dataclasses import replace
+from typing import assert_never
 
 import numpy as np
 
 from bnn import operations
-from bnn.kernels.cuda.specs import Edges, Epilogue, Product, StageSpec
+from bnn.expressions import tabulated
+from bnn.kernels.cuda.specs import Edges, Epilogue, ExpressionStage, LevelsStage, Product
 from bnn.kernels.launch import Launch
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
@@ -38,8 +40,8 @@ class Tables:
         rows[:, : self.channels] = array.reshape(-1, self.channels)
         return rows
 
-    def contents(self) -> bytes:
-        return b"".join(self._parts)
+    def contents(self) -> np.ndarray:
+        return np.frombuffer(b"".join(self._parts), np.uint8)
 
 
 def written_layout(layout: Layout) -> Layout:
@@ -75,7 +77,7 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
         is_float=launch.yields_floats,
         row_bytes=4 * tables.padded,
         stages=stages,
-        addend=launch.addend.layout if launch.addend else None,
+        others=tuple(tensor.layout for tensor in launch.inputs[1:]),
         value=value,
         bits=launch.bits.layout if launch.bits else None,
         bounds=bounds,
@@ -84,23 +86,16 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
     return epilogue, tables
 
 
-def _stage(stage: operations.Stage, tables: Tables) -> StageSpec:
+def _stage(stage: operations.Stage, tables: Tables) -> ExpressionStage | LevelsStage:
     match stage:
-        case operations.Affine():
-            rows = np.stack([stage.scale, stage.shift])
-            return StageSpec("affine", tables.add(tables.rows(rows, np.float32)))
-        case operations.Leak():
-            return StageSpec("leak", tables.add(tables.rows(stage.slope, np.float32)))
-        case operations.Quotient():
-            return StageSpec("quotient", tables.add(tables.rows(stage.divisor, np.float32, 1)))
+        case operations.Elementwise():
+            expression, rows = tabulated(stage.expression, tables.channels)
+            table = tables.add(tables.rows(rows, np.float32, 1))
+            return ExpressionStage(expression, table, len(rows))
         case operations.Levels():
             rows = np.vstack([stage.sign, stage.bounds.T])
-            return StageSpec(
-                "levels", tables.add(tables.rows(rows, np.float32)), len(rows), stage.low
-            )
-        case operations.Plane():
-            return StageSpec("plane", low=stage.low, plane=stage.index)
-    return StageSpec("residual")
+            return LevelsStage(stage.low, tables.add(tables.rows(rows, np.float32)), len(rows))
+    assert_never(stage)
 
 
 def make_product(launch: Launch, tables: Tables) -> tuple[Product, np.ndarray]:

@@ -12,7 +12,7 @@ Bits are multiplied by AND. With a and w read as 0 or 1, and w' as +1 or -1,
 and a column of ones yields popcount(a).
 """
 
-from bnn.kernels.cuda.epilogue import addend_prefetcher, epilogue_function
+from bnn.kernels.cuda.epilogue import epilogue_function, input_prefetcher
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
     Registers,
@@ -68,9 +68,9 @@ def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
         mask_loader(spec.epilogue, fragment),
         epilogue_function(spec.epilogue, fragment),
     )
-    prefetch_rows, prefetch_addend = (
+    prefetch_rows, prefetch_inputs = (
         row_prefetcher(spec),
-        addend_prefetcher(spec.epilogue, fragment),
+        input_prefetcher(spec.epilogue, fragment),
     )
     prefetches, uses_wgmma = tiling.prefetches, tiling.engine == "wgmma"
 
@@ -102,7 +102,7 @@ def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
                 is_last = turn == turns - 1
                 locate(call, places, tile + own_window + (stride if is_last else 0))
                 gather(call, words, places, 0 if is_last else turn + 1, split, quad)
-                prefetch_addend(call, places, channel)
+                prefetch_inputs(call, numbers, places, channel)
                 if prefetches:
                     prefetch_rows(call, tile + own_window + 2 * stride, quad)
                 if uses_wgmma:

@@ -194,6 +194,17 @@ def row_numbers(tile: Tile) -> Rule:
     return tile, lambda builder, _: ir.Constant.literal_array(list(map(INT64, range(tile.rows))))
 
 
+def _one_row(tile: types.Type, index: types.Type) -> Rule:
+    if not (isinstance(tile, Tile) and isinstance(index, types.IntegerLiteral)):
+        return None
+    return Tile(tile.dtype, tile.lanes), lambda builder, rows, _: cgutils.pack_array(
+        builder, [builder.extract_value(rows, index.literal_value)]
+    )
+
+
+_register(operator.getitem, _one_row, (Tile, types.IntegerLiteral))
+
+
 @primitive
 def half(tile: Tile, which: types.IntegerLiteral) -> Rule:
     """The first (0) or the second (1) half of a tile's rows."""

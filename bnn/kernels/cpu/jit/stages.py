@@ -1,24 +1,43 @@
 """The passes that transform a block in place: one for each stage, and softmax."""
 
 import math
+import operator
 
+from bnn.expressions import Expression, as_function
 from bnn.kernels.cpu.arguments import (
-    AccessArguments,
-    AffineArguments,
     EvenLevelsArguments,
-    LeakArguments,
+    ExpressionArguments,
     LevelsArguments,
     NoArguments,
-    PlaneArguments,
     SoftmaxArguments,
 )
-from bnn.kernels.cpu.jit.compiler import Kernel
+from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.elements import FLOATS, INTEGERS, cell, place, reader
-from bnn.kernels.cpu.jit.primitives import Tile, convert, full, load, scalar, store, where
+from bnn.kernels.cpu.jit.primitives import (
+    Tile,
+    convert,
+    full,
+    load,
+    maximum,
+    row_numbers,
+    scalar,
+    store,
+    where,
+)
 from bnn.kernels.cpu.records import LANES, Block
 from bnn.kernels.cpu.targets import Target
 
 FLOAT = Tile("float32")
+_PRIMITIVES = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "maximum": maximum,
+    "minimum": inline(lambda a, b: where(a >= b, b, a)),
+    "prelu": inline(lambda x, slope: where(x > 0, x, x * slope)),
+    "bit": inline(lambda x, k: convert("float32", convert("int32", x) >> convert("int32", k) & 1)),
+}
 
 
 def cast(target: Target, dtype: str, result: str) -> Kernel:
@@ -33,52 +52,22 @@ def cast(target: Target, dtype: str, result: str) -> Kernel:
     return kernel
 
 
-def affine(target: Target, dtype: str) -> Kernel:
-    held = Tile(dtype, LANES)
+def elementwise(target: Target, formula: Expression, rows: int, dtype: str, other: str) -> Kernel:
+    """It takes a block of `dtype`, `rows` constants, and perhaps an input of element `other`."""
+    evaluate, read = inline(as_function(formula, _PRIMITIVES)), reader(other or "float32")
+    held, column, has_other = Tile(dtype, LANES), Tile("int64", 1, max(rows, 1)), bool(other)
 
-    def kernel(stage: AffineArguments, block: Block) -> None:
-        for lane in range(0, block.channels, LANES):
-            scale = load(FLOATS, stage.scales + 4 * (block.channel + lane))
-            shift = load(FLOATS, stage.shifts + 4 * (block.channel + lane))
-            for pixel in range(block.pixels):
-                address = cell(block, pixel, lane)
-                store(address, convert("float32", load(held, address)) * scale + shift)
-
-    return kernel
-
-
-def leak(target: Target) -> Kernel:
-    def kernel(stage: LeakArguments, block: Block) -> None:
-        for lane in range(0, block.channels, LANES):
-            slope = load(FLOATS, stage.slopes + 4 * (block.channel + lane))
-            for pixel in range(block.pixels):
-                x = load(FLOATS, cell(block, pixel, lane))
-                store(cell(block, pixel, lane), where(x > 0, x, x * slope))
-
-    return kernel
-
-
-def quotient(target: Target) -> Kernel:
-    def kernel(stage: LeakArguments, block: Block) -> None:
-        for lane in range(0, block.channels, LANES):
-            divisor = load(FLOATS, stage.slopes + 4 * (block.channel + lane))
-            for pixel in range(block.pixels):
-                address = cell(block, pixel, lane)
-                store(address, load(FLOATS, address) / divisor)
-
-    return kernel
-
-
-def residual(target: Target, element: str) -> Kernel:
-    read = reader(element)
-
-    def kernel(addend: AccessArguments, block: Block) -> None:
+    def kernel(stage: ExpressionArguments, block: Block) -> None:
         for lane in range(0, block.channels, LANES):
             channel, count = block.channel + lane, block.channels - lane
+            starts = stage.rows + 4 * channel + stage.row_bytes * row_numbers(column)
+            constants = load(FLOATS, starts) if rows else full(FLOATS, 0)
             for pixel in range(block.pixels):
-                other = convert("float32", read(place(block, pixel), channel, count, addend.offset))
                 address = cell(block, pixel, lane)
-                store(address, load(FLOATS, address) + other)
+                x = y = convert("float32", load(held, address))
+                if has_other:
+                    y = convert("float32", read(place(block, pixel), channel, count, stage.offset))
+                store(address, evaluate(x, y, constants))
 
     return kernel
 
@@ -118,16 +107,6 @@ def even_levels(target: Target) -> Kernel:
                 passed = convert("int32", x >= load(FLOAT, bound))
                 passed += convert("int32", x >= load(FLOAT, bound + 4))
                 store(cell(block, pixel, lane), guess + passed + stage.low)
-
-    return kernel
-
-
-def plane(target: Target) -> Kernel:
-    def kernel(stage: PlaneArguments, block: Block) -> None:
-        for lane in range(0, block.channels, LANES):
-            for pixel in range(block.pixels):
-                address = cell(block, pixel, lane)
-                store(address, (load(INTEGERS, address) - stage.low) >> stage.bit & 1)
 
     return kernel
 

@@ -3,28 +3,24 @@
 import math
 import sys
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from bnn.errors import DataError
+from bnn.kernels.cuda.backend import BACKEND
 from bnn.kernels.cuda.device import Gpu
 from bnn.kernels.cuda.driver import Context, checked, cu
+from bnn.kernels.cuda.scores import GpuScores, Spares
 from bnn.kernels.cuda.streams import Transfer
-from bnn.network import Input
+from bnn.kernels.device import Binder, Binding
 from bnn.pixels import FloatRange
-from bnn.scheduler.devices import open_gpu
-from bnn.scheduler.executable import Executable
-from bnn.scheduler.gpu_scores import GpuScores, Spares
-from bnn.scheduler.inputs import image_count, on_gpu
 
 _ALIGNMENT = 16  # kernels load and store this many bytes at once
 _BYTES, _FLOATS = "|u1", "<f4"
 _DEFAULT_STREAM = 1
 _SAMPLED_FLOATS = 4096
-_KEPT_ROUTES = 256
+_KEPT_BINDINGS = 256
 _ATTRIBUTES = [
     cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT,
     cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
@@ -37,115 +33,80 @@ Form = tuple[tuple[int, ...], str, int]  # an array's shape, type and GPU
 View = tuple[int, int, Form, Context | None, object]
 
 
-@dataclass(frozen=True, slots=True)
-class _Route:
-    """What the images' form decides about a call."""
-
-    gpu: Gpu
-    executable: Executable
-    shape: tuple[int, int]  # of the scores
-    image_bytes: int
-
-
 class GpuCalls:
     """One net's calls on GPU arrays. Each form of array is fitted to the model only once."""
 
-    def __init__(self, wanted: Input, floats: FloatRange, score_count: int) -> None:
-        self._wanted, self._floats, self._score_count = wanted, floats, score_count
-        self._routes: dict[Form, _Route] = {}
+    def __init__(self) -> None:
+        self._bindings: dict[Form, tuple[Gpu, Binding]] = {}
         self._spares: Spares = deque(maxlen=2)
 
-    def predict(self, images: Any, out: Any, bind: Callable[[bool, str], Executable]) -> Any:
+    def predict(self, images: Any, out: Any, bind: Binder) -> Any:
         """Run on the stream on which the images are being made."""
         given = source, stream, form, context, _ = _view(images, "the images")
-        route = self._routes.get(form) or self._new_route(form, bind)
-        gpu, size = route.gpu, route.shape[0] * route.image_bytes
+        gpu, bound = self._bindings.get(form) or self._bind(form, bind)
+        size, shape = bound.input_bytes, bound.score_shape
         if context or source % _ALIGNMENT:
             _await(given)
             copy = gpu.allocate(size)
             gpu.service_stream.run([Transfer(copy.address, source, size)])
             source, stream = copy.address, _DEFAULT_STREAM if context else stream
-        if self._floats.is_known and form[1] == _FLOATS and size:
-            self._check_range(gpu, source, size // 4, stream)
+        if bound.floats and size:
+            _check_range(bound.floats, gpu, source, size // 4, stream)
         if out is None:
-            scores, target = self._new_scores(images, route)
-            _run(route, source, target, stream)
+            scores, target = self._new_scores(images, gpu, shape)
+            bound.run(source, target, stream)
             return scores
 
-        filled = target, own_stream, (*_, ordinal), context, _ = _out_view(out, route.shape)
-        score_bytes = 4 * math.prod(route.shape)
+        filled = target, own_stream, (*_, ordinal), context, _ = _out_view(out, shape)
+        score_bytes = 4 * math.prod(shape)
         if given[0] - score_bytes < target < given[0] + size:
             raise DataError("out overlaps the images; give it memory of its own")
         in_place = not (context or target % _ALIGNMENT) and ordinal == form[2]
         if not in_place or own_stream != stream:
             _await(filled)
         if in_place:
-            _run(route, source, target, stream)
+            bound.run(source, target, stream)
         else:
             staged = gpu.allocate(score_bytes)
-            _run(route, source, staged.address, stream)
+            bound.run(source, staged.address, stream)
             gpu.service_stream.run([Transfer(target, staged.address, score_bytes)])
         return out
 
-    def _new_scores(self, images: Any, route: _Route) -> tuple[Any, int]:
+    def _new_scores(self, images: Any, gpu: Gpu, shape: tuple[int, int]) -> tuple[Any, int]:
         """An array and its address. A library's own allocator knows when to reuse its memory."""
         if (torch := sys.modules.get("torch")) and isinstance(images, torch.Tensor):
-            tensor = torch.empty(*route.shape, dtype=torch.float32, device=images.device)
+            tensor = torch.empty(*shape, dtype=torch.float32, device=images.device)
             return tensor, tensor.data_ptr()
         if (cupy := sys.modules.get("cupy")) and isinstance(images, cupy.ndarray):
             with images.device:
-                array = cupy.empty(route.shape, np.float32)
+                array = cupy.empty(shape, np.float32)
             return array, array.data.ptr
-        scores = GpuScores(route.gpu, route.shape, self._spares)
+        scores = GpuScores(gpu, shape, self._spares)
         return scores, scores.memory.address
-
-    def _check_range(self, gpu: Gpu, source: int, count: int, stream: int) -> None:
-        """Only if the first floats look wrong are all fetched, to judge them as on the host."""
-        for length in (min(count, _SAMPLED_FLOATS), count):
-            values = np.empty(length, np.float32)
-            gpu.service_stream.run([Transfer(values.ctypes.data, source, values.nbytes)], stream)
-            span = float(values.min()), float(values.max())
-            if not self._floats.excludes(values, *span):
-                return
-        self._floats.check(values, *span, "the array")
 
     def close(self) -> None:
         """Results that outlive the net still hold the spares."""
-        self._routes.clear()
+        self._bindings.clear()
         self._spares.clear()
 
-    def _new_route(self, form: Form, bind: Callable[[bool, str], Executable]) -> _Route:
-        (shape, kind, ordinal), wanted = form, self._wanted
-        takes_bytes = kind == _BYTES
-        if not takes_bytes and (kind != _FLOATS or wanted.dtype == "uint8"):
-            raise DataError(
-                f"the GPU array is {np.dtype(kind)}, but the model takes {wanted.dtype}"
-                f"{' pixels 0..255' * (wanted.dtype == 'uint8')}; convert it there first"
-            )
-        count, gpu = image_count(tuple(shape), wanted), open_gpu(f"gpu:{ordinal}")
-        executable = bind(takes_bytes, gpu.name)
-        if takes_bytes and executable.plan.input.layout.element != "uint8":
-            raise DataError("this model's sums are too large for uint8 on the GPU; pass float32")
-        if len(self._routes) >= _KEPT_ROUTES:
-            self._routes.clear()
-        image_bytes = math.prod(wanted.shape) * (1 if takes_bytes else 4)
-        route = _Route(gpu, executable, (count, self._score_count), image_bytes)
-        self._routes[form] = route
-        return route
+    def _bind(self, form: Form, bind: Binder) -> tuple[Gpu, Binding]:
+        shape, kind, ordinal = form
+        gpu = BACKEND.open(ordinal)
+        if len(self._bindings) >= _KEPT_BINDINGS:
+            self._bindings.clear()
+        found = self._bindings[form] = gpu, bind(tuple(shape), np.dtype(kind), gpu.name)
+        return found
 
 
-def _run(route: _Route, source: int, target: int, stream: int) -> None:
-    executable, (left, score_count) = route.executable, route.shape
-    while left:
-        workspace = executable.borrow(left)
-        try:
-            count = left if left < workspace.capacity else workspace.capacity
-            workspace.run_on_gpu(source, target, count, stream)
-        finally:
-            executable.give_back(workspace)
-        left -= count
-        source += count * route.image_bytes
-        target += count * score_count * 4
+def _check_range(floats: FloatRange, gpu: Gpu, source: int, count: int, stream: int) -> None:
+    """Only if the first floats look wrong are all fetched, to judge them as on the host."""
+    for length in (min(count, _SAMPLED_FLOATS), count):
+        values = np.empty(length, np.float32)
+        gpu.service_stream.run([Transfer(values.ctypes.data, source, values.nbytes)], stream)
+        span = float(values.min()), float(values.max())
+        if not floats.excludes(values, *span):
+            return
+    floats.check(values, *span, "the array")
 
 
 def _view(array: Any, role: str) -> View:
@@ -194,7 +155,7 @@ def _through_dlpack(array: Any, role: str) -> tuple[dict[str, Any], object]:
 
 
 def _out_view(out: Any, shape: tuple[int, int]) -> View:
-    view = _view(out, "out") if on_gpu(out) else None
+    view = _view(out, "out") if BACKEND.holds(out) else None
     if not view or view[2][:2] != (shape, _FLOATS):
         raise DataError(f"out must be a float32 GPU array of shape {list(shape)}")
     return view
@@ -222,11 +183,11 @@ def _home(address: int) -> tuple[int, Context | None]:
     if ordinal < 0:
         raise DataError("the array's address is on no GPU")
     # Memory from a pool belongs to no context.
-    shared = int(context) in (0, int(open_gpu(f"gpu:{ordinal}").context.handle))
+    shared = int(context) in (0, int(BACKEND.open(ordinal).context.handle))
     return ordinal, None if shared else Context(context)
 
 
 def _await(view: View) -> None:
     _, stream, (*_, ordinal), context, _ = view
-    with context or open_gpu(f"gpu:{ordinal}").context:
+    with context or BACKEND.open(ordinal).context:
         checked(cu.cuStreamSynchronize(stream))

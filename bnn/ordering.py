@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Mapping
 
 from bnn import layers
-from bnn.network import INPUT
-from bnn.values import Value
+from bnn.values import INPUT, Value
 
 
 def fusing_order(
     made: Mapping[str, layers.Layer], values: Mapping[str, Value], last: str
 ) -> list[str]:
-    """The layers that `last` needs. Each branch stays in one piece, and shortcuts come first."""
+    """The layers that `last` needs. Each branch stays in one piece, and shortcuts come first.
+
+    The order follows from what each layer reads, and not from the order of `made`.
+    """
     needed = _depth_first(last, {name: layer.inputs for name, layer in made.items()})
     reads = Counter(source for name in needed for source in made[name].inputs)
 
@@ -28,7 +30,7 @@ def fusing_order(
 
     sources = {
         name: tuple(sorted(made[name].inputs, key=worth_fusing))
-        if isinstance(made[name], layers.Add)
+        if isinstance(made[name], layers.Pointwise)
         else made[name].inputs
         for name in needed
     }

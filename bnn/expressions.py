@@ -1,0 +1,77 @@
+"""Float32 arithmetic on each element, as data that any back end can compile.
+
+An expression is a tuple of a primitive's name and its arguments, such as
+`("add", ("multiply", X, scale), shift)`. An array or a number is a constant for each channel. Every
+primitive rounds its result, so two are never merged into a fused multiply-add.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# prelu(x, slope) is x if x > 0, else x * slope. bit(x, k) is bit k of the whole number x.
+PRIMITIVES = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "bit")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The same element of one of the inputs."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Row:
+    """A constant for each channel, by its number in a table."""
+
+    index: int
+
+
+X = Operand(0)
+Expression = tuple[Any, ...]
+
+
+def fold(term: Any, leaf: Callable[[Any], Any], apply: Callable[..., Any]) -> Any:
+    """Work from the leaves up, calling `apply(name, *arguments)` for each primitive."""
+    if not isinstance(term, tuple):
+        return leaf(term)
+    return apply(term[0], *(fold(argument, leaf, apply) for argument in term[1:]))
+
+
+def with_leaves(expression: Expression, leaf: Callable[[Any], Any]) -> Expression:
+    return tuple(fold(expression, leaf, lambda *parts: parts))
+
+
+def tabulated(expression: Expression, channels: int) -> tuple[Expression, np.ndarray]:
+    """The expression with a `Row` for each constant, and those rows. One kernel serves any rows."""
+    rows: list[np.ndarray] = []
+
+    def numbered(leaf: Any) -> Any:
+        if isinstance(leaf, Operand):
+            return leaf
+        rows.append(np.broadcast_to(leaf, channels))
+        return Row(len(rows) - 1)
+
+    return with_leaves(expression, numbered), np.array(rows, np.float32).reshape(-1, channels)
+
+
+def other_input(expression: Expression) -> int:
+    """The input that it reads besides X, or 0. A kernel's stage reads at most one."""
+    return int(fold(expression, _operand_index, lambda _, *indices: max(indices)))
+
+
+def _operand_index(leaf: Any) -> int:
+    return leaf.index if isinstance(leaf, Operand) else 0
+
+
+def as_function(expression: Expression, primitives: Mapping[str, Any]) -> Callable[..., Any]:
+    """A tabulated expression as `function(x, other, rows)`, for Numba to compile."""
+
+    def name(leaf: Operand | Row) -> str:
+        return f"rows[{leaf.index}]" if isinstance(leaf, Row) else "other" if leaf.index else "x"
+
+    body = fold(expression, name, lambda primitive, *parts: f"{primitive}({', '.join(parts)})")
+    function: Callable[..., Any] = eval(f"lambda x, other, rows: {body}", dict(primitives))
+    return function

@@ -1,0 +1,69 @@
+"""Devices by name. This is the only way from the rest of bnn to a back end."""
+
+from collections.abc import Collection, Iterable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from bnn.errors import DeviceError
+from bnn.kernels.device import Backend, Device, Memory
+from bnn.kernels.launch import Buffer, Launch
+from bnn.profiles import BACKENDS, CPU, gpu_ordinal
+
+_ACCELERATORS = [kind for kind in BACKENDS if kind != CPU]
+
+
+@cache
+def backend(device: str) -> Backend:
+    found: Backend = import_module(f"bnn.kernels.{BACKENDS[_kind(device)]}.backend").BACKEND
+    return found
+
+
+def _kind(device: str) -> str:
+    return device.partition(":")[0]
+
+
+def open_device(device: str) -> Device:
+    """The device, or a DeviceError that gives the real cause."""
+    if gpu_ordinal(device) >= (count := backend(device).count()):
+        present = ", ".join(f"{_kind(device)}:{ordinal}" for ordinal in range(count)) or "none"
+        raise DeviceError(f"there is no {device}; this machine has {present}")
+    return backend(device).open(gpu_ordinal(device))
+
+
+def gpu_problem(device: str = "gpu") -> str | None:
+    """Why no device of this one's kind can be used, or None if one can."""
+    try:
+        open_device(f"{_kind(device)}:0")
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def describe_gpus() -> list[dict[str, object]]:
+    usable = [backend(kind) for kind in _ACCELERATORS if not gpu_problem(kind)]
+    return [each.open(ordinal).describe() for each in usable for ordinal in range(each.count())]
+
+
+def holder(array: Any) -> Backend | None:
+    """The back end whose device has this array, unless it is on the host."""
+    for kind in _ACCELERATORS:
+        if (found := backend(kind)).holds(array):
+            return found
+    return None
+
+
+def allocate(buffer: Buffer, count: int, user: str) -> Memory:
+    """Memory for `count` images. On the host, it is of a sort that the device `user` can reach."""
+    size = count * buffer.layout.image_bytes
+    if buffer.device == CPU:
+        return open_device(user).allocate_on_host(size)
+    return open_device(buffer.device).allocate(size)
+
+
+def precompile(launches: Iterable[Launch], counts: Collection[int]) -> list[object]:
+    """Compile many plans' kernels in one go, on all cores. They stay while the result is held."""
+    wanted: dict[str, list[Launch]] = {}
+    for launch in launches:
+        wanted.setdefault(launch.placement.device, []).append(launch)
+    return [open_device(device).precompile(own, counts) for device, own in wanted.items()]

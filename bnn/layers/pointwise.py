@@ -1,0 +1,91 @@
+"""Layers that do float32 arithmetic on each element."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from bnn import operations
+from bnn.errors import ModelError
+from bnn.expressions import Expression, Operand, X
+from bnn.layers.base import Layer, shapes_text
+from bnn.layers.keys import Array, LayerKeys
+from bnn.values import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise(Layer):
+    """A subclass gives an expression, and an array field for each constant that a channel has.
+
+    Its checks, its place in model files, its kernels and its export all follow from those. `verify`
+    takes it to be monotonic on either side of zero.
+    """
+
+    def __post_init__(self) -> None:
+        for name in self._constants():
+            self._keep(name, np.float32, 1)
+
+    @classmethod
+    def _constants(cls) -> list[str]:
+        return [field.name for field in fields(cls) if field.type is np.ndarray]
+
+    @abstractmethod
+    def expression(self) -> Expression: ...
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        if self.joins and (len(sources) != 2 or sources[0].shape != sources[1].shape):
+            raise ModelError(f"needs two inputs of one shape, not {shapes_text(sources)}")
+        self._check_channels(sources[0], *self._constants())
+        return Value(sources[0].shape, "float")
+
+    def lower(self, source: Value) -> operations.Elementwise:
+        return operations.Elementwise(self.expression())
+
+    @classmethod
+    def arrays(cls, keys: LayerKeys, channels: int) -> dict[str, Array]:
+        return dict.fromkeys(cls._constants(), Array((channels,), "float"))
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Pointwise):
+    """x * scale + shift for each channel, rounded to float32 after each operation."""
+
+    type = "scale"
+    scale: np.ndarray
+    shift: np.ndarray
+
+    def expression(self) -> Expression:
+        return "add", ("multiply", X, self.scale), self.shift
+
+
+@dataclass(frozen=True, eq=False)
+class Relu(Pointwise):
+    """max(x, 0), as float32."""
+
+    type = "relu"
+
+    def expression(self) -> Expression:
+        return "maximum", X, 0
+
+
+@dataclass(frozen=True, eq=False)
+class Prelu(Pointwise):
+    """x where it is positive, else x * its channel's slope, as float32."""
+
+    type = "prelu"
+    slope: np.ndarray
+
+    def expression(self) -> Expression:
+        return "prelu", X, self.slope
+
+
+@dataclass(frozen=True, eq=False)
+class Add(Pointwise):
+    """The float32 sum of two inputs of one shape."""
+
+    type = "add"
+    joins = True
+
+    def expression(self) -> Expression:
+        return "add", X, Operand(1)

@@ -1,0 +1,160 @@
+"""Layers with weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_args
+
+import numpy as np
+from pydantic import Field
+
+from bnn import operations
+from bnn.errors import ModelError
+from bnn.layers.base import Layer
+from bnn.layers.keys import Array, Count, LayerKeys, Padding, Sizes
+from bnn.values import NO_MARGINS, Margins, Pair, Shape, Value, Window, shape_text
+from bnn.yaml_files import one_of
+
+MAX_WEIGHT = 15  # integer weights take 1 to 4 bits
+_Weight = Annotated[int, Field(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]
+_WeightKind = Literal["binary", "integer", "float"]
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Layer):
+    """Dot products with weights, which are kept as int8 if all are small whole numbers."""
+
+    weights: np.ndarray
+
+    class Keys(LayerKeys):
+        channels: Count
+        weights: Annotated[_WeightKind, one_of("kind of weights", get_args(_WeightKind))] = "binary"
+        range: tuple[_Weight, _Weight] | None = None
+
+    @staticmethod
+    def _weights_array(keys: Keys, *neuron: int) -> dict[str, Array]:
+        if (keys.weights == "integer") != bool(keys.range):
+            raise ModelError("`weights: integer` and `range: [low, high]` go together")
+        if keys.range and keys.range[0] > keys.range[1]:
+            raise ModelError(f"range {list(keys.range)} must start with its lower end")
+        return {"weights": Array((keys.channels, *neuron), keys.weights, keys.range or (-1, 1))}
+
+    def array_keys(self) -> dict[str, Any]:
+        keys: dict[str, Any] = {"channels": len(self.weights)}
+        if self.weights.dtype.kind == "f":
+            keys["weights"] = "float"
+        elif not self.binary:
+            keys["weights"] = "integer"
+            keys["range"] = [int(self.weights.min()), int(self.weights.max())]
+        return keys
+
+    def _keep_weights(self, dimensions: int) -> None:
+        given = np.asarray(self.weights)
+        if given.dtype == bool:
+            raise ModelError(f"{self.type} weights are booleans; use numpy.where(weights, 1, -1)")
+        whole = given.dtype.kind in "iu" or (
+            given.dtype.kind == "f" and (given == given.round()).all()
+        )
+        small = whole and given.size and given.min() >= -MAX_WEIGHT and given.max() <= MAX_WEIGHT
+        self._keep("weights", np.int8 if small else np.float32, dimensions)
+
+    @property
+    def binary(self) -> bool:
+        return self.weights.dtype == np.int8 and bool((np.abs(self.weights) == 1).all())
+
+    def _sums(self, source: Value, positions: Pair) -> Value:
+        shape = (*positions, len(self.weights))
+        if source.kind == "float" or self.weights.dtype == np.float32:
+            return Value(shape, "float")
+        heaviest = max(-int(self.weights.min()), int(self.weights.max()))
+        bound = self.weights[0].size * heaviest * max(source.magnitude, 1)
+        return Value(shape, "integer", -bound, bound)
+
+    def operation_count(self, source: Value, result: Value) -> int:
+        return 2 * result.size * int(self.weights[0].size)
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Weighted):
+    """Weights are [out, height, width, in / groups]. Padding contributes `pad_value`."""
+
+    type = "conv"
+    stride: Pair = (1, 1)
+    padding: Margins = NO_MARGINS
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    pad_value: int = 0
+
+    class Keys(Weighted.Keys):
+        size: Sizes
+        stride: Sizes = (1, 1)
+        padding: Padding = NO_MARGINS
+        dilation: Sizes = (1, 1)
+        groups: Count = 1
+        pad_value: Annotated[int, Field(ge=-1, le=1)] = 0
+
+    def __post_init__(self) -> None:
+        self._keep_weights(4)
+        self._keep_sizes(stride=2, padding=4, dilation=2)
+
+    @property
+    def window(self) -> Window:
+        _, height, width, _ = self.weights.shape
+        return Window((height, width), self.stride, self.padding, self.dilation)
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        (source,) = sources
+        if self.pad_value not in (-1, 0, 1):
+            raise ModelError(f"pad_value {self.pad_value} must be 0, 1 or -1")
+        if self.groups < 1 or len(self.weights) % self.groups:
+            raise ModelError(f"{self.groups} groups don't divide {len(self.weights)} channels")
+        if (wanted := self.weights.shape[3] * self.groups) != source.channels:
+            raise ModelError(f"weights take {wanted} channels, but the input has {source.channels}")
+        return self._sums(source, self.window.positions(source.shape))
+
+    def lower(self, source: Value) -> operations.Dot:
+        return operations.Dot(self.weights, self.window, self.groups, self.pad_value)
+
+    @classmethod
+    def arrays(cls, keys: Keys, channels: int) -> dict[str, Array]:
+        if channels % keys.groups:
+            raise ModelError(f"{keys.groups} groups don't divide the input's {channels} channels")
+        return cls._weights_array(keys, *keys.size, channels // keys.groups)
+
+    def array_keys(self) -> dict[str, Any]:
+        return {**super().array_keys(), "size": self.weights.shape[1:3]}
+
+    @classmethod
+    def shape(cls, keys: Keys, sources: list[Value]) -> Shape:
+        window = Window(keys.size, keys.stride, keys.padding, keys.dilation)
+        return *window.positions(sources[0].shape), keys.channels
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Weighted):
+    """Weights are [out, in], over a flat input."""
+
+    type = "gemm"
+
+    def __post_init__(self) -> None:
+        self._keep_weights(2)
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        (source,) = sources
+        if source.shape[:2] != (1, 1):
+            raise ModelError(f"the input is {shape_text(source.shape)}; put a flatten before it")
+        if self.weights.shape[1] != source.channels:
+            raise ModelError(
+                f"weights take {self.weights.shape[1]} inputs, but there are {source.channels}"
+            )
+        return self._sums(source, (1, 1))
+
+    def lower(self, source: Value) -> operations.Dot:
+        return operations.Dot(self.weights[:, None, None, :], Window())
+
+    @classmethod
+    def arrays(cls, keys: Weighted.Keys, channels: int) -> dict[str, Array]:
+        return cls._weights_array(keys, channels)
+
+    @classmethod
+    def shape(cls, keys: Weighted.Keys, sources: list[Value]) -> Shape:
+        return 1, 1, keys.channels

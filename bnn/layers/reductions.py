@@ -1,0 +1,102 @@
+"""Layers that reduce a window, an image or a pixel's channels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bnn import operations
+from bnn.errors import ModelError
+from bnn.layers.base import Layer
+from bnn.layers.keys import LayerKeys, Padding, Sizes
+from bnn.values import NO_MARGINS, Margins, Pair, Value, Window
+
+
+@dataclass(frozen=True, eq=False)
+class Pooling(Layer):
+    """A pool's stride defaults to its size."""
+
+    size: Pair = (2, 2)
+    stride: Pair | None = None
+    padding: Margins = NO_MARGINS
+
+    class Keys(LayerKeys):
+        size: Sizes
+        stride: Sizes | None = None
+        padding: Padding = NO_MARGINS
+
+    def __post_init__(self) -> None:
+        self._keep_sizes(size=2, padding=4)
+        if self.stride is not None:
+            self._keep_sizes(stride=2)
+
+    @property
+    def window(self) -> Window:
+        return Window(self.size, self.stride or self.size, self.padding)
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        (source,) = sources
+        if any(margin >= self.size[side % 2] for side, margin in enumerate(self.padding)):
+            raise ModelError(f"padding {list(self.padding)} must be smaller than the window")
+        return replace(source, shape=(*self.window.positions(source.shape), source.channels))
+
+    def operation_count(self, source: Value, result: Value) -> int:
+        return result.size * self.window.taps
+
+
+@dataclass(frozen=True, eq=False)
+class MaxPool(Pooling):
+    """The largest value of each window. Padding never wins."""
+
+    type = "maxpool"
+
+    def lower(self, source: Value) -> operations.Pool:
+        return operations.Pool(self.window)
+
+
+@dataclass(frozen=True, eq=False)
+class AvgPool(Pooling):
+    """The float32 mean of each window; padding counts as zeros only if `count_padding`."""
+
+    type = "avgpool"
+    count_padding: bool = False
+
+    class Keys(Pooling.Keys):
+        count_padding: bool = False
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        return Value(super().output(sources).shape, "float")
+
+    def lower(self, source: Value) -> operations.Pool:
+        return operations.Pool(self.window, mean=True, count_padding=self.count_padding)
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalAvgPool(Layer):
+    """The float32 mean of each channel."""
+
+    type = "globalavgpool"
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        return Value((1, 1, sources[0].channels), "float")
+
+    def operation_count(self, source: Value, result: Value) -> int:
+        return source.size
+
+    def lower(self, source: Value) -> operations.Pool:
+        return operations.Pool(Window(source.shape[:2], is_global=True), mean=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(Layer):
+    """Softmax over the channels, or its logarithm."""
+
+    type = "softmax"
+    log: bool = False
+
+    class Keys(LayerKeys):
+        log: bool = False
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        return Value(sources[0].shape, "float")
+
+    def lower(self, source: Value) -> operations.Softmax:
+        return operations.Softmax(self.log)

@@ -1,0 +1,52 @@
+"""Long inputs from the host, for a network that runs wholly on a GPU."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from bnn.kernels.cores import available_cores
+from bnn.scheduler.executable import Executable
+
+# One thread fills pinned memory at about a fifth of the rate at which the GPU reads it.
+_THREADS = 8
+_WORTH_A_THREAD_BYTES = 1 << 19
+
+
+class Uploaders:
+    """Each thread stages, uploads and computes on a stream of its own, so all three overlap."""
+
+    def __init__(self, threads: int | None) -> None:
+        self._threads, self._pool = threads, ThreadPoolExecutor(_THREADS, "bnn-upload")
+
+    def run(self, executable: Executable, images: np.ndarray, out: np.ndarray) -> None:
+        limit = executable.limit
+        if images[:limit].nbytes < _WORTH_A_THREAD_BYTES:
+            return executable.run_on_host(images, out)
+        starts = list(range(0, len(images), limit))[::-1]
+
+        def work() -> None:
+            for start in _draining(starts):
+                executable.run_on_host(images[start : start + limit], out[start : start + limit])
+
+        count = min(_THREADS, self._threads or available_cores(), len(starts))
+        helpers = [self._pool.submit(work) for _ in range(count - 1)]
+        try:
+            work()
+        finally:
+            starts.clear()
+            errors = [helper.exception() for helper in helpers]
+        for error in filter(None, errors):
+            raise error
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+def _draining(items: list[int]) -> Iterator[int]:
+    """Take items from a list that other threads take from too."""
+    while True:
+        try:
+            yield items.pop()
+        except IndexError:
+            return
