@@ -63,7 +63,7 @@ def whole_file(path: PathLike) -> Iterator[Path]:
         sync(draft)
         draft.replace(target)
     except OSError as error:
-        # The block may also read other files, or print; those failures aren't this file's.
+        # The caller may also read other files, or print. Let those errors through unchanged.
         if isinstance(error, BrokenPipeError) or str(error.filename or draft) != str(draft):
             raise
         raise RunError(f"can't write {path}: {error.strerror or error}") from None

@@ -22,7 +22,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.representer import SafeRepresenter
 
-from bnn.errors import BnnError
+from bnn.errors import BnnError, ConfigError
 
 MAX_BYTES = 1 << 20
 # With aliases expanded:
@@ -51,7 +51,7 @@ def choose(what: str, text: object, choices: Collection[str]) -> str:
     for choice in choices:
         if choice.lower() == str(text).strip().lower():
             return choice
-    raise BnnError(f"unknown {what} {brief(text)}; {suggest(str(text), choices)}")
+    raise ConfigError(f"unknown {what} {brief(text)}; {suggest(str(text), choices)}")
 
 
 def suggest(text: str, choices: Collection[str]) -> str:
@@ -68,7 +68,7 @@ def brief(value: object) -> str:
 
 
 def parsed_by(parse: Callable[[str], str]) -> BeforeValidator:
-    """A field's text goes through `parse`, whose complaint then gets the field's line."""
+    """A validator that calls `parse`, so that its errors are reported with the field's line."""
 
     def validate(value: object) -> str:
         if not isinstance(value, str) or len(value) > 100:
@@ -121,7 +121,7 @@ class Document:
 
     @contextmanager
     def blame(self, *place: str | int, prefix: str = "") -> Iterator[None]:
-        """Put this place's line on any complaint from the block."""
+        """Add this place's file and line to any error that the block raises."""
         try:
             yield
         except BnnError as error:
@@ -135,7 +135,7 @@ class Document:
         try:
             return schema.model_validate(data)
         except ValidationError as error:
-            # A misspelt key also makes the right one missing; the first is the cause.
+            # A misspelt key shows as both unknown and missing. "Unknown" is the more helpful.
             fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
             raise self.error((*place, *fault["loc"]), _explain(fault, schema)) from None
 

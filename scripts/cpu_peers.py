@@ -8,23 +8,21 @@ import numpy as np
 
 from bnn import layers
 from bnn.network import Network
+from bnn.onnx.runtime import onnxruntime
 
 os.environ["CI"] = "true"  # OpenVINO's switch for sending no telemetry, read on import
 
-import onnxruntime
 import openvino
 from openvino import opset13 as ops
-
-onnxruntime.disable_telemetry_events()
 
 Call = Callable[[], np.ndarray]
 
 
 def on_onnxruntime(model: bytes, images: np.ndarray, threads: int) -> Call:
-    options = onnxruntime.SessionOptions()
+    options = onnxruntime().SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between calls only
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime().InferenceSession(model, options, providers=["CPUExecutionProvider"])
     feed = {session.get_inputs()[0].name: images}
     return lambda: session.run(None, feed)[0]
 
@@ -82,7 +80,7 @@ def _product(
     outputs = len(layer.weights)
     weights = layer.weights if is_conv else layer.weights.reshape(outputs, *shape)
     if step:
-        # Negating the weights that read a turned-round channel stands for turning it.
+        # A channel that fires below its threshold gives negated bits, so negate its weights.
         weights = weights * np.where(step.below, -1, 1)
         exact = step.thresholds.astype(np.float64)
         edges = np.where(step.below, np.floor(exact) + 0.5, np.ceil(exact) - 0.5)

@@ -189,9 +189,10 @@ def write_onnx(name: str, path: Path, seed: int = 0) -> Path:
 def onnxruntime_source(path: Path) -> Callable[[np.ndarray, Collection[str]], dict]:
     """A function that gives any of the file's tensors, each computed as its node is written."""
     import onnx
-    import onnxruntime
 
-    model = onnx.load(path)
+    from bnn.onnx import runtime
+
+    onnxruntime, model = runtime.onnxruntime(), onnx.load(path)
     inner = [node.output[0] for node in model.graph.node if node.output[0] != "scores"]
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))
     options = onnxruntime.SessionOptions()

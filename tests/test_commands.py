@@ -302,3 +302,15 @@ def test_verify_says_when_the_weights_are_random(command):
     line = "verify fashion_cpu --data random --limit 1 --random-weights"
     assert "with random weights" in command(line).out
     assert json.loads(command(f"{line} --json").out)["random_weights"] is True
+
+
+def test_latency_leaves_out_a_call_that_compiled(clock):
+    clock.tick, net = 0, SimpleNamespace(compile_seconds=0)
+    durations = iter([9, 7, 0.02, 0.03, 0.04])
+
+    def predict(images, out=None):
+        clock.sleep(seconds := next(durations))
+        net.compile_seconds += seconds if seconds > 1 else 0
+
+    net.predict = predict
+    assert measuring.latencies(net, None) == pytest.approx([20, 30, 40])

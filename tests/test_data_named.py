@@ -5,6 +5,7 @@ import threading
 from functools import partial
 from hashlib import sha256
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from posixpath import basename
 
 import numpy as np
 import pytest
@@ -37,9 +38,7 @@ def server(tmp_path, monkeypatch):
     server.requests = []
     site = f"http://127.0.0.1:{server.server_port}"
     local = {
-        name: [
-            named.Download(f"{site}/{f.name}", sha256(SERVED[f.name]).hexdigest()) for f in files
-        ]
+        name: {f"{site}/{file}": sha256(SERVED[file]).hexdigest() for file in map(basename, files)}
         for name, files in named.DOWNLOADS.items()
     }
     monkeypatch.setattr(named, "DOWNLOADS", local)

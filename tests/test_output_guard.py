@@ -1,16 +1,19 @@
 """No command loses a file, and each refuses before it starts to work."""
 
+import importlib
 import json
 import os
 from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 from PIL import Image
 
 import bnn
 from bnn import layers
 from bnn.cli import images as cli_images
+from bnn.errors import DataError
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 8, 8), np.uint8)
 WEIGHTS = np.random.default_rng(1).choice([-1, 1], (3, 64))
@@ -173,3 +176,24 @@ def test_the_whole_runs_rate_counts_reading(command, monkeypatch, clock):
     assert result["total_images_per_second"] == 5 / result["total_seconds"]
     text = command("run mine.json").out
     assert "images/s in predict alone" in text and "whole run    0.00" in text
+
+
+def test_the_study_of_profiles_replaces_only_its_own_text(command, monkeypatch):
+    printed = command(SWEEP).out.encode()
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+    study = importlib.import_module("study_profiles")
+    monkeypatch.setattr(
+        study.subprocess,
+        "run",
+        lambda line, **_: study.subprocess.CompletedProcess(line, 0, printed),
+    )
+    text = Path("out/cifar10/sweep.txt")
+    text.parent.mkdir()
+    text.write_text("my notes")
+    with pytest.raises(DataError, match="add --overwrite"):
+        study.main(Path("out"))
+    assert text.read_text() == "my notes" and not Path("out/fashion").exists()
+    for overwrite in (True, False):
+        with pytest.raises(typer.Exit):
+            study.main(Path("out"), overwrite=overwrite)
+        assert text.read_bytes() == printed

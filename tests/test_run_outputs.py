@@ -13,8 +13,9 @@ from bnn.data import DataSet, open_data
 from bnn.data.source import in_memory
 from bnn.errors import DataError, RunError
 from bnn.report import scores as score_files
-from bnn.report.run_plot import check_plot_path, confusion, write_plot
-from bnn.report.scores import check_scores_path, write_scores
+from bnn.report.paths import ANY_FILE, Output, data_files, guard_outputs
+from bnn.report.run_plot import confusion, write_plot
+from bnn.report.scores import SCORES_SUFFIXES, write_scores
 from bnn.report.spreadsheets import as_text
 from tests.data_cases import CLASSES, LABELS, network, picture, pixels, put, saved
 
@@ -78,7 +79,6 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch, data):
 def test_bad_paths_are_refused_before_the_run(tmp_path):
     images = put(tmp_path, "images.npy", saved(np.save, GREY))
     labels = put(tmp_path, "labels.npy", saved(np.save, LABELS))
-    data = open_data(images, network())
     for path, message in (
         (images, "one of the inputs"),
         (labels, "one of the inputs"),
@@ -86,10 +86,10 @@ def test_bad_paths_are_refused_before_the_run(tmp_path):
         (images / "a.csv", "no file can be made"),
     ):
         with pytest.raises(DataError, match=message):
-            check_scores_path(path, data)
+            guard_outputs([Output(path, ANY_FILE, SCORES_SUFFIXES)], data_files(images), False)
     path = put(tmp_path, "in/café/a.png", picture(GREY[0]))
     with pytest.raises(DataError, match="one of the inputs"):
-        check_plot_path(path, open_data(tmp_path / "in", network()))
+        guard_outputs([Output(path, ANY_FILE)], data_files(tmp_path / "in"), False)
 
 
 def test_confusion_counts_true_classes_by_row():

@@ -20,7 +20,7 @@ def export_command(
     from bnn.onnx.exporter import export_model
     from bnn.onnx.files import write_model
     from bnn.report.imports import export_json, export_text
-    from bnn.report.output import print_json, print_text
+    from bnn.report.output import json_text, print_text
     from bnn.report.paths import EMPTY_FILE, Output, guard_outputs, net_files
 
     config = load_config(net, random_weights)
@@ -28,7 +28,4 @@ def export_command(
     network = config.network
     write_model(export_model(network), output)
     about = export_json(output, network)
-    if as_json:
-        print_json(about)
-    else:
-        print_text(export_text(about))
+    print_text(json_text(about) if as_json else export_text(about))

@@ -3,7 +3,7 @@
 import os
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 CONFIG = "config.yaml"
 _SIDES: dict[str, "Side"] = {"+1": 1, "1": 1, "-1": -1}
 _LAYOUTS: dict[str, "AxisOrder"] = {"NCHW": "NCHW", "NHWC": "NHWC"}
-T = TypeVar("T")
 
 
 def import_command(
@@ -73,15 +72,16 @@ def import_command(
     from bnn.model_files import DESCRIPTION, WEIGHTS, save_model
     from bnn.onnx.check import check, image_count, seeded_images
     from bnn.onnx.conversion import convert
-    from bnn.onnx.external_data import model_files
-    from bnn.onnx.files import read_model
+    from bnn.onnx.files import model_files, read_model
     from bnn.onnx.importer import naming, notice_likely_mistakes
     from bnn.report.imports import import_json, import_text, notice_doubts
-    from bnn.report.output import print_json, print_text
+    from bnn.report.output import json_text, print_text
     from bnn.report.paths import Output, data_files, guard_outputs, spare_inputs
+    from bnn.yaml_files import choose
 
     pixels = _pixel_scale(input_range, mean, std)
-    stated, side = _choice("--layout", layout, _LAYOUTS), _choice("--sign-zero", sign_zero, _SIDES)
+    stated = None if layout is None else _LAYOUTS[choose("--layout", layout, _LAYOUTS)]
+    side = None if sign_zero is None else _SIDES[choose("--sign-zero", sign_zero, _SIDES)]
     if os.path.isfile(output):  # noqa: PTH113  (pathlib's raises for a name that is too long)
         raise BnnError(f"{output} is a file; --output names a folder")
     outputs = [Output(output / name) for name in (DESCRIPTION, WEIGHTS, CONFIG)]
@@ -109,19 +109,9 @@ def import_command(
     config = override(replace(Config.on_cpu(network, output), data=data), device="gpu")
     write_config(config, output / CONFIG)
     about = import_json(file, output / CONFIG, conversion, len(scores), data, accuracy)
-    if as_json:
-        print_json(about)
-    else:
-        print_text(import_text(about))
+    print_text(json_text(about) if as_json else import_text(about))
     notice_doubts(network, len(scores), accuracy)
     notice_likely_mistakes(network, pixels)
-
-
-def _choice(option: str, text: str | None, choices: dict[str, T]) -> T | None:
-    if text is not None and text.upper() not in choices:
-        first, *_, last = choices
-        raise BnnError(f"{option} must be {first} or {last}, not {text!r}")
-    return None if text is None else choices[text.upper()]
 
 
 def _pixel_scale(input_range: str | None, mean: str | None, std: str | None) -> "PixelScale | None":

@@ -16,12 +16,12 @@ def info(
     from bnn.config import load_config, shipped_configs
     from bnn.report.machine import describe_machine, machine_text
     from bnn.report.networks import network_json, network_text
-    from bnn.report.output import print_json, print_text
+    from bnn.report.output import json_text, print_text
 
     about = {} if net is None else network_json(net, load_config(net, random_weights))
     machine, shipped = describe_machine(), list(shipped_configs())
     if as_json:
-        print_json(about | machine | {"shipped_configs": shipped})
+        print_text(json_text(about | machine | {"shipped_configs": shipped}))
     else:
         rest = network_text(about) if about else f"Shipped configs: {', '.join(shipped)}"
         print_text(f"{machine_text(machine)}\n\n{rest}")

@@ -2,7 +2,9 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,8 +12,9 @@ from bnn.data import DataSet
 from bnn.errors import notices
 from bnn.report.output import progress_bar
 from bnn.scheduler.net import Net
+from bnn.stopwatch import wall_times
 
-_REPEAT_SECONDS = 0.05
+_REPEAT_MS = 50
 _FEWEST_LATENCIES, _MOST_LATENCIES = 3, 1000
 
 
@@ -43,11 +46,10 @@ def classify(net: Net, images: DataSet) -> Classified:
                 for count in (batch, len(images) % batch):
                     net.predict(first_batch[:count])
             out = scores[done : done + len(chunk)]
-            if len(chunk) == warm_size:
-                seconds += _seconds(net, chunk, out)
-            else:
-                # A call of a new size may still have buffers and graphs to set up.
-                seconds += statistics.median(_warm_seconds(net, chunk, out))
+            predict = partial(net.predict, chunk, out)
+            # The first call of each size may still have buffers and graphs to set up.
+            times = wall_times(predict) if len(chunk) == warm_size else _warm_times(net, predict)
+            seconds += statistics.median(times) / 1e3
             done, warm_size = done + len(chunk), len(chunk)
             advance(len(chunk))
             waiting_since = time.perf_counter()
@@ -56,23 +58,15 @@ def classify(net: Net, images: DataSet) -> Classified:
 
 def latencies(net: Net, batch: np.ndarray) -> list[float]:
     """Milliseconds for one batch, call after call."""
-    out = net.predict(batch)
-    return [1e3 * seconds for seconds in _warm_seconds(net, batch, out, _FEWEST_LATENCIES)]
+    return _warm_times(net, partial(net.predict, batch, net.predict(batch)), _FEWEST_LATENCIES)
 
 
-def _warm_seconds(net: Net, images: np.ndarray, out: np.ndarray, fewest: int = 1) -> list[float]:
-    """Repeat a short call for a moment. Calls that compiled or allocated anything don't count."""
-    samples: list[float] = []
-    total, set_up = 0.0, net.compile_seconds
-    while len(samples) < fewest or (total < _REPEAT_SECONDS and len(samples) < _MOST_LATENCIES):
-        seconds = _seconds(net, images, out)
-        if set_up == (set_up := net.compile_seconds):
-            samples.append(seconds)
-            total += seconds
-    return samples
-
-
-def _seconds(net: Net, images: np.ndarray, out: np.ndarray) -> float:
-    started = time.perf_counter()
-    net.predict(images, out)
-    return time.perf_counter() - started
+def _warm_times(net: Net, predict: Callable[[], object], fewest: int = 1) -> list[float]:
+    """Milliseconds for repeated calls, leaving out any call that compiled or allocated."""
+    times: list[float] = []
+    while len(times) < fewest or (sum(times) < _REPEAT_MS and len(times) < _MOST_LATENCIES):
+        compile_seconds_before = net.compile_seconds
+        sample = wall_times(predict)
+        if net.compile_seconds == compile_seconds_before:
+            times += sample
+    return times

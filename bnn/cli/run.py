@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from bnn.cli import options
+from bnn.files import require
 
 
 def run(
@@ -49,11 +50,12 @@ def run(
     from bnn.config import load_config, override
     from bnn.data import Hints
     from bnn.errors import DataError
-    from bnn.report.output import print_json, print_text
+    from bnn.kernels.cores import available_cores
+    from bnn.report.output import json_text, print_text
     from bnn.report.paths import ANY_FILE, Output, guard_outputs, net_files, spare_inputs
-    from bnn.report.run_plot import check_plot_path, write_plot
-    from bnn.report.runs import RunReport
-    from bnn.report.scores import check_scores_path, write_scores
+    from bnn.report.run_plot import PLOT_SUFFIXES, write_plot
+    from bnn.report.runs import run_json, run_text
+    from bnn.report.scores import SCORES_SUFFIXES, write_scores
     from bnn.report.trace import trace_output, write_trace
 
     config = load_config(net, random_weights)
@@ -62,13 +64,12 @@ def run(
         raise DataError(f"{net} names no images to classify; give some with --data")
     # Bad devices, data and paths are all refused before any kernel compiles.
     config = on_this_machine(config, fall_back=device is None)
-    if output:
-        check_scores_path(output)
-    if plot:
-        check_plot_path(plot)
-    outputs = [Output(path, ANY_FILE) for path in (output, plot) if path]
+    outputs = [Output(output, ANY_FILE, SCORES_SUFFIXES)] if output else []
+    outputs += [Output(plot, ANY_FILE, PLOT_SUFFIXES)] if plot else []
     outputs += [trace_output(trace)] if trace else []
     guard_outputs(outputs, net_files(config, data, labels), overwrite)
+    if plot:
+        require("matplotlib", "plot")
     opening_since = time.perf_counter()
     images = open_images(config, data, Hints.parse(data_layout, picture_range), limit, labels)
     opening_seconds = time.perf_counter() - opening_since  # a table is read whole as it opens
@@ -82,25 +83,22 @@ def run(
             write_scores(output, classified.scores, images)
         if plot:
             write_plot(plot, classified.scores, images)
-        first = classified.first_batch
-        report = RunReport(
-            net=net,
-            data=images.title,
-            images=len(images),
-            accuracy=images.accuracy(classified.scores),
-            random_weights=random_weights,
-            seconds=classified.seconds,
-            reading_seconds=opening_seconds + classified.reading_seconds,
-            latencies_ms=latencies(loaded, first),
-            timings=loaded.time_layers(first),
-            compile_seconds=loaded.compile_seconds,
-            threads=loaded.threads,
-            precision=loaded.precision,
-            total_seconds=time.perf_counter() - started,
-        )
+        latencies_ms = latencies(loaded, classified.first_batch)
+        timings = loaded.time_layers(classified.first_batch)
+        recorded = {
+            "net": net,
+            "data": images.title,
+            "random_weights": random_weights,
+            "images": len(images),
+            "accuracy": images.accuracy(classified.scores),
+            "threads": loaded.threads or available_cores(),
+            "precision": loaded.precision,
+            "seconds": classified.seconds,
+            "reading_seconds": opening_seconds + classified.reading_seconds,
+            "compile_seconds": loaded.compile_seconds,
+            "total_seconds": time.perf_counter() - started,
+        }
     if trace:
-        write_trace(trace, report.timings)
-    if as_json:
-        print_json(report.as_json())
-    else:
-        print_text(report.as_text())
+        write_trace(trace, timings)
+    about = run_json(recorded, latencies_ms, timings)
+    print_text(json_text(about) if as_json else run_text(about, timings))

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from bnn.cli import options, studies
-from bnn.report.output import print_json, print_text
+from bnn.report.output import json_text, print_text
 
 _SWEPT_BATCHES = [1, 64, 1024]
 
@@ -54,8 +54,5 @@ def sweep(
     result = studies.study_json(net, study, random_weights) | sweep_json(found)
     if output:
         write_sweep(output, found, result, config.model_dir.name if config.model_dir else net)
-    if as_json:
-        print_json(result)
-    else:
-        print_text(sweep_text(found))
+    print_text(json_text(result) if as_json else sweep_text(found))
     studies.exit_if_wrong(study)

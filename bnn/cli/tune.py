@@ -8,7 +8,7 @@ from typer import Option
 from bnn.cli import options, studies
 from bnn.errors import ConfigError
 from bnn.files import resolved
-from bnn.report.output import print_json, print_text
+from bnn.report.output import json_text, print_text
 
 _OBJECTIVES = ("latency", "throughput")
 _TUNED_CONFIG = rb"# Tuned for [^\n]* by bnn "
@@ -82,7 +82,7 @@ def tune(
     if as_json:
         result = studies.study_json(net, replace(study, threads=threads), random_weights)
         result |= {"objective": objective, "output": output and str(output)}
-        print_json(result | tuning_json(config.network, found))
+        print_text(json_text(result | tuning_json(config.network, found)))
     else:
         print_text(tuning_text(config.network, found) + (f"\nWrote {output}." if output else ""))
     studies.exit_if_wrong(study)

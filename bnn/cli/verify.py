@@ -40,7 +40,7 @@ def verify(
     from bnn.config import DATA_NAMES, load_config, override
     from bnn.data import Hints
     from bnn.errors import DataError, notices
-    from bnn.report.output import print_json, print_text, progress_bar
+    from bnn.report.output import json_text, print_text, progress_bar
     from bnn.report.verdicts import verdict_json, verdict_text
 
     config = load_config(net, random_weights)
@@ -66,11 +66,6 @@ def verify(
                 break
             done += len(chunk)
     verdict = replace(verdict, images=len(images))
-    if as_json:
-        print_json(
-            verdict_json(net, images.title, loaded, verdict) | {"random_weights": random_weights}
-        )
-    else:
-        name = net + " with random weights" * random_weights
-        print_text(verdict_text(name, images.title, loaded, verdict))
+    about = verdict_json(net, images.title, loaded, verdict) | {"random_weights": random_weights}
+    print_text(json_text(about) if as_json else verdict_text(about, loaded, verdict))
     raise typer.Exit(1 if verdict.mismatch else 0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from bnn.config.settings import MAX_BATCH, MAX_THREADS, Config
-from bnn.errors import BnnError, ConfigError
+from bnn.errors import ConfigError
 from bnn.layers import Layer
 from bnn.profiles import CPU, KERNELS, PRECISIONS, Placement, parse_device, parse_profile
 from bnn.yaml_files import brief, choose
@@ -25,11 +25,8 @@ def override(
     `profile` sets those too, or all layers where none is on a GPU."""
     device = None if device is None else parse_device(str(device))
     profile = None if profile is None else parse_profile(str(profile))
-    try:
-        kernel = None if kernel is None else choose("kernel", kernel, KERNELS)
-        precision = None if precision is None else choose("precision", precision, PRECISIONS)
-    except BnnError as error:
-        raise ConfigError(str(error)) from None
+    kernel = None if kernel is None else choose("kernel", kernel, KERNELS)
+    precision = None if precision is None else choose("precision", precision, PRECISIONS)
     if kernel and profile:
         Placement(profile=profile, kernel=kernel)  # refuses a pair that no device could run
     any_on_gpu = any((device or old.device) != CPU for old in config.placements)
@@ -40,7 +37,7 @@ def override(
             return Placement(
                 device or old.device,
                 profile if profile and (on_gpu or not any_on_gpu) else old.profile,
-                kernel or old.kernel if on_gpu else "auto",
+                (kernel or old.kernel) if on_gpu else "auto",
                 old.fuse and fuse,
             )
         except ConfigError:

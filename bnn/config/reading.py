@@ -9,7 +9,7 @@ from pydantic import Field
 
 from bnn.config.settings import DATA_NAMES, MAX_BATCH, MAX_THREADS, SHIPPED_PREFIX, Config
 from bnn.errors import ConfigError, notices
-from bnn.files import PathLike, expanded, shipped_dir
+from bnn.files import PathLike, expanded, resolved, shipped_dir
 from bnn.layers import LAYER_TYPES, Layer
 from bnn.model_files import DESCRIPTION, WEIGHTS, load_model
 from bnn.network import Network
@@ -81,7 +81,7 @@ def _read_config(document: Document, random_weights: bool) -> Config:
     keys = document.parse(_ConfigKeys)
     default = document.parse(_PlacementKeys, "default")
     entries = [document.parse(_EntryKeys, "layers", i) for i in range(len(keys.layers or ()))]
-    home = Path(os.path.realpath(document.path)).parent
+    home = resolved(document.path).parent
     if keys.model.lower().startswith(SHIPPED_PREFIX):
         models = shipped_dir() / "models"
         names = sorted(path.parent.name for path in models.glob(f"*/{DESCRIPTION}"))
@@ -111,9 +111,8 @@ def _read_config(document: Document, random_weights: bool) -> Config:
         own = ("layers", index) if entries and entries[index].device else ("default",)
         if placement.on_gpu:
             gpu_origins.setdefault(placement.device, document.where((*own, "device")))
-    if idle := [
-        i for i, each in enumerate(placements) if each.kernel != "auto" and not each.on_gpu
-    ]:
+    idle = [i for i, each in enumerate(placements) if each.kernel != "auto" and not each.on_gpu]
+    if idle:
         where = document.where(("layers", idle[0], "kernel"))
         notices.warning("%s: kernel has no effect, as that layer is on the CPU.", where)
     data = keys.data or _usual_data(model_dir)
@@ -143,7 +142,7 @@ def _usual_data(model_dir: Path) -> str | None:
 
 def _beside(home: Path, text: str) -> Path:
     """A path that a config gives. Windows' separators mean the same everywhere."""
-    return Path(os.path.realpath(home / expanded(text.replace("\\", "/"))))
+    return resolved(home / expanded(text.replace("\\", "/")))
 
 
 def _check_match(entry: _EntryKeys, layer: Layer, index: int) -> None:
@@ -167,11 +166,9 @@ def _check_count(document: Document, count: int, network: Network) -> None:
         )
 
 
-def _placement(entry: _EntryKeys, default: _PlacementKeys) -> Placement:
-    device = entry.device or default.device or CPU
-    return Placement(
-        device,
-        entry.profile or default.profile or "XYZ",
-        entry.kernel or (device != CPU and default.kernel) or "auto",
-        next((fuse for fuse in (entry.fuse, default.fuse) if fuse is not None), True),
-    )
+def _placement(entry: _PlacementKeys, default: _PlacementKeys) -> Placement:
+    """An entry's own keys win over the defaults. The default kernel is only for a GPU's layers."""
+    keys = default.model_dump(exclude_none=True)
+    if (entry.device or default.device or CPU) == CPU:
+        keys.pop("kernel", None)
+    return Placement(**keys | entry.model_dump(exclude_none=True, exclude={"name", "type"}))

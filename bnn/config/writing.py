@@ -6,7 +6,7 @@ from typing import Any
 
 from bnn.config.settings import DATA_NAMES, SHIPPED_PREFIX, Config
 from bnn.errors import ConfigError
-from bnn.files import PathLike, whole_file
+from bnn.files import PathLike, resolved, whole_file
 from bnn.profiles import device_label
 from bnn.yaml_files import inline
 
@@ -15,10 +15,10 @@ def write_config(config: Config, path: PathLike, comment: str = "") -> None:
     """Write a config that `load_config` reads back, replacing any file at `path`."""
     if config.model_dir is None:
         raise ConfigError("a config needs a model folder; save the network with save_model first")
-    home = Path(os.path.realpath(path)).parent
+    home = resolved(path).parent
 
     def relative(target: PathLike) -> str:
-        return Path(os.path.relpath(os.path.realpath(target), home)).as_posix()
+        return Path(os.path.relpath(resolved(target), home)).as_posix()
 
     keys: dict[str, Any] = {"model": relative(config.model_dir), "data": config.data}
     if config.model_dir.is_relative_to(Path(__file__).resolve().parents[1]):

@@ -48,7 +48,7 @@ class StoredArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     order: Literal["C", "F"] = "C"
-    plain: bool = False  # an uncompressed file of its own, which can be mapped
+    mappable: bool = False  # an uncompressed file of its own
 
     @property
     def end(self) -> int:
@@ -78,7 +78,7 @@ class StoredArray:
 
     def source(self, *files: Path) -> Source:
         source = Source(self.name, self.shape, self.dtype, by_range(self.mapped), files=files)
-        if self.plain:
+        if self.mappable:
             return source
         if self.order == "F":
             return replace(source, blocks=self._unpacked)
@@ -89,7 +89,7 @@ class StoredArray:
             return self._map(file, start, stop)
 
     def _map(self, file: IO[bytes], start: int, stop: int) -> np.ndarray:
-        """A view of the file's own pages. Each has its own mapping, which goes when it does."""
+        """Map these images alone, so that their pages are released with the returned array."""
         if self.order == "F":
             return np.memmap(file, self.dtype, "r", self.offset, self.shape, "F")[start:stop].copy()
         row = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -164,18 +164,18 @@ def stored_array(path: Path) -> StoredArray:
             array.check_length(_unzipped_length(path, array.end))
             return array
         array.check_length(path.stat().st_size)
-        return replace(array, plain=True)
+        return replace(array, mappable=True)
 
 
 def _unzipped_length(path: Path, expected: int) -> int:
-    """Trust gzip's trailer where it agrees; else count, but no further than is needed."""
+    """The length in gzip's trailer, if that is as expected. Otherwise, unzip to find out."""
     with path.open("rb") as file:
         packed = file.seek(-4, io.SEEK_END)
         trailer = int.from_bytes(file.read(4), "little")
-    if trailer == expected % (1 << 32) and expected <= packed * _MAX_DEFLATE_RATIO:
-        return expected
-    if expected > packed * _MAX_DEFLATE_RATIO:
+    if expected > packed * _MAX_DEFLATE_RATIO:  # the file is too small to hold that much
         return min(trailer, expected - 1)
+    if trailer == expected % (1 << 32):
+        return expected
     with gzip.open(path) as stream:
         return stream.seek(expected + 1)
 
@@ -206,13 +206,16 @@ def _from_header(name: str, opener: Callable[[], AbstractContextManager[IO[bytes
     return StoredArray(name, opener, header.tell(), shape, dtype, "F" if by_column else "C")
 
 
+def label_paths(path: Path) -> list[Path]:
+    """Where the labels of a file of images would be, going by MNIST's file names."""
+    name = path.name.replace("images", "labels").replace("idx3", "idx1").removesuffix(".gz")
+    return [path.with_name(name), path.with_name(f"{name}.gz")] if "images" in path.name else []
+
+
 def read_array(path: Path, labelled: bool = True) -> Source:
     """An .npy or IDX file, with the labels of the file that is named to match."""
     source = stored_array(path).source(path)
-    partner = path.name.replace("images", "labels").replace("idx3", "idx1").removesuffix(".gz")
-    if not labelled or "images" not in path.name:
-        return source
-    for labels in (path.with_name(partner), path.with_name(partner + ".gz")):
+    for labels in label_paths(path) if labelled else ():
         if labels.is_file():
             found = stored_array(labels).whole()
             return replace(source, labels=found, labels_file=labels, files=(path, labels))

@@ -46,7 +46,7 @@ def read_batches(title: str, paths: Sequence[Path]) -> Source:
 
 def _records(path: Path) -> StoredArray:
     shape = _record_shape(path, path.stat().st_size)
-    return StoredArray(str(path), lambda: path.open("rb"), 0, shape, np.dtype("u1"), plain=True)
+    return StoredArray(str(path), lambda: path.open("rb"), 0, shape, np.dtype("u1"), mappable=True)
 
 
 def _record_shape(name: object, length: int) -> tuple[int, int]:

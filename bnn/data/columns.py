@@ -16,7 +16,7 @@ MAX_TITLE_LINES = 50
 MAX_EXTRA_COLUMNS = 64
 NAME_HEADINGS = ("filename", "file", "path", "name", "image", "id", "imageid")
 _INDEX_HEADINGS = ("index", "unnamed0", "")
-_SURE_LABEL_HEADINGS = [each for each in HEADINGS if each != "y"]  # beside x, it is a value
+_SURE_LABEL_HEADINGS = [each for each in HEADINGS if each != "y"]  # y may be a coordinate
 _SMALLEST_PLAIN_HEADER = 8  # with fewer values, a title or a row could look like a header
 
 Line = tuple[int, str]  # its number, and its text
@@ -40,7 +40,7 @@ def cells(text: str, delimiter: str) -> list[str]:
 
 
 def with_decimal_point(text: str, delimiter: str) -> str:
-    """Spreadsheets part cells with semicolons where the comma is the decimal mark."""
+    """Spreadsheets separate cells with semicolons where the comma is the decimal mark."""
     return text.replace(",", ".") if delimiter == ";" else text
 
 
@@ -69,7 +69,7 @@ def find_columns(path: Path, lines: Iterator[Line], size: int) -> tuple[Columns,
         delimiter = max(DELIMITERS, key=lambda mark: len(_numbers(cells(text, mark), mark)))
         row = cells(text, delimiter)
         numbers = _numbers(row, delimiter)
-        # A row that is damaged or of the wrong width must fail as a row, not pass for a title.
+        # The test is loose, so that a damaged first row is reported, and not skipped as a title.
         is_row = len(numbers) * 2 > size or 1 < len(numbers) == sum(map(bool, row))
         if is_row and not _numbers_the_columns(path, line, row, numbers, size):
             header = _header(path, above, delimiter, size)
@@ -94,7 +94,7 @@ def _numbers_the_columns(
 
 def _header(path: Path, above: list[Line], delimiter: str, size: int) -> list[str] | None:
     """The line with a heading for each value. Those above it are titles."""
-    rows = [(at, cells(text.lstrip("#"), delimiter)) for at, text in above]  # savetxt's mark
+    rows = [(at, cells(text.lstrip("#"), delimiter)) for at, text in above]  # from np.savetxt
     least = size - (size >= _SMALLEST_PLAIN_HEADER)  # a header that lacks a value must be noticed
     full = [index for index, (_, row) in enumerate(rows) if sum(map(bool, row)) >= least]
     if not full:

@@ -11,14 +11,14 @@ import numpy as np
 from bnn.data.fitting import Fitter, stored_layout
 from bnn.data.hints import NO_HINTS, Hints
 from bnn.data.labels import Classes, one_each
-from bnn.data.source import MAX_IMAGES, Block, Source, in_memory
+from bnn.data.source import MAX_IMAGES, Source, in_memory
 from bnn.errors import DataError
 from bnn.kernels.cores import available_cores
 from bnn.network import Network, best_classes
 
 CHUNK_BYTES = 1 << 23
 MAX_READERS = 4
-_SAMPLE_REACH = 100_000  # a stream is read again up to here
+_SAMPLE_REACH = 100_000  # samples come from this many images, since a stream must be read again
 
 
 class DataSet:
@@ -55,7 +55,7 @@ class DataSet:
         labels = one_each(self._source.labels, self._source.shape[0], title)
         if self._source.labels_are_classes:
             return labels[: len(self)]
-        # Labels that count from 1 show it only in their last class, which may lie past the limit.
+        # Labels that count from 1 fail only at their highest class, so look past the limit too.
         from_one = labels.dtype.kind in "iuf" and labels.min() == 1
         found = Classes(self.network).of_images(labels if from_one else labels[: len(self)], title)
         return None if found is None else found[: len(self)]
@@ -80,16 +80,13 @@ class DataSet:
         pending: deque[Future[np.ndarray]] = deque()
         try:
             for block in self._source.blocks(count, min(size, self._source.block_size)):
-                pending.append(pool.submit(self._fitted, block))
+                pending.append(pool.submit(self._fit, block))
                 if len(pending) > readers:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-
-    def _fitted(self, block: Block) -> np.ndarray:
-        return self._fit(block())
 
     def _chunk_size(self, batch: int) -> int:
         wanted = self.network.input
@@ -106,7 +103,7 @@ class DataSet:
         reach = min(len(self), _SAMPLE_REACH)
         chosen = set(np.linspace(0, reach - 1, count).astype(int).tolist())
         blocks = enumerate(self._source.blocks(reach, 1))
-        return {index: self._fitted(block)[0] for index, block in blocks if index in chosen}
+        return {index: self._fit(block)[0] for index, block in blocks if index in chosen}
 
     def accuracy(self, scores: np.ndarray) -> float | None:
         """The share of images whose best class is their label."""

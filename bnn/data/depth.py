@@ -47,7 +47,7 @@ def eight_bits(
 
 
 def _bytes(samples: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Part the range into 256 equal steps. For whole bits, that keeps the top eight."""
+    """Divide the range into 256 equal steps. For whole bits, that keeps the top eight."""
     values = samples.astype(np.result_type(samples.dtype, np.float32))
     values -= low
     values *= 256 / (high - low)
@@ -101,10 +101,7 @@ def _samples(name: object, picture: ImageFile.ImageFile, reopen: Opener) -> tupl
         return _decoded(picture, "RGBA").view(">u2"), "LA"
     straight = bands.replace("a", "A")  # else Pillow would divide single bytes by alpha
     with reopen() as again:
-        first, second = (
-            _decoded(picture, f"{straight};16B"),
-            _decoded(again, f"{straight};16L"),
-        )
+        first, second = _decoded(picture, f"{straight};16B"), _decoded(again, f"{straight};16L")
     words = np.stack([first, second], axis=-1).view({"B": ">u2", "L": "<u2", "N": "=u2"}[order])
     return words[..., 0], bands.removesuffix("X")
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bnn.data.source import Source
+from bnn.data.source import Block, Source
 from bnn.errors import DataError, notices
 from bnn.network import MOST_COLOURS, AxisOrder, Input
 from bnn.pixels import FloatRange, scaling
@@ -77,7 +77,7 @@ class Fitter:
         if is_flat(wanted):
             self.channels = 1 if len(shape) != 3 else shape[2 if layout == "NHWC" else 0]
         if len(_squeezed(shape)) == 1 and not source.layout and not source.is_random:
-            self._settle_rows(row_layout)
+            self._choose_row_layout(row_layout)
         self.are_pixels = source.dtype.kind != "f" or wanted.dtype == "uint8"
         self._range = FloatRange(wanted)
         if self.are_pixels and wanted.dtype != "uint8" and not wanted.pixels:
@@ -89,9 +89,9 @@ class Fitter:
                 "multiply by 255, or save an array of floats, which pass unscaled"
             )
         elif wanted.dtype == "uint8" and not is_flat(wanted) and _first_range(source) == (0, 1):
-            self._doubt_faint_pixels(source)
+            self._check_faint_pixels(source)
 
-    def _settle_rows(self, stated: AxisOrder | None) -> None:
+    def _choose_row_layout(self, stated: AxisOrder | None) -> None:
         """A flat row doesn't tell where its colours lie, unless the model itself takes rows."""
         wanted = self.wanted
         if stated and stated != wanted.layout:
@@ -104,8 +104,8 @@ class Fitter:
                 "PyTorch have them, or --data-layout NHWC for each pixel's channels together"
             )
 
-    def _doubt_faint_pixels(self, source: Source) -> None:
-        """A model may have been trained on integers 0 and 1. `predict` draws the same line."""
+    def _check_faint_pixels(self, source: Source) -> None:
+        """Integers get only a notice, as in `predict`: a model may be trained on 0 and 1."""
         faint = f"{self.title} holds values from 0 to 1, which as pixels are all but black"
         if source.dtype.kind in "bf":
             raise DataError(
@@ -124,8 +124,8 @@ class Fitter:
             "often 0,1 or -1,1, and 0,255 leaves them as they are), or pass an array of floats"
         )
 
-    def __call__(self, block: np.ndarray) -> np.ndarray:
-        block = self._arranged(self._bytes(block) if self.are_pixels else self._floats(block))
+    def __call__(self, read: Block) -> np.ndarray:
+        block = self._arranged(self._bytes(read()) if self.are_pixels else self._floats(read()))
         return block.reshape(len(block), *self.wanted.shape)
 
     def _bytes(self, block: np.ndarray) -> np.ndarray:
@@ -152,11 +152,10 @@ class Fitter:
     def _arranged(self, block: np.ndarray) -> np.ndarray:
         count, channels = len(block), self.channels
         if channels == 1 or self.layout == self.wanted.layout:
-            # Gaps between images, such as CIFAR's labels, cost `predict` nothing.
+            # `predict` takes images with gaps between them, such as CIFAR's label bytes.
             return block if block[:1].flags.c_contiguous else np.ascontiguousarray(block)
-        if self.layout == "NHWC":
-            return np.ascontiguousarray(block.reshape(count, -1, channels).transpose(0, 2, 1))
-        return np.ascontiguousarray(block.reshape(count, channels, -1).transpose(0, 2, 1))
+        axes = (-1, channels) if self.layout == "NHWC" else (channels, -1)
+        return np.ascontiguousarray(block.reshape(count, *axes).transpose(0, 2, 1))
 
 
 def _first_range(source: Source) -> tuple[float, float]:

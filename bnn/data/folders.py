@@ -87,32 +87,30 @@ def _natural(name: str) -> str:
 
 
 def folder_labels(folder: Path, names: Sequence[str], classes: Classes) -> np.ndarray | None:
-    owners = [name.partition("/")[0] if "/" in name else "" for name in names]
-    indices = {owner: classes.index(owner) for owner in sorted(set(owners))}
-    strangers = [owner for owner, index in indices.items() if index == UNKNOWN]
-    if not strangers:
+    subfolders = [name.partition("/")[0] if "/" in name else "" for name in names]
+    indices = {subfolder: classes.index(subfolder) for subfolder in sorted(set(subfolders))}
+    unknown = [subfolder for subfolder, index in indices.items() if index == UNKNOWN]
+    if not unknown:
         _notice_numeric_order(folder, indices, classes)
-        return np.array([indices[owner] for owner in owners], np.int32)
+        return np.array([indices[subfolder] for subfolder in subfolders], np.int32)
     if list(indices) != [""]:
-        cause = f"the folder {strangers[-1]!r} is none of {classes.described()}"
-        if not strangers[-1]:
-            cause = f"{names[owners.index('')]} is in no class's folder"
+        cause = f"the folder {unknown[-1]!r} is none of {classes.described()}"
+        if not unknown[-1]:
+            cause = f"{names[subfolders.index('')]} is in no class's folder"
         notices.warning("%s: there is no accuracy, because %s", folder, cause)
     return None
 
 
-def _notice_numeric_order(folder: Path, owners: Collection[str], classes: Classes) -> None:
+def _notice_numeric_order(folder: Path, subfolders: Collection[str], classes: Classes) -> None:
     """torchvision sorts folders as text, so from 10 on, their numbers aren't its indices."""
-    if classes.names or classes.count <= 10 or any(re.match("0[0-9]", name) for name in owners):
+    if classes.names or classes.count <= 10 or any(re.match("0[0-9]", name) for name in subfolders):
         return
     as_text = sorted(map(str, range(classes.count)))
-    listed = ",".join(as_text[:_MOST_LISTED_CLASSES]) + ",..." * (
-        len(as_text) > _MOST_LISTED_CLASSES
-    )
+    more = ",..." if len(as_text) > _MOST_LISTED_CLASSES else ""
     notices.warning(
         "%s: the model names no classes, so folder N is taken for score N, in numeric order. "
         "torchvision's ImageFolder puts 10 before 2; for a model trained with it, add "
         "`classes: [%s]` to model.yaml, or import it with those as --classes",
         folder,
-        listed,
+        ",".join(as_text[:_MOST_LISTED_CLASSES]) + more,
     )

@@ -1,4 +1,4 @@
-"""The user's answers to what a file leaves open."""
+"""Options that say how to read a file whose format is ambiguous."""
 
 import math
 from dataclasses import dataclass

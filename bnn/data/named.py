@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from posixpath import basename
 
 import numpy as np
 
@@ -19,38 +21,24 @@ RANDOM_IMAGES = 10_000
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 FASHION_IMAGES = "t10k-images-idx3-ubyte"
 _TIMEOUT_SECONDS = 20
-
-
-@dataclass(frozen=True)
-class Download:
-    address: str
-    sha256: str
-
-    @property
-    def name(self) -> str:
-        return self.address.rpartition("/")[2]
-
-
 _FASHION_SITE = (
     "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
 )
+# For each set, the SHA-256 of the file at each address.
 DOWNLOADS = {
-    FASHION: (
-        Download(
-            f"{_FASHION_SITE}/{FASHION_IMAGES}.gz",
-            "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+    FASHION: {
+        f"{_FASHION_SITE}/{FASHION_IMAGES}.gz": (
+            "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073"
         ),
-        Download(
-            f"{_FASHION_SITE}/t10k-labels-idx1-ubyte.gz",
-            "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+        f"{_FASHION_SITE}/t10k-labels-idx1-ubyte.gz": (
+            "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5"
         ),
-    ),
-    CIFAR10: (
-        Download(
-            "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
-            "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+    },
+    CIFAR10: {
+        "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz": (
+            "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
         ),
-    ),
+    },
 }
 
 
@@ -133,18 +121,19 @@ def _download(name: str) -> Path:
     import pooch
 
     pooch.get_logger().setLevel("WARNING")  # the notice below says the same
-    files = DOWNLOADS[name]
+    hashes = DOWNLOADS[name]
+    first = basename(next(iter(hashes)))
     notices.warning("downloading %s to %s", name, _cache(name))
     fetch = pooch.HTTPDownloader(progressbar=True, timeout=_TIMEOUT_SECONDS)
-    for file in files:
+    for address, sha256 in hashes.items():
         try:
-            pooch.retrieve(file.address, file.sha256, file.name, _cache(name), downloader=fetch)
+            pooch.retrieve(address, sha256, basename(address), _cache(name), downloader=fetch)
         except (OSError, ValueError) as error:
             raise DataError(
                 f"{name} isn't on this machine, and downloading it failed: {_cause(error)}. Fetch "
-                f"{' and '.join(each.address for each in files)}, then pass --data {files[0].name}"
+                f"{' and '.join(hashes)}, then pass --data {first}"
             ) from None
-    return _cache(name) / files[0].name
+    return _cache(name) / first
 
 
 def _cause(error: Exception) -> str:
@@ -159,17 +148,13 @@ def random_images(wanted: Input, count: int) -> Source:
     """Noise for timing. Blocks repeat, so that making it is never what gets timed."""
     are_pixels = wanted.dtype == "uint8" or wanted.pixels is not None
     dtype = np.dtype(np.uint8 if are_pixels else np.float32)
-    made = np.empty((0, *wanted.shape), dtype)
 
-    def read(start: int, stop: int) -> np.ndarray:
-        nonlocal made
-        if len(noise := made) < stop - start:
-            random, shape = np.random.default_rng(0), (stop - start, *wanted.shape)
-            if are_pixels:
-                made = noise = random.integers(0, 256, shape, np.uint8)
-            else:
-                made = noise = random.standard_normal(shape, np.float32)
-        return noise[: stop - start]
+    @cache
+    def noise(images: int) -> np.ndarray:
+        random, shape = np.random.default_rng(0), (images, *wanted.shape)
+        if are_pixels:
+            return random.integers(0, 256, shape, np.uint8)
+        return random.standard_normal(shape, np.float32)
 
-    shape = (count, *wanted.shape)
-    return Source("random images", shape, dtype, by_range(read), is_random=True)
+    blocks = by_range(lambda start, stop: noise(stop - start))
+    return Source("random images", (count, *wanted.shape), dtype, blocks, is_random=True)

@@ -35,7 +35,7 @@ def open_data(
     `labels` is a file whose labels replace the source's own. With `prefer_sample`, a named set
     that would need a download gives way to its shipped sample, if it has one. A source that has
     both parts gives its test images or, with `training`, its training images. One that has only
-    the other part is refused. `hints` settle what a file leaves open.
+    the other part is refused. `hints` say how to read an ambiguous file.
 
     With `keep_planes`, images that are stored plane by plane stay so, and the data set's `network`
     takes them that way: the engine reorders them many times faster than NumPy does.
@@ -120,7 +120,7 @@ def _part_folder(folder: Path, classes: Classes, training: bool) -> Path:
         [inside[word] for word in part_words(part) if word in inside]
         for part in (training, not training)
     )
-    # Beside tractor/ and tram/, train/ is a class.
+    # train/ may also be a class, as it is beside tractor/ and tram/.
     only_parts = len(wanted + other) == len(inside) > 0
     are_classes = all(classes.index(name) != UNKNOWN for name in wanted + other)
     if are_classes or not ((wanted and other) or only_parts):

@@ -48,7 +48,7 @@ def read_folder(folder: Path, network: Network, hints: Hints, labelled: bool) ->
     names = list_pictures(folder)
     source = _source(str(folder), len(names), lambda index: folder / names[index], network, hints)
     labels = folder_labels(folder, names, Classes(network)) if labelled else None
-    # Tiny pictures spend their time in Python, where threads only queue for the interpreter.
+    # Decoding a tiny picture is mostly Python code, which holds the GIL, so threads don't help.
     parallel = (folder / names[len(names) // 2]).stat().st_size > _TINY_FILE_BYTES
     source = replace(source, labels=labels, labels_are_classes=True)
     return replace(source, names=names, folder=folder, files=(folder,), parallel=parallel)
@@ -113,7 +113,7 @@ class _Decoder:
         """The first frame, in 8 bits and upright."""
         if getattr(file, "is_animated", False):
             changes.append("only the first frame of a picture is used")
-        # JPEG can skip detail while it decodes. Four times the size leaves the resize enough.
+        # JPEG can skip detail while it decodes. Four times the final size keeps enough of it.
         file.draft(None, (4 * max(self._size),) * 2)
         # Pillow turns a TIFF as it loads it, and then drops the tag.
         turned = getattr(file, "tag_v2", {}).get(ExifTags.Base.Orientation) in _UPRIGHT

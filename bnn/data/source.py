@@ -32,14 +32,14 @@ class Source:
     labels: np.ndarray | None = None  # as stored: numbers, one-hot rows or class names
     labels_are_classes: bool = False  # the reader has already turned text into classes
     names: Sequence[str] | None = None
-    folder: Path | None = None  # where the names are those of files below it
-    layout: AxisOrder | None = None  # where the format settles it
+    folder: Path | None = None  # set if `names` are paths below this folder
+    layout: AxisOrder | None = None  # set if the format defines it
     files: Sequence[Path] = ()
     block_size: int = MAX_IMAGES  # slow readers ask for small blocks, to keep every thread busy
     parallel: bool = True  # whether several threads get through its blocks faster than one
     is_random: bool = False
     labels_file: Path | None = None  # if they have one of their own
-    check_whole: Callable[[], None] | None = None  # tests a checksum that a part would not reach
+    check_whole: Callable[[], None] | None = None  # reads on to the checksum after a --limit
 
 
 def spans(count: int, size: int) -> Iterator[tuple[int, int]]:

@@ -159,7 +159,7 @@ def _labels(path: Path, block: list[Line], texts: np.ndarray, classes: Classes) 
 
 
 def _as_written(numbers: np.ndarray, classes: Classes) -> np.ndarray:
-    """The classes of these cells as text, as they would be under a heading."""
+    """Look numbers up as text, as in a column headed `label`, where 1 may be a class's name."""
     distinct, places = np.unique(numbers, return_inverse=True)
     return classes.lookup(distinct.astype(str))[places]
 
@@ -185,7 +185,7 @@ def _label_end(path: Path, ends: np.ndarray, as_labels: list[np.ndarray], classe
 
 
 class _Store:
-    """Blocks of values in a temporary file, which goes when this does."""
+    """Blocks of values in a temporary file, which is deleted with this object."""
 
     def __init__(self) -> None:
         self.count = 0

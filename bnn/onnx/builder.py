@@ -151,7 +151,7 @@ class Builder:
             if operation.kind == "affine":
                 result, waiting = _rescaled(result, *parameters), [*waiting, node]
                 continue
-            if operation.kind == "leak":
+            if operation.kind == "prelu":
                 result = self._leaked(result, parameters[0], waiting, node)
             else:  # max(x, low) = relu(x - low) + low, and min(x, high) = high - relu(high - x)
                 for sign, limit in zip((1, -1), parameters, strict=True):

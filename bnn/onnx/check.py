@@ -161,7 +161,7 @@ def _compare(
             if isinstance(layer, layers.Thresholded):
                 agree = np.abs(ours - tensors[name]) <= _TOLERANCE * np.abs(ours).max()
                 if not agree.all():
-                    agree |= _picked(_in_doubt(mark, inputs[0], slacks[layer.inputs[0]]), index)
+                    agree |= _picked(_borderline(mark, inputs[0], slacks[layer.inputs[0]]), index)
             else:
                 allowed = _picked(np.broadcast_to(slack, result.shape), index)
                 agree = np.abs(ours - tensors[name]) <= allowed
@@ -173,12 +173,8 @@ def _compare(
 
     scores = result.reshape(len(images), -1).astype(np.float32)
     allowed = np.broadcast_to(slack, result.shape).reshape(scores.shape)
-    require(
-        np.abs(scores - tensors[output]) <= allowed + _TOLERANCE * abs(scores),
-        scores,
-        output,
-        layer,
-    )
+    agree = np.abs(scores - tensors[output]) <= allowed + _TOLERANCE * abs(scores)
+    require(agree, scores, output, layer)
     return scores
 
 
@@ -200,7 +196,7 @@ def _picked(result: np.ndarray, index: np.ndarray) -> np.ndarray:
     return result.reshape(len(result), -1)[:, index]
 
 
-def _in_doubt(mark: Landmark, x: np.ndarray, slack: np.ndarray) -> np.ndarray:
+def _borderline(mark: Landmark, x: np.ndarray, slack: np.ndarray) -> np.ndarray:
     """Where the source's formula has a threshold within `slack` of x."""
     low, high = (
         mark.formula((x + side * slack).astype(np.float32).reshape(-1, x.shape[-1]))
@@ -210,6 +206,7 @@ def _in_doubt(mark: Landmark, x: np.ndarray, slack: np.ndarray) -> np.ndarray:
 
 
 def _as_in_source(mark: Landmark, result: np.ndarray, tensor: np.ndarray) -> np.ndarray:
+    """The result with the source's values put in, so that roundings don't add up."""
     index = mark.tensor.index.ravel()
     channels = index % result.shape[-1]
     known = (index != PADDING) & (mark.result.scale[channels] != 0)

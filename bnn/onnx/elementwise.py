@@ -60,7 +60,7 @@ def apply(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     if node.op == "Cast" and not x.formula.discrete and node.get("to") == TensorProto.FLOAT:
         return x
     if node.op in STAIRS and not x.formula.discrete and not x.formula.monotone:
-        return apply(builder, node, _with(inputs, builder.computed(x)))
+        return apply(builder, node, _with_operand(inputs, builder.computed(x)))
     x = _broadcast(node, x, inputs)
     channels = builder.values[x.layer].channels
     arguments = _for_each_channel(node, x, inputs, channels)
@@ -68,10 +68,9 @@ def apply(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
         flat = builder.flattened(x, node)
         if flat is x:
             raise ModelError("it treats copies of one value differently")
+        copies = builder.values[x.layer].size // channels
         moved = [
-            replace(
-                flat, formula=i.formula.tiled(channels, builder.values[x.layer].size // channels)
-            )
+            replace(flat, formula=i.formula.tiled(channels, copies))
             if isinstance(i, Activation)
             else i
             for i in inputs
@@ -83,7 +82,7 @@ def apply(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     return replace(x, formula=_extended(_over_rows(node), arguments), fill=fill)
 
 
-def _with(inputs: Sequence[Any], operand: Any) -> list[Any]:
+def _with_operand(inputs: Sequence[Any], operand: Any) -> list[Any]:
     return [operand if isinstance(given, Activation) else given for given in inputs]
 
 
@@ -158,12 +157,12 @@ def _extended(node: Node, arguments: list[Any]) -> Formula:
         sides = [_extended(replace(node, op=op), arguments) for op in ("Greater", "Less")]
         operation = Operation(node, "stairs", run, monotone=False)
         return Formula((*formula.operations, operation), tuple(sides))
-    kind, parameters, monotone = _meaning(node, _with(arguments, None), formula.discrete)
+    kind, parameters, monotone = _meaning(node, _with_operand(arguments, None), formula.discrete)
     wide = tuple(np.asarray(parameter, np.float64) for parameter in parameters)
-    if kind in ("affine", "leak") and not all(np.isfinite(each).all() for each in wide):
+    if kind in ("affine", "prelu") and not all(np.isfinite(each).all() for each in wide):
         raise ModelError("its constants hold NaN, infinity or a negative variance")
     branches = [
-        _extended(node, _with(arguments, replace(first, formula=branch)))
+        _extended(node, _with_operand(arguments, replace(first, formula=branch)))
         for branch in formula.unassigned
     ]
     if not all(branch.discrete or branch.monotone for branch in branches):
@@ -173,19 +172,19 @@ def _extended(node: Node, arguments: list[Any]) -> Formula:
     )
 
 
-def _may_wrap(node: Node, constants: Sequence[np.ndarray]) -> bool:
-    return node.op in ARITHMETIC and any(is_narrow(constant.dtype) for constant in constants)
-
-
 def is_narrow(dtype: np.dtype) -> bool:
-    """Whether everyday numbers can wrap round in this type."""
+    """Whether this integer type is unsigned or small, so that its arithmetic may overflow."""
     return dtype.kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4)
 
 
 def _meaning(node: Node, inputs: list[Any], discrete: bool) -> tuple[Kind, Sequence[Any], bool]:
-    """An operation's kind, its parameters, and whether it is monotone. Its operand is None."""
+    """An operation's kind, its parameters, and whether it is monotone.
+
+    In `inputs`, None marks the place of the computed operand.
+    """
     constants = [given for given in inputs if given is not None]
-    if discrete and _may_wrap(node, constants):
+    may_wrap = node.op in ARITHMETIC and any(is_narrow(each.dtype) for each in constants)
+    if discrete and may_wrap:
         return "curve", (), False
     match node.op, inputs:
         case "Add" | "Sum", _:
@@ -206,10 +205,10 @@ def _meaning(node: Node, inputs: list[Any], discrete: bool) -> tuple[Kind, Seque
         case "DequantizeLinear", [None, scale, *_]:
             return "affine", (scale, -scale * node.setting("zero_point", inputs, 2, 0)), True
         case "Relu", _:
-            return "leak", (0,), True
+            return "prelu", (0,), True
         case "LeakyRelu" | "PRelu" | "Abs", [None, *_]:
             slope = -1 if node.op == "Abs" else node.setting("alpha", inputs, 1, 0.01)
-            return "leak", (slope,), bool(np.all(slope >= 0))
+            return "prelu", (slope,), bool(np.all(slope >= 0))
         case "Clip", [None, *_]:
             low = node.setting("min", inputs, 1, -np.inf)
             return "clip", (low, node.setting("max", inputs, 2, np.inf)), True

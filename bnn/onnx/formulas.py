@@ -1,4 +1,4 @@
-"""Elementwise arithmetic that waits to become a layer.
+"""Elementwise arithmetic that has not been made into layers yet.
 
 A formula evaluates the source's own float32 operations, in their order, on [rows, channels].
 """
@@ -11,7 +11,7 @@ import numpy as np
 
 from bnn.onnx.graph import Node
 
-Kind = Literal["affine", "leak", "clip", "curve", "stairs"]
+Kind = Literal["affine", "prelu", "clip", "curve", "stairs"]
 Apply = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -19,8 +19,8 @@ Apply = Callable[[np.ndarray, np.ndarray], np.ndarray]
 class Operation:
     """`apply` takes the result so far, and the formula's own argument.
 
-    `parameters` are an affine's scale and shift, a leak's slope, or a clip's limits.
-    A curve has no layer, and stairs yield separate levels.
+    `parameters` are an affine's scale and shift, a PReLU's slope, or a clip's limits.
+    A curve, such as Tanh, has no layer of its own. Stairs, such as Sign, give discrete levels.
     """
 
     node: Node
@@ -38,7 +38,9 @@ def affine(node: Node, scale: np.ndarray | float = 1, shift: np.ndarray | float 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """If a discrete formula may rise and fall, it changes only where one of its `parts` does.
+    """A chain of operations. It is discrete if one of them is stairs.
+
+    A discrete formula that is not monotone changes only where one of its monotone `parts` does.
 
     A masked assignment, such as x[x > 0] = 1, leaves some inputs to a continuous formula in
     `unassigned`. It has levels only if later assignments cover those inputs too.

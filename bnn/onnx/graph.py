@@ -17,7 +17,7 @@ from bnn.network import InputType
 
 OLDEST_OPSET = 7  # older graphs broadcast by other rules
 _STANDARD_DOMAINS = ("", "ai.onnx")
-# QONNX's operators have moved house twice, and files name all three addresses.
+# QONNX's domain has been renamed twice, and files use all three names.
 _QONNX_DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
 _CHANNELS_LAST_DOMAIN = "qonnx.custom_op.channels_last"
 _INPUT_TYPES: dict[int, InputType] = {
@@ -155,12 +155,8 @@ def read_graph(model: onnx.ModelProto) -> Graph:
             constants[node.output] = node.get("value")
         else:
             nodes.append(node)
-    graph = Graph(
-        _input(inputs[0]),
-        nodes,
-        constants,
-        tuple(entry.name for entry in model.graph.output),
-    )
+    outputs = tuple(entry.name for entry in model.graph.output)
+    graph = Graph(_input(inputs[0]), nodes, constants, outputs)
     return graph.with_nodes(_in_running_order(graph))
 
 

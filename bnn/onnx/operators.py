@@ -1,4 +1,4 @@
-"""The importer's evaluator of one node: `onnx.reference`, mended, with QONNX's operators added."""
+"""The importer's evaluator of one node: `onnx.reference`, with fixes and QONNX's operators."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -169,7 +169,7 @@ def batch_norm_factors(node: Node, *parameters: np.ndarray) -> tuple[np.ndarray,
 
 
 def _batch_norm(node: Node, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
-    """The reference's own learns from its input in old opsets."""
+    """In old opsets, onnx.reference would use the batch's own statistics, as in training."""
     scale, shift = batch_norm_factors(node, *parameters)
     return np.moveaxis(np.moveaxis(x, 1, -1) * scale + shift, -1, 1)
 

@@ -28,7 +28,7 @@ class Picture:
 
 
 def places(shape: Shape) -> np.ndarray:
-    """The index of a layer's result as it lies: [height, width, channels]."""
+    """Each element's flat position in a layer's result: [height, width, channels]."""
     return np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
 
 
@@ -66,8 +66,8 @@ def picture(builder: Builder, node: Node, x: Activation, any_order: bool = True)
     return without_border(builder, node, x)
 
 
-def lies_on_its_side(builder: Builder, x: Activation) -> bool:
-    """Whether going down the tensor goes across the layer, as in Keras' 1-D pools."""
+def is_transposed(builder: Builder, x: Activation) -> bool:
+    """Whether the tensor's rows are the layer's columns, as in Keras' 1-D pools."""
     planes, (_, width, channels) = unpadded(x.index)[0], builder.values[x.layer].shape
     if x.index.ndim == 3 or width == 1 or planes.shape[1] == 1:
         return False

@@ -39,20 +39,10 @@ def scaling_pixels(graph: Graph, given: Input) -> Graph:
 
 def notice_stuck_thresholds(network: Network) -> None:
     """Warn if pictures barely move the first thresholds, as when they come on the wrong scale."""
-    if first := _stuck_layer(network):
-        notices.warning(
-            "Layer %s (%s) gives nearly the same values for every picture; "
-            "check --input-range, --mean and --std.",
-            first.name,
-            first.type,
-        )
-
-
-def _stuck_layer(network: Network) -> layers.Layer | None:
     given = network.input
     first = next((each for each in network.layers if isinstance(each, layers.Thresholded)), None)
     if first is None:
-        return None
+        return
     # Noise at every brightness and contrast. Too wide a range leaves only black distinct from
     # white, so the darkest pixels are left out.
     rng, count = np.random.default_rng(0), min(_PICTURES, reference.chunk_size(network))
@@ -66,6 +56,12 @@ def _stuck_layer(network: Network) -> layers.Layer | None:
         results[layer.name] = reference.evaluate(layer, [results[name] for name in layer.inputs])
     levels = results[first.name].reshape(-1, network.values[first.name].channels)
     if len(levels) < _PICTURES:  # too few values to tell
-        return None
+        return
     usual = (levels == np.median(levels, axis=0)).mean(axis=0)
-    return first if (usual >= _STUCK_SHARE).mean() >= _MOST_STUCK else None
+    if (usual >= _STUCK_SHARE).mean() >= _MOST_STUCK:
+        notices.warning(
+            "Layer %s (%s) gives nearly the same values for every picture; "
+            "check --input-range, --mean and --std.",
+            first.name,
+            first.type,
+        )

@@ -35,7 +35,7 @@ def pool(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
         else:
             source = pictures.without_border(builder, node, source.x)
     if node.op == "MaxPool":
-        layer, formula = _largest(builder, node, source.x, window)
+        layer, formula = _max_pool(builder, node, source.x, window)
     else:
         layer, formula = _mean(builder, node, source.x, window, counts_padding), Formula()
     result = pictures.channels_first(builder, layer, x.index.ndim, source.order)
@@ -61,7 +61,7 @@ def _takes_border(builder: Builder, node: Node, source: pictures.Picture, window
     return formula.monotone and bool((source.fill <= lowest[source.order]).all())
 
 
-def _largest(builder: Builder, node: Node, x: Activation, window: Window) -> tuple[str, Formula]:
+def _max_pool(builder: Builder, node: Node, x: Activation, window: Window) -> tuple[str, Formula]:
     """A max pool, moved ahead of a monotone formula so that integer sums reach their thresholds.
 
     Where the formula falls, the largest f(x) is f(-(the largest -x)).
@@ -115,7 +115,7 @@ def reduce(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     else:
         raise ModelError(f"it may span rows and columns, but not the batch or {channels} channels")
     if "Max" in node.op:
-        layer, formula = _largest(builder, node, x, window)
+        layer, formula = _max_pool(builder, node, x, window)
     else:
         layer = _mean(builder, node, x, window, counts_padding=False)
         formula = Formula((affine(node, window.taps),) if node.op == "ReduceSum" else ())

@@ -27,7 +27,7 @@ def conv(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     if weights.shape[1] * groups != x.index.shape[1]:
         raise ModelError(f"its weights don't fit the input's {x.index.shape[1]} channels")
     source = pictures.picture(builder, node, x, any_order=groups == 1)
-    if any(window.padding) and source.fill.any():  # a border of two values
+    if any(window.padding) and source.fill.any():  # an earlier Pad's value isn't the conv's 0
         source = pictures.without_border(builder, node, source.x)
     weights = weights.reshape(*weights.shape[:2], *window.size).transpose(0, 2, 3, 1)
     back = np.argsort(source.order)
@@ -81,7 +81,7 @@ def _rows_times(
     places, value = rows[0], builder.values[x.layer]
     if x.fill is not None and x.fill[x.index == PADDING].any():
         raise ModelError("its input may be padded with 0 only")
-    # Whatever transposes and reshapes came before, they end here as an order of the weights' rows.
+    # Earlier transposes and reshapes are absorbed by reordering the weights' rows.
     if np.array_equal(np.sort(places), np.arange(value.size)):
         arranged = weights[np.argsort(places)]
     else:

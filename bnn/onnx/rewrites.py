@@ -19,7 +19,7 @@ _BROADCASTS = (
 
 
 def tidy(graph: Graph) -> Graph:
-    """The importer's rewrites that change no rounding. The check's source goes without them."""
+    """The importer's rewrites that change no rounding. The check runs the graph without them."""
     for rewrite in (
         refuse_training,
         lower_channels_last,
@@ -268,7 +268,7 @@ def join_log_softmax(graph: Graph) -> Graph:
 
 
 def drop_straight_through(graph: Graph) -> Graph:
-    """Training steers gradients with (hard - soft) + soft, which is `hard` but for rounding."""
+    """Replace a straight-through estimator, (hard - soft) + soft, with `hard`."""
 
     def hard(node: Node) -> str | None:
         if node.op == "Add":

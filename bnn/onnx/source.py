@@ -15,7 +15,7 @@ from bnn.onnx.graph import Graph, Node
 
 
 class Source:
-    """`sided_signs` says, by their outputs, what some Signs are to make of 0."""
+    """`sided_signs` maps a Sign's output name to the value, +1 or -1, that it gives for 0."""
 
     def __init__(self, graph: Graph, sided_signs: Mapping[str, int]) -> None:
         self._input, self._sided_signs = graph.input.name, sided_signs

@@ -115,19 +115,20 @@ class _Walk:
             for name, result in zip(node.outputs, self._results(node, inputs), strict=False):
                 if isinstance(result, Activation):
                     self._note_type(node, name, result)
-                    # A move keeps the values, so the tensor before it can still vouch for them.
+                    # A move changes no values, so the check can use the tensor before it.
                     earlier = result.tensor if node.op in _MOVES else None
                     tensor = SourceTensor(name, result.index) if name in self.in_source else earlier
                     result = self._shared(name, replace(result, tensor=tensor))
                 self.tensors[name] = result
 
     def _note_type(self, node: Node, name: str, x: Activation) -> None:
-        """Layers compute with real numbers, so only a table of levels can wrap or round down."""
+        """Record a tensor's type. Layers can't overflow or round down, so refuse nodes that do."""
         dtype = [self.dtypes[read] for read in node.inputs if read in self.dtypes][-1]
         if node.op == "Cast":
             dtype = helper.tensor_dtype_to_np_dtype(node.attributes["to"])
         elif node.op in _RETYPING:
-            dtype = self._sample(x).dtype
+            zeros = np.zeros((1, self.builder.values[x.layer].channels), np.float32)
+            dtype = x.formula(zeros).dtype
         self.dtypes[name] = dtype
         wraps = node.op in elementwise.ARITHMETIC and elementwise.is_narrow(dtype)
         rounds = node.op in ("Div", "ReduceMean") and dtype.kind == "i"
@@ -151,24 +152,18 @@ class _Walk:
         if any(self.graph.is_used(name) for name in node.outputs[1:] if name):
             raise ModelError("only its first output is supported")
         sliding = node.op in ("Conv", "MaxPool", "AveragePool") and operands[0] is inputs[0]
-        if sliding and pictures.lies_on_its_side(self.builder, inputs[0]):
+        if sliding and pictures.is_transposed(self.builder, inputs[0]):
             rest = [w.swapaxes(2, 3) if np.ndim(w) == 4 else w for w in inputs[1:]]
             upright = [pictures.mirrored(inputs[0]), *rest]
             result = _MAKERS[node.op](self.builder, geometry.mirrored(node), upright)
             return [pictures.mirrored(result)]
-        joined = len(operands) > 1 and node.op in ("Add", "Sub", "Sum")
-        maker = (
-            joins.add
-            if joined and not elementwise.share_levels(node, operands)
-            else _MAKERS[node.op]
-        )
-        return [maker(self.builder, node, inputs)]
-
-    def _sample(self, x: Activation) -> np.ndarray:
-        return x.formula(np.zeros((1, self.builder.values[x.layer].channels), np.float32))
+        is_sum = len(operands) > 1 and node.op in ("Add", "Sub", "Sum")
+        if is_sum and not elementwise.share_levels(node, operands):
+            return [joins.add(self.builder, node, inputs)]
+        return [_MAKERS[node.op](self.builder, node, inputs)]
 
     def _shared(self, name: str, x: Activation) -> Activation:
-        """Compute floats that several nodes read once, so that all follow the same fused step."""
+        """Make layers now for floats that several nodes read, so that they are computed once."""
         readers = [node for node in self.graph.readers.get(name, ()) if node.op != "Shape"]
         floats = x.layer != INPUT and self.builder.values[x.layer].kind == "float"
         wanted = len(readers) > 1 and any(node.op not in _BINARISERS for node in readers)
@@ -186,7 +181,7 @@ def _moved(node: Node, x: Activation, constants: list[Any]) -> list[Activation]:
         pads = np.abs(node.setting("pads", constants, 0, ()))
         if np.prod(np.add(x.index.shape[-2:], pads.max()), dtype=float) > MAX_ELEMENTS:
             raise ModelError(f"the padded input holds more than {MAX_ELEMENTS:,} values")
-        # Padding is what stays the same when the values change.
+        # Pad two different inputs: the elements that come out equal are the padding.
         once, again = (evaluate(node, [x.index + step, *constants])[0] for step in (0.0, 1.0))
         indices = [np.where((once == again) | np.isnan(once), PADDING, once).astype(np.int32)]
         fill = np.zeros(x.index.shape, np.float32) if fill is None else fill

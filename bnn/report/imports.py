@@ -15,11 +15,11 @@ from bnn.network import INPUT, Network
 from bnn.onnx.conversion import Conversion
 from bnn.onnx.graph import Node
 from bnn.onnx.importer import has_low_bit_activations
-from bnn.report.output import facts, table, with_prefix
+from bnn.report.output import facts, listed, table, with_prefix
 from bnn.values import Value, shape_text
 
 _SHOWN_OPERATORS = _NAMED_FLOATS = 8
-_TELLING_IMAGES = 32
+_ENOUGH_IMAGES = 32  # for an accuracy near chance to mean something
 
 
 def import_json(
@@ -74,10 +74,10 @@ def _arithmetic(network: Network, layer: Layer) -> str:
         return _width(network.values[layer.name])
     if layer.weights.dtype == np.float32:
         weights = "float"
+    elif layer.binary:
+        weights = "1-bit"
     else:
-        weights = (
-            "1-bit" if layer.binary else f"{max(int(np.ptp(layer.weights)), 1).bit_length()}-bit"
-        )
+        weights = f"{max(int(np.ptp(layer.weights)), 1).bit_length()}-bit"
     return f"{_width(network.values[layer.inputs[0]])} x {weights}"
 
 
@@ -95,7 +95,7 @@ def import_text(about: dict[str, Any]) -> str:
             layer["type"],
             shape_text(layer["shape"]),
             layer["arithmetic"],
-            _from(layer),
+            _operators_text(layer),
         ]
         for layer in about["layers"]
     ]
@@ -131,11 +131,9 @@ def _floats_text(floats: list[dict[str, Any]]) -> str:
     return text or "no layer"
 
 
-def _from(layer: dict[str, Any]) -> str:
+def _operators_text(layer: dict[str, Any]) -> str:
     operators = [op for op, _ in groupby(node["op"] for node in layer["nodes"])]
-    return ", ".join(operators[:_SHOWN_OPERATORS]) + (
-        ", ..." if operators[_SHOWN_OPERATORS:] else ""
-    )
+    return listed(operators, _SHOWN_OPERATORS)
 
 
 def _input_text(given: dict[str, Any]) -> str:
@@ -151,7 +149,7 @@ def _input_text(given: dict[str, Any]) -> str:
 def notice_doubts(network: Network, checked: int, accuracy: float | None) -> None:
     """Say so if pictures can't be fed to the network, or seem to reach it on the wrong scale."""
     chance = 1 / network.class_count
-    if accuracy is not None and checked >= _TELLING_IMAGES and accuracy < min(2 * chance, 0.55):
+    if accuracy is not None and checked >= _ENOUGH_IMAGES and accuracy < min(2 * chance, 0.55):
         notices.warning(
             "The accuracy is near chance; check --input-range, --mean, --std and --layout."
         )

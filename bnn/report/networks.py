@@ -8,7 +8,7 @@ from bnn.config import Config
 from bnn.layers import Layer, Weighted
 from bnn.model_files.description import layer_keys
 from bnn.profiles import device_label
-from bnn.report.output import facts, table, with_prefix
+from bnn.report.output import facts, listed, table, with_prefix
 from bnn.values import shape_text
 
 _SHOWN_CLASSES = 12
@@ -56,8 +56,7 @@ def _stored_bytes(layer: Layer) -> int:
 
 
 def network_text(about: dict[str, Any]) -> str:
-    taken, classes = about["input"], about["classes"]
-    names = ", ".join(classes[:_SHOWN_CLASSES]) + (", ..." if classes[_SHOWN_CLASSES:] else "")
+    taken, names = about["input"], listed(about["classes"], _SHOWN_CLASSES)
     summary = facts(
         [
             ("model", about["model"]),

@@ -14,8 +14,8 @@ def print_text(text: str) -> None:
     print(text, flush=True)
 
 
-def print_json(result: Mapping[str, object]) -> None:
-    print_text(json.dumps(result, indent=2, allow_nan=False))
+def json_text(result: Mapping[str, object]) -> str:
+    return json.dumps(result, indent=2, allow_nan=False)
 
 
 def show_notices() -> None:
@@ -52,6 +52,10 @@ def facts(rows: Iterable[tuple[str, str]]) -> str:
     return "\n".join(f"{label:{width}}{value}" for label, value in rows)
 
 
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
+
+
 def with_prefix(number: float) -> str:
     """Three digits and an SI prefix, to go before a unit: '1.23 G'."""
     rounded = float(f"{number:.3g}")
@@ -60,7 +64,7 @@ def with_prefix(number: float) -> str:
 
 
 def three_digits(number: float) -> str:
-    """At least three, to at most four places, and never an exponent."""
+    """At least three significant digits, with at most four decimals and never an exponent."""
     places = 2 - math.floor(math.log10(number)) if number > 0 else 0
     return f"{number:,.{min(max(places, 0), 4)}f}"
 

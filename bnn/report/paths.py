@@ -10,7 +10,7 @@ from itertools import permutations
 from pathlib import Path
 
 from bnn.config import DATA_NAMES, Config
-from bnn.data.dataset import DataSet
+from bnn.data.arrays import label_paths
 from bnn.data.folders import is_picture_name
 from bnn.data.opening import TABLE_SUFFIXES
 from bnn.errors import DataError
@@ -47,12 +47,15 @@ def guard_outputs(outputs: Sequence[Output], inputs: Iterable[Path], overwrite: 
         if _collide(first, second):
             raise DataError(f"{first} and {second} would be one file; give each output its own")
     for output in outputs:
-        if not overwrite and not is_replaceable(output):
+        if not overwrite and not _is_replaceable(output):
             raise DataError(f"{output.path} exists; choose another place, or add --overwrite")
 
 
 def spare_inputs(outputs: Sequence[Output], inputs: Iterable[Path]) -> None:
-    """Refuse an output that is an input under any name. `inputs` is read only if one exists."""
+    """Refuse an output that is an input, even through a link.
+
+    `inputs` may walk large folders, so it is consumed only if some output already exists.
+    """
     existing = {key: output.path for output in outputs if (key := _identity(output.path))}
     for file in inputs if existing else ():
         if (key := _identity(file)) in existing:
@@ -61,14 +64,8 @@ def spare_inputs(outputs: Sequence[Output], inputs: Iterable[Path]) -> None:
             raise DataError(f"{existing[key]} is one of the inputs{alias}; write to another file")
 
 
-def check_output_path(path: PathLike, suffixes: Collection[str], data: DataSet | None) -> None:
-    """Guard one result that replaces any file but an input."""
-    output = Output(Path(path), ANY_FILE, suffixes)
-    guard_outputs([output], data_files(*data.files) if data else (), overwrite=False)
-
-
-def is_replaceable(output: Output) -> bool:
-    """Whether writing it unasked loses nothing."""
+def _is_replaceable(output: Output) -> bool:
+    """Whether it may be written without --overwrite."""
     try:
         with resolved(output.path).open("rb") as file:
             start = file.read(_SIGNATURE_BYTES)
@@ -95,9 +92,8 @@ def data_files(*sources: PathLike | None) -> Iterator[Path]:
             yield from _folder_data(path)
             continue
         yield path
-        if "images" in path.name and path.suffix.lower() not in TABLE_SUFFIXES:
-            labels = path.name.replace("images", "labels").replace("idx3", "idx1")
-            yield from (path.with_name(labels.removesuffix(".gz") + end) for end in ("", ".gz"))
+        if path.suffix.lower() not in TABLE_SUFFIXES:
+            yield from label_paths(path)
 
 
 def _folder_data(folder: Path) -> Iterator[Path]:
@@ -114,7 +110,7 @@ def _folder_data(folder: Path) -> Iterator[Path]:
 
 
 def _identity(path: PathLike) -> tuple[int, int] | None:
-    """What all the names and links of one file share, or None if there is no such file."""
+    """The file's device and inode numbers, or None if there is no such file."""
     try:
         status = resolved(path).stat()
     except OSError:

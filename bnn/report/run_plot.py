@@ -9,30 +9,24 @@ import numpy as np
 from bnn.data.dataset import DataSet
 from bnn.data.fitting import picture_shape
 from bnn.errors import DataError
-from bnn.files import PathLike, require
+from bnn.files import PathLike
 from bnn.network import Input, best_classes
 from bnn.report.figures import INK, drawing, short
-from bnn.report.paths import check_output_path
 from bnn.values import counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import SubFigure
 
+PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 SHEET_COLUMNS, SHEET_ROWS = 6, 5
 MAX_CLASSES = 50  # past this, the matrix keeps the classes with the most mistakes
 _MAX_COUNTED_CLASSES = 20  # past this, cells are too small for their counts
 _BLUE, _WRONG = "#2f6fb0", "#c2410c"
 
 
-def check_plot_path(path: PathLike, data: DataSet | None = None) -> None:
-    check_output_path(path, (".png", ".svg", ".pdf", ".jpg", ".jpeg"), data)
-    require("matplotlib", "plot")
-
-
 def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
     """Without labels, a count of each predicted class stands in for the matrix."""
-    check_plot_path(path, data)
     guesses = best_classes(scores)
     names = [short(name, 16) for name in data.network.class_names]
     summary = counted(len(data), "image")

@@ -10,18 +10,13 @@ from bnn.data.dataset import DataSet
 from bnn.data.source import spans
 from bnn.files import PathLike, whole_file
 from bnn.network import best_classes
-from bnn.report.paths import check_output_path
 from bnn.report.spreadsheets import as_text
 
+SCORES_SUFFIXES = (".csv", ".npy")
 _BLOCK_SCORES = 1 << 17
 
 
-def check_scores_path(path: PathLike, data: DataSet | None = None) -> None:
-    check_output_path(path, (".csv", ".npy"), data)
-
-
 def write_scores(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
-    check_scores_path(path, data)
     with whole_file(path) as draft:
         if draft.suffix.lower() == ".csv":
             _write_table(draft, scores, data)
@@ -38,7 +33,8 @@ def _write_table(path: Path, scores: np.ndarray, data: DataSet) -> None:
     # Without the byte-order mark, Excel garbles accents.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         table = csv.writer(file)
-        headings = [f"score_{name}" for name in names[-scores.shape[1] :]]  # one logit: class 1's
+        # A model with one logit has two classes, and its score is the second one's.
+        headings = [f"score_{name}" for name in names[-scores.shape[1] :]]
         table.writerow(["file" if data.names else "index", "class", *labelled, *headings])
         for start, stop in spans(len(scores), max(1, _BLOCK_SCORES // len(names))):
             block = scores[start:stop]
@@ -49,7 +45,7 @@ def _write_table(path: Path, scores: np.ndarray, data: DataSet) -> None:
 
 
 def _shortest(scores: np.ndarray) -> np.ndarray:
-    """The shortest text that reads back as each score. Integer sums repeat, so it is made once."""
+    """The shortest text that reads back as each score. Repeated scores are formatted once."""
     distinct, places = np.unique(scores, return_inverse=True)
     texts = [text.removesuffix(".0") for text in distinct.astype(str).tolist()]
     return np.array(texts, object)[places]

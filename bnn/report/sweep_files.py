@@ -1,4 +1,4 @@
-"""The folder that a sweep fills, and how a later sweep knows those files for its own."""
+"""The folder that a sweep fills, and how a later sweep recognises the files it may replace."""
 
 import json
 from pathlib import Path

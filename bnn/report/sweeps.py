@@ -133,4 +133,5 @@ def failure_lines(failures: Mapping[str, Failure]) -> list[str]:
         f"{'WRONG' if failure.wrong else 'Failed'}: {what}: {failure.reason.splitlines()[0]}"
         for what, failure in ordered[:_MOST_FAILURES]
     ]
-    return lines + [f"And {len(ordered) - len(lines)} more."] * (len(ordered) > len(lines))
+    left_out = len(ordered) - len(lines)
+    return [*lines, f"And {left_out} more."] if left_out else lines

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from bnn.report.output import milliseconds, table, with_prefix
-from bnn.scheduler.timing import LayerTiming, Timings
+from bnn.scheduler.timing import Timings
 from bnn.values import shape_text
 
 _TEXT_HEADERS = ("layer", "type", "shape", "device", "profile", "kernel")
@@ -12,7 +12,7 @@ _NUMBER_HEADERS = ("ms", "share", "op/s", "ms alone", "op/s alone")
 
 
 def layers_json(timings: Timings) -> list[dict[str, Any]]:
-    """A fused group's time, share and rate stand with the layer that carries it."""
+    """A fused group's time, share and rate are reported on the layer that the rest fused into."""
     group_operations = dict.fromkeys((layer.name for layer in timings), 0)
     for layer in timings:
         group_operations[layer.fused_into or layer.name] += layer.operations
@@ -20,7 +20,7 @@ def layers_json(timings: Timings) -> list[dict[str, Any]]:
     return [
         asdict(layer)
         | {
-            "share": None if layer.ms is None else _ratio(layer.ms, total_ms),
+            "share": None if layer.ms is None else _share(layer.ms, total_ms),
             "operations_per_second": _rate(group_operations[layer.name], layer.ms),
             "operations_per_second_alone": _rate(layer.operations, layer.ms_alone),
         }
@@ -36,8 +36,8 @@ def steps_json(timings: Timings) -> list[dict[str, Any]]:
     ]
 
 
-def _ratio(part: float, whole: float) -> float:
-    return part / whole if whole else 0.0
+def _share(ms: float, total_ms: float) -> float:
+    return ms / total_ms if total_ms else 0.0
 
 
 def _rate(operations: int, ms: float | None) -> float | None:
@@ -52,22 +52,18 @@ def timing_table(timings: Timings) -> str:
         if step.kind != "compute":
             profile = "" if step.kind == "copy" else step.profile
             place = [shape_text(step.shape), step.device, profile, step.kernel]
-            share = _percent(_ratio(step.ms, total_ms))
+            share = f"{_share(step.ms, total_ms):.1%}"
             rows.append(["", step.kind, *place, milliseconds(step.ms), share, "", "", ""])
         # A flatten or concat that moves nothing has no step, so it is listed before the next layer.
         while waiting.keys() & step.layers:
             rows.append(_layer_row(waiting.pop(next(iter(waiting)))))
     operations = sum(layer.operations for layer in timings)
-    totals = [milliseconds(total_ms), _percent(1), _rate_text(_rate(operations, total_ms))]
+    totals = [milliseconds(total_ms), "100.0%", _rate_text(_rate(operations, total_ms))]
     rows.append(["total", *[""] * (len(_TEXT_HEADERS) - 1), *totals, "", ""])
     text = table(_TEXT_HEADERS + _NUMBER_HEADERS, rows, len(_TEXT_HEADERS))
-    if any(_wastes_y(layer) for layer in timings):
+    if any(layer.type == "gemm" and layer.profile in ("Y", "XY", "YZ") for layer in timings):
         text += "\nA gemm has one window, so Y in its profile divides nothing."
     return text
-
-
-def _wastes_y(layer: LayerTiming) -> bool:
-    return layer.type == "gemm" and layer.profile in ("Y", "XY", "YZ")
 
 
 def _layer_row(layer: dict[str, Any]) -> list[str]:
@@ -76,13 +72,9 @@ def _layer_row(layer: dict[str, Any]) -> list[str]:
     if layer["ms"] is None:
         row += [f"(in {layer['fused_into']})", "", "", ""]
     else:
-        row += [layer["kernel"], milliseconds(layer["ms"]), _percent(layer["share"])]
+        row += [layer["kernel"], milliseconds(layer["ms"]), f"{layer['share']:.1%}"]
         row.append(_rate_text(layer["operations_per_second"]))
     return [*row, milliseconds(layer["ms_alone"]), _rate_text(layer["operations_per_second_alone"])]
-
-
-def _percent(share: float) -> str:
-    return f"{share:.1%}"
 
 
 def _rate_text(rate: float | None) -> str:

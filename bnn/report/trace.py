@@ -36,7 +36,7 @@ def _events(timings: Timings) -> Iterator[dict[str, Any]]:
         yield described | {"name": "thread_name", "args": {"name": lane}}
         yield described | {"name": "thread_sort_index", "args": {"sort_index": thread}}
     types = {layer.name: layer.type for layer in timings}
-    # Whole nanoseconds, with one between slices: viewers drop a slice that overlaps by rounding.
+    # Count in whole nanoseconds, and leave one between slices: viewers drop any that overlap.
     now = 0
     for step in timings.steps:
         length = round(1e6 * step.ms)

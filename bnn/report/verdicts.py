@@ -20,13 +20,14 @@ def verdict_json(name: str, data: str, net: Net, verdict: Verdict) -> dict[str, 
         "data": data,
         "ok": verdict.mismatch is None,
         **found,
-        "devices": _devices(net),
+        "devices": sorted({device_label(placement.device) for placement in net.placements}),
         **describe_machine(gpus=any(placement.on_gpu for placement in net.placements)),
     }
 
 
-def verdict_text(name: str, data: str, net: Net, verdict: Verdict) -> str:
-    subject = f"{name} on {' and '.join(_devices(net))}"
+def verdict_text(about: dict[str, Any], net: Net, verdict: Verdict) -> str:
+    weights = " with random weights" if about["random_weights"] else ""
+    subject, data = f"{about['net']}{weights} on {' and '.join(about['devices'])}", about["data"]
     if verdict.mismatch:
         return f"MISMATCH: {subject}, with {data}: {verdict.mismatch}"
     agreement = "are identical to" if verdict.exact else f"are within {verdict.tolerance:g} of"
@@ -34,7 +35,3 @@ def verdict_text(name: str, data: str, net: Net, verdict: Verdict) -> str:
         f"OK: {subject}: all {len(net.network.layers)} layers, unfused and fused, {agreement} the "
         f"reference on {verdict.images:,} images of {data}"
     )
-
-
-def _devices(net: Net) -> list[str]:
-    return sorted({device_label(placement.device) for placement in net.placements})

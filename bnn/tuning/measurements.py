@@ -25,8 +25,8 @@ class Measurement:
 
     @classmethod
     def of(cls, samples_ms: Sequence[float], images: int, ran: str = "") -> Self:
-        times = (float(f"{ms:.5g}") for ms in np.percentile(samples_ms, (50, 10, 90)))
-        median, low, high = times
+        percentiles = np.percentile(samples_ms, (50, 10, 90))
+        median, low, high = (float(f"{ms:.5g}") for ms in percentiles)
         return cls(images, images, median, low, high, len(samples_ms), ran)
 
     @property

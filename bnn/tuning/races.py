@@ -41,10 +41,10 @@ class Racer:
         self._plans: dict[Setup, tuple[Plan, str]] = {}
         self._nets: dict[Setup, Net] = {}
         self._uncompiled: list[Plan] = []
-        self._kernels: list[object] = []
+        self._kernels: list[object] = []  # held so that they stay loaded
 
     def expect(self, setups: Iterable[Setup]) -> None:
-        """Name setups ahead of their races, so that all their kernels compile together."""
+        """Plan setups ahead of their races, so that all their kernels compile together."""
         study = self._study
         for setup in setups:
             if setup not in self._plans:
