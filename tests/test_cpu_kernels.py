@@ -14,7 +14,8 @@ from llvmlite import binding as llvm
 import bnn
 from bnn import layers, reference
 from bnn.errors import DeviceError
-from bnn.kernels.cpu import arithmetic, loader, selection, targets
+from bnn.kernels import devices
+from bnn.kernels.cpu import loader, microkernels, selection, targets
 from bnn.kernels.cpu.program import CpuProgram
 from bnn.network import Input, Network
 from bnn.plan.planner import make_plan
@@ -44,7 +45,7 @@ def test_random_networks(target, family):
 
 
 def hard_binary_cases():
-    """Shapes that reach the ends of tiles, spans, stacks and counters."""
+    """Shapes that reach the ends of tiles, word ranges, stacks and counters."""
     yield Builder(0, (8, 8, 3)).conv(128).step().conv(128).maxpool().step().conv(520).done()
     yield Builder(1, (7, 12, 1)).conv(33).step().conv(64, (5, 5), pad_value=1).step().done()
     strided = Builder(2, (9, 16, 2)).conv(200).step().conv(96, stride=(2, 2), pad_value=-1)
@@ -66,9 +67,9 @@ def hard_binary_cases():
 
 def test_every_way_to_multiply_bits(target, monkeypatch):
     monkeypatch.setattr(selection, "_cost", lambda *_: np.inf)
-    for choice in arithmetic._CHOICES[target.name]["bit"]:
+    for choice in microkernels._CHOICES[target.name]["bit"]:
         favour = lambda self, *_, choice=choice: 1 + (self != choice)  # noqa: E731
-        monkeypatch.setattr(arithmetic.Arithmetic, "cost", favour)
+        monkeypatch.setattr(microkernels.Microkernel, "cost", favour)
         for case in hard_binary_cases():
             assert choice.name in check(*case)
 
@@ -189,6 +190,9 @@ def test_no_kernel_touches_a_byte_beyond_the_callers_buffers(target, at_end):
         np.testing.assert_array_equal(memory[plan.scores].view("f"), expected.ravel())
 
 
+BYTE_COUNTS = microkernels.ByteCounts(2, 16, speed=1)
+
+
 def assembly(machine, target, name, *constants):
     from bnn.kernels.cpu.jit.compiler import compile_kernel
 
@@ -202,7 +206,7 @@ def assembly(machine, target, name, *constants):
     ids=["avx2", "portable"],
 )
 def test_a_narrow_target_gets_no_wider_instruction(held, wanted, barred):
-    code = assembly(loader.target_machine(held), held, "dot.dot", "byte counts", 2, 16, True)
+    code = assembly(loader.target_machine(held), held, "dot.dot", BYTE_COUNTS, True)
     assert wanted in code
     assert not re.search(barred, code)
 
@@ -211,7 +215,7 @@ def test_portable_kernels_compile_for_arm():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine()
-    assert "cnt\tv" in assembly(machine, targets.PORTABLE, "dot.dot", "byte counts", 2, 16, True)
+    assert "cnt\tv" in assembly(machine, targets.PORTABLE, "dot.dot", BYTE_COUNTS, True)
     assert "eor\tv" in assembly(machine, targets.PORTABLE, "selection.select")
 
 

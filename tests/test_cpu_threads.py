@@ -17,8 +17,8 @@ import bnn
 from bnn import reference
 from bnn.kernels import cores
 from bnn.kernels.cpu import program, records, schedule, threads
-from bnn.kernels.cpu.schedule import Work
-from bnn.kernels.cpu.threads import Backoff, PoolJob
+from bnn.kernels.cpu.schedule import Workload
+from bnn.kernels.cpu.threads import Backoff, JobHandle
 from bnn.profiles import PROFILES
 
 
@@ -40,27 +40,27 @@ def test_a_schedule_covers_every_element_once_and_in_order():
     rng = np.random.default_rng(0)
     for _ in range(200):
         count, threads, capacity = rng.integers(1, [40, 20, 9]).tolist()
-        steps = [
-            Work(10 ** rng.uniform(1, 6), rng.choice(PROFILES), positions, 4, channels, 32)
+        launches = [
+            Workload(10 ** rng.uniform(1, 6), rng.choice(PROFILES), positions, 4, channels, 32)
             for positions, channels in rng.choice([1, 7, 100], (2, 2)).tolist()
         ]
-        done = [np.zeros((count, step.positions, step.channels), int) for step in steps]
-        for phase in schedule.schedule(steps, count, threads, capacity):
+        done = [np.zeros((count, work.positions, work.channels), int) for work in launches]
+        for phase in schedule.schedule(launches, count, threads, capacity):
             ready = done[0].all(axis=(1, 2))
-            for piece in phase:
-                spans = (piece.images, piece.positions, piece.channels)
-                assert piece.launches.start == 0 or ready[piece.images].all()
-                for index in piece.launches:
+            for plan in phase:
+                spans = (plan.images, plan.positions, plan.channels)
+                assert plan.launches.start == 0 or ready[plan.images].all()
+                for index in plan.launches:
                     done[index][tuple(slice(each.start, each.stop) for each in spans)] += 1
         assert all((each == 1).all() for each in done)
 
 
 @pytest.mark.parametrize("profile", PROFILES)
 def test_threads_split_only_the_axes_of_the_profile(profile):
-    work = Work(1e6, profile, 2, 1, 64, 32)
-    pieces = schedule.split_launch(work, 0, range(2), threads=8)
+    work = Workload(1e6, profile, 2, 1, 64, 32)
+    plans = schedule.split_launch(work, 0, range(2), threads=8)
     axes = {"X": "images", "Y": "positions", "Z": "channels"}
-    split = [a for a, name in axes.items() if len({getattr(each, name) for each in pieces}) > 1]
+    split = [a for a, name in axes.items() if len({getattr(each, name) for each in plans}) > 1]
     assert "".join(split) == profile
 
 
@@ -212,7 +212,7 @@ def test_the_tightest_cpu_quota_counts(tmp_path, monkeypatch, membership, files,
 
 
 def test_workers_rest_while_stalls_keep_coming_and_not_for_a_lone_one():
-    backoff, job = Backoff(), PoolJob(address=0, threads=4)
+    backoff, job = Backoff(), JobHandle(address=0, threads=4)
     backoff.note(job, 0, 0.0002)
     backoff.note(job, 1, 1.004)
     assert backoff.resting(1.01) == 0

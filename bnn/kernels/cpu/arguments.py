@@ -81,38 +81,36 @@ class PoolWindow(NamedTuple):
 
 
 class DotArguments(NamedTuple):
-    """A window's sum is its bias plus what the arithmetic makes of its words and their weights."""
+    """A window's sum is its bias plus the microkernel's product of its words and their weights."""
 
-    weights: Table  # [channel groups, words, ...]
-    weight_bytes: int  # for each channel group
+    weights: Table  # [channel tiles, words, ...]
+    weight_bytes: int  # for each channel tile
     words: int
-    offsets: Table  # [channel groups, words]: each word's int64 distance from the window's start
-    members: int  # how many windows a pool has
-    member_offsets: Table
-    member_stride: int  # the pixels of the two tables below
+    offsets: Table  # [channel tiles, words]: each word's int64 distance from the window's start
+    pool_size: int  # how many windows each output pixel is the maximum of
+    window_offsets: Table  # [pool_size]: int64 bytes from the first of those windows to each
+    table_pixels: int  # the second dimension of `bias_offsets` and `word_ranges`
     biases: Table  # [border classes, channels]
-    bias_offsets: Table  # [members, pixels]: int64 bytes to each window's row of biases
-    spans: Table  # [members, pixels]: the Span of each window's words that are not just padding
+    bias_offsets: Table  # [pool_size, pixels]: int64 bytes to each window's row of biases
+    word_ranges: Table  # [pool_size, pixels]: the Interval of words that are not just padding
     words_at_once: int  # how many words narrow accumulators can take without overflow
     tables: Table
-    # For an microkernel that reads a copy of the source:
-    bands: Table  # for each row that a pixel's windows cover, a Span of bytes from its place
-    band_count: int
-    has_singles: int
+    # For a microkernel that reads a copy of the source:
+    extents: Table  # for each source row under a pixel's windows, an Interval of bytes
+    extent_count: int
+    has_singles: int  # whether some words have no neighbour to pair with
 
 
-# Pairs lie in three planes of the scratch memory: their first words, the XOR of their two words,
-# and its count. Three more hold each word paired with zero. The odd size spreads them over the
-# cache's sets.
+# The copy for pair counts has three planes: each word, its XOR with the next, and that XOR's
+# popcount. Three more, from SINGLES on, pair each word with zero. A plane's size is no power of
+# two, so that the planes fall in different sets of the cache.
 PLANE_BYTES = (128 << 10) + 21 * CACHE_LINE
 SINGLES = 3 * PLANE_BYTES
 TABLE_GROWTH = 4  # a word of pixels becomes a table of eight int16
-PIXEL_MIDDLE = 128  # tables hold sums of pixels less this, so that more of them fit 16 bits
+PIXEL_MIDDLE = 128  # tables take this off each pixel, so that longer sums fit 16 bits
 
 
-class Span(NamedTuple):
-    """A part of a window."""
-
+class Interval(NamedTuple):
     start: int
     stop: int
 
@@ -131,10 +129,10 @@ class TileWork(NamedTuple):
 class SelectionArguments(NamedTuple):
     """A sweep moves a stack of windows along a row of the image, or a gemm's from image to image.
 
-    Its inputs are columns, each `rows` pixels high.
+    A stack is windows one above another. The kernel reads it as columns of `rows` pixels.
     """
 
-    weights: Table  # [channel groups, a window's columns, a column's bits] rows, and one of zeros
+    weights: Table  # for each channel group, a register for each input bit, then one of zeros
     weight_bytes: int  # for each channel group
     channels: int  # in each group
     stack: int
@@ -149,7 +147,7 @@ class SelectionArguments(NamedTuple):
     rows: int
     depth: int  # the words of a pixel
     offsets: Table  # [rows, depth]: each word's int64 distance from the column's start
-    outputs: Table  # [sweeps of an image, windows, stack]: each window's Output
+    destinations: Table  # [sweeps of an image, windows, stack]: each window's Destination
     block_pixels: int
     biases: Table
     bit_numbers: Table  # [256, 8] uint16: the numbers of each byte's set bits, then [32]: 0 to 31
@@ -160,8 +158,8 @@ class SelectionArguments(NamedTuple):
     counts: int
 
 
-class Output(NamedTuple):
-    """Where a window's sums go: to a pixel of the block, if `pooled` as a maximum with it."""
+class Destination(NamedTuple):
+    """The block's pixel that gets a window's sums. If `pooled`, it keeps the larger of the two."""
 
     pixel: int
     pooled: int

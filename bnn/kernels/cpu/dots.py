@@ -1,4 +1,4 @@
-"""A Dot's pass: its weights, laid out for the chosen arithmetic, and its tables."""
+"""A Dot's pass: its weights, laid out for the chosen microkernel, and its tables."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,11 @@ import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import PLANE_BYTES, SINGLES, DotArguments
-from bnn.kernels.cpu.arithmetic import Arithmetic, Problem, fastest
+from bnn.kernels.cpu.microkernels import Microkernel, Problem, TiledWeights, fastest
 from bnn.kernels.cpu.passes import BLOCK_VALUES, MAX_BLOCK_PIXELS, DotPlan, PassPlan, grid, wrapped
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.selection import plan_selection
 from bnn.kernels.cpu.targets import Target
-from bnn.kernels.cpu.weights import TiledWeights, has_three_signs, tiled_weights
 from bnn.kernels.launch import Tensor
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
@@ -26,12 +25,12 @@ _COPIED_BYTES = 16 << 10  # of the source for a block, so that its copy stays in
 class _Windows:
     """Where each output pixel's windows lie, in bytes. A pooled pixel has several."""
 
-    rows: np.ndarray  # the windows down the image, as [pools, members]
+    rows: np.ndarray  # the windows down the image, as [output pixels, windows of a pool]
     columns: np.ndarray
     places: np.ndarray  # of each pixel's first window
-    members: np.ndarray  # from there to each of its windows
-    bands: np.ndarray  # from there to the start and the stop of each row that they cover
-    most_copied: int  # how many consecutive pixels always have room for their words in a plane
+    offsets: np.ndarray  # from there to each of its windows
+    extents: np.ndarray  # from there to the start and the stop of each source row they cover
+    most_copied: int  # how many consecutive pixels always fit one plane of the scratch memory
 
     @staticmethod
     def of(dot: Dot, source: Layout) -> "_Windows":
@@ -44,132 +43,97 @@ class _Windows:
         tops = np.unique(grid(down[0], 4 * walk.row_step * np.arange(walk.rows)))
         width = across[0, -1] + 4 * ((walk.columns - 1) * walk.column_step + walk.depth)
         places = 4 * walk.start + grid(down[:, 0], across[:, 0])
-        bands = np.c_[tops, tops + width]
-        room = PLANE_BYTES - CACHE_LINE - bands[-1, 1]
+        extents = np.c_[tops, tops + width]
+        room = PLANE_BYTES - CACHE_LINE - extents[-1, 1]
         stops = np.searchsorted(wrapped(places, source.image_bytes), places + room)
         most_copied = int((stops - np.arange(len(stops))).min())
-        return _Windows(rows, columns, places, grid(down[0], across[0]), bands, most_copied)
+        return _Windows(rows, columns, places, grid(down[0], across[0]), extents, most_copied)
 
 
 def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotPlan:
     """`few_pixels` says that the pass will seldom have more than one pixel to work on."""
-    layout, walk = source.layout, window_walk(dot, source.layout)
-    windows = _Windows.of(dot, layout)
-    problem = Problem(
-        _operand_kind(dot, layout),
-        len(dot.weights),
-        walk.words // dot.groups,
-        walk.run,
-        grouped=dot.groups > 1,
-        few_pixels=few_pixels,
-        most_copied=windows.most_copied,
-        three_signs=has_three_signs(dot, layout),
-    )
-    arithmetic = fastest(target, problem)
-    cost = len(windows.members) * problem.cost(arithmetic)
-    selected = plan_selection(dot, source, target, cost)
-    return selected or _plan_tiles(dot, source, windows, arithmetic, cost)
-
-
-def _plan_tiles(
-    dot: Dot, source: Tensor, windows: _Windows, arithmetic: Arithmetic, cost: float
-) -> DotPlan:
-    layout = source.layout
-    weights = tiled_weights(dot, layout, arithmetic)
-    words, block = weights.offsets.shape[1], _block(dot, layout, windows, arithmetic)
-    biases, classes, spans = _border_tables(dot, layout, arithmetic, weights, windows, block[0])
-    has_borders = len(biases) > 1 or bool((spans != (0, words)).any())
+    layout, windows = source.layout, _Windows.of(dot, source.layout)
+    problem = Problem(dot, layout, window_walk(dot, layout), few_pixels, windows.most_copied)
+    micro = fastest(target, problem)
+    cost = len(windows.offsets) * micro.cost(problem)
+    if selected := plan_selection(dot, source, target, cost):
+        return selected
+    weights = micro.pack(problem)
+    words, shape = weights.offsets.shape[1], _block_shape(dot, layout, windows, micro)
+    biases, classes, ranges = _border_tables(dot, layout, micro, weights, windows)
+    has_borders = len(biases) > 1 or bool((ranges != (0, words)).any())
     reader = PassPlan(
-        ("dot.dot", arithmetic.name, arithmetic.rows, arithmetic.lanes, has_borders),
+        ("dot.dot", micro, has_borders),
         DotArguments(
             weights=weights.packed,
             weight_bytes=weights.packed[0].nbytes,
             words=words,
-            offsets=weights.growth * weights.offsets,
-            members=len(windows.members),
-            member_offsets=weights.growth * windows.members,
-            member_stride=classes.shape[1],
+            offsets=micro.growth * weights.offsets,
+            pool_size=len(windows.offsets),
+            window_offsets=micro.growth * windows.offsets,
+            table_pixels=classes.shape[1],
             biases=biases,
             bias_offsets=classes * biases[0].nbytes if has_borders else 0,
-            spans=spans if has_borders else 0,
-            words_at_once=_words_at_once(dot, layout),
+            word_ranges=ranges if has_borders else 0,
+            words_at_once=micro.words_at_once(dot),
             tables=weights.tables,
-            bands=windows.bands,
-            band_count=len(windows.bands),
-            has_singles=window_walk(dot, layout).run % 2,
+            extents=windows.extents,
+            extent_count=len(windows.extents),
+            has_singles=problem.walk.run % 2,
         ),
         source.buffer,
         windows.places,
     )
-    scratch = 2 * SINGLES * arithmetic.reads_copy
-    return DotPlan(arithmetic.name, reader, arithmetic.rows, arithmetic.lanes, cost, block, scratch)
+    scratch = 2 * SINGLES if micro.copy else 0
+    return DotPlan(micro.name, reader, micro.rows, micro.lanes, cost, shape, scratch)
 
 
-def _block(dot: Dot, source: Layout, windows: _Windows, arithmetic: Arithmetic) -> tuple[int, int]:
+def _block_shape(
+    dot: Dot, source: Layout, windows: _Windows, micro: Microkernel
+) -> tuple[int, int]:
     """A block's pixels, in whole tiles, and its channels."""
-    channels = min(round_up(len(dot.weights), max(LANES, arithmetic.lanes)), _BLOCK_CHANNELS)
-    pixels = min(_BLOCK_WINDOWS // len(windows.members), BLOCK_VALUES // channels, MAX_BLOCK_PIXELS)
-    if arithmetic.reads_copy:
+    channels = min(round_up(len(dot.weights), max(LANES, micro.lanes)), _BLOCK_CHANNELS)
+    pixels = min(_BLOCK_WINDOWS // len(windows.offsets), BLOCK_VALUES // channels, MAX_BLOCK_PIXELS)
+    if micro.copy:
         cached = _COPIED_BYTES * len(windows.places) // source.image_bytes
         pixels = min(pixels, cached, windows.most_copied)
-    return max(1, pixels // arithmetic.rows) * arithmetic.rows, channels
-
-
-def _operand_kind(dot: Dot, source: Layout) -> str:
-    outputs, _, _, depth = dot.weights.shape
-    if dot.groups > 1 and source.element == "bit":
-        aligned = depth % source.per_word == 0 and outputs // dot.groups % LANES == 0
-        return "bit" if aligned else "masked"
-    if dot.groups == outputs and depth == 1 and source.is_float and outputs % 8 == 0:
-        return "depthwise"
-    return source.element
+    return max(1, pixels // micro.rows) * micro.rows, channels
 
 
 def _border_tables(
-    dot: Dot,
-    source: Layout,
-    arithmetic: Arithmetic,
-    weights: TiledWeights,
-    windows: _Windows,
-    reach: int,
+    dot: Dot, source: Layout, micro: Microkernel, weights: TiledWeights, windows: _Windows
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows of biases; and for each [member, pixel], which row it takes, and its span."""
+    """The rows of biases, and for each [window of a pool, pixel] its row and its words to read."""
     border, words = borders(dot, source), weights.offsets.shape[1]
     rows, columns = windows.rows, windows.columns
-    spans = np.tile([0, words], (len(border.rows), 1))
+    reach, _ = _block_shape(dot, source, windows, micro)
+    ranges = np.tile([0, words], (len(border.rows), 1))
     row_words = words // dot.window.size[0]
-    # A tile's windows share one span, so they must lie in one row of the image.
-    if source.element == "bit" and len(columns) % arithmetic.rows == 0 and dot.groups == 1:
-        spans = row_words * _taps_inside(dot, source)
-    # No span is empty, even where a window sees only padding.
-    starts = np.minimum(spans[:, 0], words - 1)
-    spans = np.c_[starts, np.maximum(starts + 1, spans[:, 1])]
-    kinds, row_classes = np.unique(np.c_[border.rows, spans], axis=0, return_inverse=True)
-    biases = pad_axis(border.bias, -1, arithmetic.lanes)[kinds[:, 0]]
-    if weights.shortfalls is not None:
-        owed = [weights.shortfalls[:, slice(*span)].sum(axis=1, dtype=int) for _, *span in kinds]
-        biases += np.stack(owed)[:, None]
+    # Skip the rows of taps in the padding, if all of a tile's windows lie in one row of the image.
+    if source.element == "bit" and len(columns) % micro.rows == 0 and dot.groups == 1:
+        ranges = row_words * _taps_inside(dot, source)
+    # Read at least one word, even where a window sees only padding.
+    starts = np.minimum(ranges[:, 0], words - 1)
+    ranges = np.c_[starts, np.maximum(starts + 1, ranges[:, 1])]
+    kinds, row_classes = np.unique(np.c_[border.rows, ranges], axis=0, return_inverse=True)
+    biases = pad_axis(border.bias, -1, micro.lanes)[kinds[:, 0]]
+    if weights.corrections is not None:
+        terms = [weights.corrections[:, slice(*ends)].sum(axis=1, dtype=int) for _, *ends in kinds]
+        biases += np.stack(terms)[:, None]
 
-    def by_member(row_values: np.ndarray, column_values: np.ndarray) -> np.ndarray:
+    def by_window(row_values: np.ndarray, column_values: np.ndarray) -> np.ndarray:
         table = np.add.outer(row_values[rows], column_values[columns]).swapaxes(1, 2)
         return wrapped(table.reshape(len(rows) * len(columns), -1), reach=reach).T
 
-    classes = by_member(row_classes.ravel() * biases.shape[1], border.columns)
-    spans = np.stack([by_member(edge, 0 * border.columns) for edge in spans.T], axis=-1)
+    classes = by_window(row_classes.ravel() * biases.shape[1], border.columns)
+    ranges = np.stack([by_window(edge, 0 * border.columns) for edge in ranges.T], axis=-1)
     dtype = np.float32 if source.is_float else np.int32
-    return biases.reshape(-1, biases.shape[2]).astype(dtype), classes, spans
+    return biases.reshape(-1, biases.shape[2]).astype(dtype), classes, ranges
 
 
 def _taps_inside(dot: Dot, source: Layout) -> np.ndarray:
-    """For each row of windows, the first row of taps that is inside the image, and the stop."""
+    """For each row of windows, the start and the stop of its rows of taps inside the image."""
     window = dot.window
     tops = np.arange(window.positions(source.shape)[0]) * window.stride[0] - window.padding[0]
     taps = np.add.outer(tops, np.arange(window.size[0]) * window.dilation[0])
     return np.stack([(taps < 0).sum(axis=1), (taps < source.shape[0]).sum(axis=1)], axis=1)
-
-
-def _words_at_once(dot: Dot, source: Layout) -> int:
-    """A byte counts 8 bits for each word; 16 bits add up two products of bytes for each."""
-    if source.element != "uint8":
-        return 255 // 8
-    return np.iinfo(np.int16).max // (2 * 255 * max(1, int(np.abs(dot.weights).max())))

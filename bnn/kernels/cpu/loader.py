@@ -14,7 +14,7 @@ ENTRY = "bnn_kernel"
 _engines: dict[str, llvm.ExecutionEngine] = {}
 
 
-def kernel_address(name: str, target: Target, *constants: str | int) -> int:
+def kernel_address(name: str, target: Target, *constants: object) -> int:
     """The C function for `name`, such as "dot.dot", a function of `bnn.kernels.cpu.jit`."""
     key = repr((name, target.name, constants))
     with setup_lock:

@@ -9,6 +9,7 @@ from bnn.kernels.cpu.arguments import NoArguments
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.launch import Buffer
 from bnn.kernels.layout import ELEMENT_BITS, Layout
+from bnn.kernels.operands import Walk
 from bnn.packing import ceil_div, pad_axis, round_up
 
 # No block has more pixels. Tables with an entry for each pixel run this far into the next images.
@@ -19,7 +20,7 @@ PASS_COST = 1.0  # nanoseconds for a row of lanes
 
 @dataclass(frozen=True, eq=False)
 class PassPlan:
-    """A kernel by name and constants, its arguments (arrays stand for addresses), its tensor."""
+    """`kernel` is a name in `jit`, then its constants. Arrays in `arguments` become addresses."""
 
     kernel: tuple[Any, ...]
     arguments: tuple[Any, ...] = field(default_factory=NoArguments)
@@ -29,7 +30,7 @@ class PassPlan:
 
 @dataclass(frozen=True, eq=False)
 class RoutinePlan:
-    """A launch as passes over blocks of `positions` pixels an image by `channels`."""
+    """A launch's passes, and the blocks that cut its output of `positions` pixels an image."""
 
     name: str
     passes: list[PassPlan]
@@ -52,7 +53,7 @@ class DotPlan:
     rows: int
     lanes: int
     cost: float  # nanoseconds for each output pixel
-    block: tuple[int, int]  # pixels and channels
+    block_shape: tuple[int, int]  # pixels and channels
     scratch_bytes: int
 
 
@@ -76,6 +77,12 @@ def grid(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return np.add.outer(rows, columns).ravel().astype(np.int64)
 
 
+def word_offsets(walk: Walk, depth: int) -> np.ndarray:
+    """Bytes from a window's start to the first `depth` words of each tap."""
+    taps = grid(walk.row_step * np.arange(walk.rows), walk.column_step * np.arange(walk.columns))
+    return 4 * grid(taps, np.arange(depth))
+
+
 def pixel_places(layout: Layout) -> np.ndarray:
     _, row, pixel, _ = layout.strides
     height, width, _ = layout.shape
@@ -83,7 +90,7 @@ def pixel_places(layout: Layout) -> np.ndarray:
 
 
 def wrapped(table: np.ndarray, image_bytes: int = 0, reach: int = MAX_BLOCK_PIXELS) -> np.ndarray:
-    """A table for one image's pixels, continued for as far as a block can reach."""
+    """A table for one image's pixels, continued into the next images as far as a block reaches."""
     images, positions = np.divmod(np.arange(len(table) + reach), len(table))
     return (table[positions].T + images * image_bytes).T.astype(np.int64)
 

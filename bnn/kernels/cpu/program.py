@@ -15,9 +15,9 @@ from bnn.kernels.cpu.loader import kernel_address
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
 from bnn.kernels.cpu.records import MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
-from bnn.kernels.cpu.schedule import Phase, Piece, Work, schedule, split_launch
+from bnn.kernels.cpu.schedule import TaskPlan, Workload, schedule, split_launch
 from bnn.kernels.cpu.targets import PORTABLE, chosen_target
-from bnn.kernels.cpu.threads import KernelFunction, PoolJob, thread_pool
+from bnn.kernels.cpu.threads import JobHandle, KernelFunction, thread_pool
 from bnn.kernels.device import Segment
 from bnn.kernels.locking import setup_lock
 from bnn.operations import Dot
@@ -35,7 +35,7 @@ class _Routines:
 
     address: int
     names: list[str]
-    work: list[Work]
+    work: list[Workload]
     value_bytes: int
     scratch_bytes: int
 
@@ -76,7 +76,7 @@ class CpuProgram:
             store.records(*(routine for routine, _ in linked)),
             [f"{plan.name} ({self.target.name})" for plan in plans],
             [
-                Work(
+                Workload(
                     p.cost,
                     s.placement.profile,
                     p.positions,
@@ -124,9 +124,9 @@ class CpuProgram:
 class _PreparedRun:
     """A run, ready to start: as a job for the pool, if it is worth one, and as a single task."""
 
-    job: PoolJob | None
+    job: JobHandle | None
     task: int
-    seat: int
+    memory: int
     store: Store
 
 
@@ -177,13 +177,13 @@ class CpuRunner:
 
     def _start(self, run: _PreparedRun) -> None:
         if not (run.job and thread_pool().try_run(run.job)):
-            self._run_task(run.task, run.seat)
+            self._run_task(run.task, run.memory)
 
     def _prepared(self, count: int) -> _PreparedRun:
         program, store, capacity = self._program, Store(), self._shared_capacity
         routines = program.routines(min(count, self._chunk), store)
         phases = schedule(routines.work, count, program.threads, capacity)
-        whole = Piece(range(len(routines.work)), range(count))
+        whole = TaskPlan(range(len(routines.work)), range(count))
         if len(self._runs) >= 16:
             del self._runs[next(iter(self._runs))]
         run = self._prepare(phases, whole, routines, store, self._shared_arena, capacity)
@@ -192,42 +192,42 @@ class CpuRunner:
 
     def _prepare(
         self,
-        phases: list[Phase],
-        whole: Piece,
+        phases: list[list[TaskPlan]],
+        whole: TaskPlan,
         routines: _Routines,
         store: Store,
         shared_arena: int,
         shared_capacity: int,
     ) -> _PreparedRun:
-        def task(piece: Piece) -> records.Task:
-            shared = piece.shared_image is not None
+        def task(plan: TaskPlan) -> records.Task:
+            shared = plan.shared_image is not None
             return records.Task(
-                routines.address + piece.launches.start * records.record_bytes(records.Routine),
-                len(piece.launches),
+                routines.address + plan.launches.start * records.record_bytes(records.Routine),
+                len(plan.launches),
                 ctypes.addressof(self._boundary),
                 shared_arena if shared else 0,
-                piece.shared_image or 0,
+                plan.shared_image or 0,
                 shared_capacity if shared else self._chunk,
-                piece.images.start,
-                len(piece.images),
-                piece.positions.start,
-                piece.positions.stop,
-                piece.channels.start,
-                piece.channels.stop,
+                plan.images.start,
+                len(plan.images),
+                plan.positions.start,
+                plan.positions.stop,
+                plan.channels.start,
+                plan.channels.stop,
             )
 
         threads = min(self._program.threads, max(map(len, phases)))
         sizes = routines.value_bytes + _APART, routines.scratch_bytes + _APART
-        arenas = self._arenas[:threads]
-        seats = store.records(*(records.Seat(arena, *map(store.zeros, sizes)) for arena in arenas))
+        own = [records.ThreadMemory(a, *map(store.zeros, sizes)) for a in self._arenas[:threads]]
+        memories = store.records(*own)
         job = None
         if threads > 1:
-            tasks = [[task(piece) for piece in phase] for phase in phases]
-            job = PoolJob(self._job(tasks, seats, store), threads)
+            tasks = [[task(plan) for plan in phase] for phase in phases]
+            job = JobHandle(self._job(tasks, memories, store), threads)
             thread_pool()  # compile it now, not in the first run
-        return _PreparedRun(job, store.records(task(whole)), seats, store)
+        return _PreparedRun(job, store.records(task(whole)), memories, store)
 
-    def _job(self, phases: list[list[records.Task]], seats: int, store: Store) -> int:
+    def _job(self, phases: list[list[records.Task]], memories: int, store: Store) -> int:
         first = store.records(
             *(
                 records.Phase(
@@ -237,4 +237,4 @@ class CpuRunner:
             )
         )
         last = first + (len(phases) - 1) * records.record_bytes(records.Phase)
-        return store.records(records.Job(first, last, seats, self._program.run_task))
+        return store.records(records.Job(first, last, memories, self._program.run_task))

@@ -11,7 +11,7 @@ from bnn.packing import WORD_BITS
 LANES = WORD_BITS
 
 
-class Block(NamedTuple):
+class CacheBlock(NamedTuple):
     """A few pixels by a few channels of a launch's output, as 32-bit numbers in the L1 cache.
 
     Its pixels are consecutive, and may run on from one image into the next.
@@ -34,7 +34,7 @@ class Pass(NamedTuple):
     kernel: int
     arguments: int
     boundary: int  # which of the caller's buffers holds its tensor, or -1
-    arena_offset: int  # otherwise where the tensor lies in an arena, for each image of capacity
+    arena_offset: int  # if -1, where the tensor would lie in an arena of one image
     image_bytes: int
     places: int
 
@@ -51,7 +51,7 @@ class Routine(NamedTuple):
 
 
 class Task(NamedTuple):
-    """One thread's share of some launches. It takes its images through them, `capacity` at a time."""
+    """One thread's share of some launches, which its images go through `capacity` at a time."""
 
     routines: int
     routine_count: int
@@ -72,10 +72,10 @@ class Phase(NamedTuple):
 
     tasks: int
     task_count: int
-    marks: int  # a cache line for each task, with the stamp of the last job that took it
+    marks: int  # a cache line for each task, which holds the STAMP of the last run to take it
 
 
-class Seat(NamedTuple):
+class ThreadMemory(NamedTuple):
     """The memory that one thread has to itself."""
 
     arena: int
@@ -84,32 +84,35 @@ class Seat(NamedTuple):
 
 
 class Job(NamedTuple):
+    """One run's phases. Each starts when the one before has ended."""
+
     first_phase: int
     last_phase: int
-    seats: int
+    memories: int
     run_task: int
 
 
-class Post(NamedTuple):
-    """A caller's request. The pool clears `job`, at `address`, if it is free to take it."""
+class Request(NamedTuple):
+    """Asks the pool to run a job. The pool accepts by setting `job` to 0."""
 
     job: int
     threads: int
-    address: int
+    address: int  # of this record, since a kernel gets only a copy
 
 
-class Member(NamedTuple):
+class PoolThread(NamedTuple):
     """A thread of the pool; number 0 is the caller. The functions are C's, and need no GIL."""
 
     board: int
     number: int
     acquire: int
     release: int
-    give_way: int
+    yield_core: int
 
 
-# The pool's shared board, in bytes. What idle threads watch shares one cache line.
 MAX_THREADS = 256
+# Byte offsets in the board, the pool's shared state. OPEN counts the tasks that nobody has claimed,
+# and STAMP numbers the runs. All that idle threads poll lies in OPEN's cache line.
 OPEN, UNFINISHED, IN_USE, ASLEEP = (line * CACHE_LINE for line in (0, 2, 4, 6))
 PHASE, JOB, THREADS, STAMP = (OPEN + 8 * field for field in range(1, 5))
 LOCKS = ASLEEP + 8 * MAX_THREADS

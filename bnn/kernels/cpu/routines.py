@@ -1,4 +1,4 @@
-"""A launch as passes: the first fills a block, and the epilogue's transform and store it."""
+"""A launch as passes: one fills a block, one for each stage transforms it, the last store it."""
 
 from dataclasses import replace
 
@@ -47,8 +47,8 @@ def _dot_routine(
     routine = plain_routine(plan.name, passes, launch.shape[2], plan.cost)
     return replace(
         routine,
-        block_pixels=plan.block[0],
-        block_channels=plan.block[1],
+        block_pixels=plan.block_shape[0],
+        block_channels=plan.block_shape[1],
         channel_unit=max(LANES, plan.lanes),
         pixel_unit=plan.rows,
         scratch_bytes=plan.scratch_bytes,

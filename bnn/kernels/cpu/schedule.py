@@ -15,7 +15,7 @@ _TASKS_FOR_EACH_THREAD = 4
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """One launch: its cost in nanoseconds an image, and how it may be cut."""
 
     cost: float
@@ -27,8 +27,8 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A task. Unless it runs every launch, its images are in an arena that the threads share."""
+class TaskPlan:
+    """Unless a task runs every launch, its images lie in an arena that the threads share."""
 
     launches: range
     images: range
@@ -37,25 +37,24 @@ class Piece:
     shared_image: int | None = None  # where its first image lies in the shared arena
 
 
-Phase = list[Piece]
+def schedule(
+    launches: Sequence[Workload], count: int, threads: int, capacity: int
+) -> list[list[TaskPlan]]:
+    """Phases that run in turn, each a list of tasks. The shared arena holds `capacity` images.
 
-
-def schedule(launches: Sequence[Work], count: int, threads: int, capacity: int) -> list[Phase]:
-    """Phases that follow one another. The shared arena holds `capacity` images.
-
-    Threads wait least when each takes images of its own through all the launches. What is left over,
-    or all if a profile forbids that, goes launch by launch.
+    Threads wait least when each takes its own images through all the launches. The images left
+    over, or all of them if a profile forbids cutting between images, go launch by launch.
     """
     all_launches = range(len(launches))
     cost = sum(launch.cost for launch in launches)
     if threads == 1 or count * cost < MIN_SHARED_COST:
-        return [[Piece(all_launches, range(count))]]
+        return [[TaskPlan(all_launches, range(count))]]
     apart = count if all("X" in launch.profile for launch in launches) else 0
     unit = _images_together(launches, cost)
     if count < _TASKS_FOR_EACH_THREAD * threads * unit and unit * cost >= MIN_SHARED_COST:
         apart -= apart % (threads * unit)
     unit *= max(1, int(MIN_TASK_COST / (unit * cost)))
-    phases = [[Piece(all_launches, images) for images in _shares(apart, unit, threads)]]
+    phases = [[TaskPlan(all_launches, images) for images in _shares(apart, unit, threads)]]
     for first in range(apart, count, capacity):
         images = range(first, min(first + capacity, count))
         for index, launch in enumerate(launches):
@@ -63,15 +62,15 @@ def schedule(launches: Sequence[Work], count: int, threads: int, capacity: int) 
     return [phase for phase in phases if phase]
 
 
-def _images_together(launches: Sequence[Work], cost: float) -> int:
-    """A gemm's tile takes several images, and costs the same for fewer; that can matter."""
+def _images_together(launches: Sequence[Workload], cost: float) -> int:
+    """How many images to keep together: a gemm's whole tile, if part-filled ones waste much."""
     gemms = [launch for launch in launches if launch.positions == 1]
     waste = sum(launch.cost * (launch.pixel_unit - 1) for launch in gemms)
     return max(launch.pixel_unit for launch in gemms) if waste > cost / 8 else 1
 
 
 def _shares(count: int, unit: int, threads: int) -> Iterator[range]:
-    """Each thread's part in turn: a large share to reuse weights, then smaller ones to steal."""
+    """Each thread's images, halved repeatedly: large tasks reuse weights, small ones balance."""
     for part in _cut(count, unit, threads) if count else ():
         while part:
             size = round_up(ceil_div(len(part), 2), unit)
@@ -79,10 +78,10 @@ def _shares(count: int, unit: int, threads: int) -> Iterator[range]:
             part = part[size:]
 
 
-def split_launch(launch: Work, index: int, images: range, threads: int) -> Phase:
+def split_launch(launch: Workload, index: int, images: range, threads: int) -> list[TaskPlan]:
     """Cut one launch along the axes that its profile names."""
     affordable = int(len(images) * launch.cost / MIN_TASK_COST) if threads > 1 else 1
-    # Every thread gets as many tasks, and more than one only if they are large.
+    # Every thread gets equally many tasks, and more than one only if they are large.
     each = min(_TASKS_FOR_EACH_THREAD, affordable // (3 * threads))
     wanted = max(1, min(threads, affordable), each * threads)
     axes = {
@@ -96,7 +95,7 @@ def split_launch(launch: Work, index: int, images: range, threads: int) -> Phase
         cuts[axis] = _cut(*axes[axis], wanted if axis in launch.profile else 1)
         wanted = ceil_div(wanted, len(cuts[axis]))
     return [
-        Piece(range(index, index + 1), images[x.start : x.stop], y, z, shared_image=x.start)
+        TaskPlan(range(index, index + 1), images[x.start : x.stop], y, z, shared_image=x.start)
         for x, y, z in itertools.product(cuts["X"], cuts["Y"], cuts["Z"])
     ]
 

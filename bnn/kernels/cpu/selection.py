@@ -7,10 +7,9 @@ import numpy as np
 
 from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import SelectionArguments
-from bnn.kernels.cpu.passes import DotPlan, PassPlan, grid
+from bnn.kernels.cpu.passes import DotPlan, PassPlan, grid, word_offsets
 from bnn.kernels.cpu.records import LANES
 from bnn.kernels.cpu.targets import Target
-from bnn.kernels.cpu.weights import word_offsets
 from bnn.kernels.launch import Tensor
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, slot_weights, window_walk
@@ -21,9 +20,9 @@ _MAX_ENTRY = 0xFFFF  # lists and counters have 16 bits
 _MAX_BLOCK_BYTES = 128 << 10
 _L2_BYTES = 900 << 10
 _GEMM_BLOCK = (16, 1024)
-# Nanoseconds to add a row of weights, to list a word, and to finish a stack.
+# Nanoseconds to add a row of weights, to list a word's changed bits, and to finish a stack.
 _COSTS = {"avx512": (0.43, 1.3, 70), "avx2": (0.43, 3.0, 80), "portable": (0.5, 6.0, 80)}
-_CHANGING_BITS = 0.35  # typical of trained networks
+_CHANGING_BITS = 0.35  # the share that differs between neighbouring windows, in trained networks
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,8 @@ class _Sweep:
     size: tuple[int, int]
     stride: tuple[int, int]
     depth: int
-    windows: tuple[int, int]  # down and across an image, less those that no pool takes
-    stack: int
+    windows: tuple[int, int]  # down and across an image, without those that the pool drops
+    stack: int  # how many windows, one above another, share a register
 
     @property
     def rows(self) -> int:
@@ -62,7 +61,7 @@ def plan_selection(dot: Dot, source: Tensor, target: Target, cost_to_beat: float
         most = max(1, 8 * target.register_bytes // round_up(len(dot.weights), LANES))
         stacks = [stack for stack in range(1, most + 1) if down % stack == 0]
         sweeps = [_Sweep(window.size, window.stride, walk.depth, (down, across), s) for s in stacks]
-    costs = {s: _cost(dot, s, target) for s in sweeps if _block(dot, s, target) is not None}
+    costs = {s: _cost(dot, s, target) for s in sweeps if _block_shape(dot, s, target)}
     best = min(costs, key=costs.__getitem__, default=None)
     if best is None or costs[best] >= cost_to_beat:
         return None
@@ -73,7 +72,7 @@ def _group_channels(dot: Dot, target: Target) -> int:
     return min(round_up(len(dot.weights), LANES), 8 * target.register_bytes)
 
 
-def _block(dot: Dot, sweep: _Sweep, target: Target) -> tuple[int, int] | None:
+def _block_shape(dot: Dot, sweep: _Sweep, target: Target) -> tuple[int, int] | None:
     """A block's pixels and channels, if the kernel's 16-bit numbers and the cache allow any."""
     channels = round_up(len(dot.weights), _group_channels(dot, target))
     channels = min(channels, _GEMM_BLOCK[1])
@@ -102,18 +101,18 @@ def _plan(dot: Dot, source: Tensor, target: Target, sweep: _Sweep, cost: float) 
     layout, size = source.layout, target.register_bytes
     walk, border = window_walk(dot, layout), borders(dot, layout)
     is_gemm, channels = sweep.windows == (1, 1), _group_channels(dot, target)
-    block = _block(dot, sweep, target)
+    block = _block_shape(dot, sweep, target)
     assert block
     biases = pad_axis(border.bias, -1, channels).astype(np.int32)
     weights = _weight_rows(dot, layout, sweep, channels, 8 * size)
 
     y, x = np.indices(sweep.windows)
     pool_rows, pool_columns = dot.pool
-    band = math.lcm(sweep.stack, pool_rows)
-    pixel = y % band // pool_rows * (sweep.windows[1] // pool_columns) + x // pool_columns
+    block_rows = math.lcm(sweep.stack, pool_rows)
+    pixel = y % block_rows // pool_rows * (sweep.windows[1] // pool_columns) + x // pool_columns
     classes = border.rows[y] * biases.shape[1] + border.columns[x]
     pooled = y % pool_rows + x % pool_columns > 0
-    outputs = np.stack([pixel, pooled, classes * biases[0, 0].nbytes], axis=-1)
+    table = np.stack([pixel, pooled, classes * biases[0, 0].nbytes], axis=-1)
 
     columns = sweep.columns(block[0] if is_gemm else sweep.windows[1])
     list_bytes = round_up(2 * columns * sweep.column_bits, CACHE_LINE) + CACHE_LINE
@@ -127,7 +126,7 @@ def _plan(dot: Dot, source: Tensor, target: Target, sweep: _Sweep, cost: float) 
             weight_bytes=weights[0].nbytes,
             channels=channels,
             stack=sweep.stack,
-            sweeps=band // sweep.stack,
+            sweeps=block_rows // sweep.stack,
             sweep_step=4 * walk.down * sweep.stack,
             windows=0 if is_gemm else sweep.windows[1],
             window_columns=sweep.size[1],
@@ -138,7 +137,7 @@ def _plan(dot: Dot, source: Tensor, target: Target, sweep: _Sweep, cost: float) 
             rows=sweep.rows,
             depth=sweep.depth,
             offsets=word_offsets(walk, walk.depth) if is_gemm else column,
-            outputs=outputs.reshape(-1, sweep.stack, *outputs.shape[1:]).swapaxes(1, 2),
+            destinations=table.reshape(-1, sweep.stack, *table.shape[1:]).swapaxes(1, 2),
             block_pixels=block[0],
             biases=biases,
             bit_numbers=_bit_numbers(),
@@ -155,15 +154,16 @@ def _plan(dot: Dot, source: Tensor, target: Target, sweep: _Sweep, cost: float) 
 
 
 def _weight_rows(dot: Dot, source: Layout, sweep: _Sweep, channels: int, lanes: int) -> np.ndarray:
-    """[channel groups, inputs and one more, bytes]: each input's weight for each lane, as a bit."""
+    """For each channel group and input, a bit for each lane's weight. A row of zeros comes last."""
     signs = pad_axis(slot_weights(dot, source) > 0, 0, channels)
     signs = signs.reshape(-1, channels, *sweep.size, WORD_BITS * sweep.depth)
     groups, bits = len(signs), signs.shape[-1]
     stacked = np.zeros((groups, lanes, sweep.size[1], sweep.rows, bits), np.uint8)
-    for member in range(sweep.stack):
-        top, first = member * sweep.stride[0], member * channels
+    for level in range(sweep.stack):
+        top, first = level * sweep.stride[0], level * channels
         stacked[:, first : first + channels, :, top : top + sweep.size[0]] = signs.swapaxes(2, 3)
-    # Transposed, bit b of each 16 goes to row b; so it stands for a lane in the b-th sixteenth.
+    # Lane b * (lanes // 16) + i is stored as bit b of uint16 i, so that the kernel's transposes of
+    # 16x16 bits leave the sums in the order of the lanes.
     parts = stacked.reshape(groups, 16, lanes // 16, -1)
     words = sum(parts[:, bit].astype(np.uint16) << bit for bit in range(16))
     return np.pad(np.swapaxes(words, 1, 2), [(0, 0), (0, 1), (0, 0)])

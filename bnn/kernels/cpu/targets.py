@@ -18,25 +18,25 @@ class Target:
 
     name: str
     register_bytes: int
+    machines: tuple[str, ...] = ()  # the architecture's names in `platform.machine`; none for any
     features: tuple[str, ...] = ()
 
 
+_X86 = ("x86_64", "amd64")
 PORTABLE = Target("portable", 16)
-AVX2 = Target("avx2", 32, ("avx2", "fma", "bmi", "bmi2", "popcnt"))
+AVX2 = Target("avx2", 32, _X86, ("avx2", "fma", "bmi", "bmi2", "popcnt"))
 _AVX512_PARTS = ("f", "vl", "bw", "dq", "vnni", "vpopcntdq", "bitalg", "vbmi2")
-AVX512 = Target("avx512", 64, (*AVX2.features, *(f"avx512{x}" for x in _AVX512_PARTS)))
+AVX512 = Target("avx512", 64, _X86, (*AVX2.features, *(f"avx512{x}" for x in _AVX512_PARTS)))
 TARGETS = (AVX512, AVX2, PORTABLE)
 
 
 @cache
 def supported_targets() -> tuple[Target, ...]:
     """The targets that this processor runs, fastest first."""
-    if platform.machine().lower() not in ("x86_64", "amd64"):
-        return (PORTABLE,)
     from llvmlite.binding import get_host_cpu_features
 
-    present = get_host_cpu_features()
-    return tuple(target for target in TARGETS if all(map(present.get, target.features)))
+    native = [t for t in TARGETS if not t.machines or platform.machine().lower() in t.machines]
+    return tuple(t for t in native if all(get_host_cpu_features().get(x) for x in t.features))
 
 
 def chosen_target() -> Target:

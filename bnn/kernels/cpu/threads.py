@@ -15,14 +15,14 @@ import numpy as np
 from bnn.kernels.alignment import aligned_zeros
 from bnn.kernels.cpu import records
 from bnn.kernels.cpu.loader import kernel_address
-from bnn.kernels.cpu.records import Member, Post
+from bnn.kernels.cpu.records import PoolThread, Request
 from bnn.kernels.cpu.targets import PORTABLE
 from bnn.kernels.locking import setup_lock
 
 # Every kernel takes the addresses of two records. ctypes releases the GIL while it runs.
 KernelFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
-# After this long the workers are surely asleep, and waking them takes about that long.
+# How long after a run the workers are surely asleep, and about how long they take to wake.
 _ASLEEP_SECONDS, _WAKING_SECONDS = 500e-6, 50e-6
 
 
@@ -41,13 +41,13 @@ def _yield_function() -> int:
 
 
 @dataclass(slots=True)
-class PoolJob:
+class JobHandle:
     """The address of a `Job`, the threads that it can use, and its quickest run so far."""
 
     address: int
     threads: int
     best_seconds: float = math.inf
-    post: Any = field(default_factory=lambda: _integers(Post(0, 0, 0)))
+    request: Any = field(default_factory=lambda: _integers(Request(0, 0, 0)))
 
 
 class Backoff:
@@ -61,10 +61,10 @@ class Backoff:
     def resting(self, now: float) -> int:
         return self._resting if now < self._until else 0
 
-    def note(self, job: PoolJob, start: float, stop: float) -> None:
+    def note(self, job: JobHandle, start: float, stop: float) -> None:
         job.best_seconds = min(job.best_seconds, stop - start)
         if stop - start > 2 * job.best_seconds + 1e-3:
-            # Stalls in quick succession show a neighbour that stays; rare ones are only noise.
+            # Stalls in quick succession mean another busy process; rare ones are only noise.
             self._seconds *= 4 if start < self._until + self._SOON else 1 / 4
             self._seconds = min(max(self._seconds, self._SHORTEST), self._LONGEST)
             self._resting = min(self.resting(start) + 1, job.threads - 1)
@@ -72,7 +72,7 @@ class Backoff:
 
 
 class ThreadPool:
-    """A KeyboardInterrupt can come between any two lines here, so no Python code holds the pool."""
+    """Only compiled code locks the pool, so a KeyboardInterrupt can never leave it locked."""
 
     def __init__(self) -> None:
         self._work = KernelFunction(kernel_address("team.work", PORTABLE))
@@ -85,11 +85,11 @@ class ThreadPool:
         """Start with no workers, as a forked child does."""
         self._backoff, self._numbers, self._size = Backoff(), itertools.count(1), 1
         self._board = aligned_zeros(records.BOARD_BYTES).view(np.int64)
-        # A job's stamp marks its tasks as taken, so it must be new, in a child too.
+        # A run marks the tasks it takes with its stamp, so a child must not reuse its parent's.
         self._board[records.STAMP // 8] = time.monotonic_ns()
-        self._caller = self._member(0)
+        self._caller = self._thread_record(0)
 
-    def try_run(self, job: PoolJob) -> bool:
+    def try_run(self, job: JobHandle) -> bool:
         """Run a job, unless workers wouldn't pay, or another caller has them."""
         start = time.perf_counter()
         lone, self._last_start = start - self._last_start > _ASLEEP_SECONDS, start
@@ -101,26 +101,26 @@ class ThreadPool:
         while self._size < threads:
             threading.Thread(target=self._serve, name="bnn", daemon=True).start()
             self._size += 1
-        post = job.post
-        post[:] = job.address, threads, ctypes.addressof(post)
-        self._work(self._caller, post)
-        if not post[0]:
+        request = job.request
+        request[:] = job.address, threads, ctypes.addressof(request)
+        self._work(self._caller, request)
+        if not request[0]:
             self._backoff.note(job, start, time.perf_counter())
-        return not post[0]
+        return not request[0]
 
     def _serve(self) -> None:
-        """A worker numbers itself, so that no two ever share a number, and with it their memory."""
+        """A worker numbers itself, so that even after an interrupt no two share their memory."""
         if (number := next(self._numbers)) < records.MAX_THREADS:
-            self._work(self._member(number), _integers(Post(0, 0, 0)))
+            self._work(self._thread_record(number), _integers(Request(0, 0, 0)))
 
-    def _member(self, number: int) -> Any:
+    def _thread_record(self, number: int) -> Any:
         api = ctypes.pythonapi
         acquire, release = _address(api.PyThread_acquire_lock), _address(api.PyThread_release_lock)
         lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address(api.PyThread_allocate_lock))()
-        KernelFunction(acquire)(lock, 1)  # a sleeper waits for someone to release it
+        KernelFunction(acquire)(lock, 1)  # held from the start: a thread sleeps by acquiring it
         self._board[records.LOCKS // 8 + number] = lock
         board = self._board.ctypes.data
-        return _integers(Member(board, number, acquire, release, _yield_function()))
+        return _integers(PoolThread(board, number, acquire, release, _yield_function()))
 
 
 _pools: list[ThreadPool] = []

@@ -1,9 +1,10 @@
-"""The microkernels of a Dot on bits.
+"""The microkernels' bodies for a Dot on bits.
 
 Each returns a tile of -2 times the number of bits in which a window and the weights differ. The
 bias holds the rest of the dot product.
 """
 
+from functools import partial
 from typing import Any
 
 from bnn.kernels.cpu.arguments import PLANE_BYTES, TileWork
@@ -35,7 +36,7 @@ def _comparer(sums: Tile, masked: bool) -> Any:
     return inline(differing)
 
 
-def _word_counts(sums: Tile, masked: bool) -> Any:
+def word_counts(sums: Tile, masked: bool = False) -> Any:
     """XOR, count and add."""
     differing = _comparer(sums, masked)
 
@@ -48,7 +49,7 @@ def _word_counts(sums: Tile, masked: bool) -> Any:
     return products
 
 
-def _pair_counts(sums: Tile) -> Any:
+def pair_counts(sums: Tile) -> Any:
     """Four instructions for two words, where XOR, count and add take six.
 
     For one bit of two words a1 and a2 under weights w1 and w2, let A = a1 ^ a2 and W = w1 ^ w2.
@@ -58,7 +59,7 @@ def _pair_counts(sums: Tile) -> Any:
         2 * majority(a1 ^ w1, W, not A) + A - W
 
     Only the majority depends on both sides, so only it is counted for every channel. A and its
-    count wait in the planes of `copies`, and the bias holds the count of W.
+    count come from `copies.write_pairs`, and the bias holds the count of W.
     """
     size, counts, column = 4 * sums.lanes, sums.of("uint32"), Tile("uint32", 1, sums.rows)
 
@@ -76,8 +77,8 @@ def _pair_counts(sums: Tile) -> Any:
     return products
 
 
-def _byte_counts(sums: Tile, masked: bool) -> Any:
-    """XOR, count and add, for processors that count only within bytes. Those widen seldom."""
+def byte_counts(sums: Tile, masked: bool = False) -> Any:
+    """For processors that count only within bytes. The counts stay in bytes as long as they fit."""
     octets, differing = Tile("uint8", 4 * sums.lanes, sums.rows), _comparer(sums, masked)
 
     def part(windows: Any, work: TileWork, start: int, stop: int) -> Any:
@@ -90,7 +91,7 @@ def _byte_counts(sums: Tile, masked: bool) -> Any:
     return in_parts(part)
 
 
-def _nibble_tables(sums: Tile) -> Any:
+def nibble_tables(sums: Tile) -> Any:
     """A byte of the window picks two tables of counts, and the weights' nibbles index them."""
     octets, size = sums.of("uint8"), sums.lanes
 
@@ -108,11 +109,5 @@ def _nibble_tables(sums: Tile) -> Any:
     return lambda windows, work: -2 * convert("int32", counts(windows, work))
 
 
-MICROKERNELS = {
-    "popcount": lambda sums: _word_counts(sums, masked=False),
-    "masked popcount": lambda sums: _word_counts(sums, masked=True),
-    "byte counts": lambda sums: _byte_counts(sums, masked=False),
-    "masked byte counts": lambda sums: _byte_counts(sums, masked=True),
-    "pair counts": _pair_counts,
-    "nibble tables": _nibble_tables,
-}
+masked_word_counts = partial(word_counts, masked=True)
+masked_byte_counts = partial(byte_counts, masked=True)

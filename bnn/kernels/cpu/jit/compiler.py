@@ -3,7 +3,7 @@
 A kernel's parameters are records, named by their annotations. Its C function takes their addresses.
 """
 
-import importlib
+import pkgutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast, get_type_hints
@@ -28,6 +28,11 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(inline="always")(function))
 
 
+def find(name: str) -> Any:
+    """A function of this package, such as "dot.dot"."""
+    return pkgutil.resolve_name(f"{__package__}.{name}")
+
+
 @contextmanager
 def _jit_enabled() -> Iterator[None]:
     """NUMBA_DISABLE_JIT is meant for the caller's own code; these kernels can't be interpreted."""
@@ -39,18 +44,12 @@ def _jit_enabled() -> Iterator[None]:
 
 
 def compile_kernel(
-    name: str,
-    target: Target,
-    constants: tuple[str | int, ...],
-    machine: llvm.TargetMachine,
-    entry: str,
+    name: str, target: Target, constants: tuple[Any, ...], machine: llvm.TargetMachine, entry: str
 ) -> llvm.ModuleRef:
-    source, _, maker = name.partition(".")
     with global_compiler_lock, _jit_enabled():
-        kernel = getattr(importlib.import_module(f"{__package__}.{source}"), maker)
-        module = _lower(kernel(target, *constants), entry)
+        module = _lower(find(name)(target, *constants), entry)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        # Kernels spell out their vectors, so LLVM's guesses would only add code and compile time.
+        # Kernels spell out their vectors, so LLVM's vectorizer would only add code and time.
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
         builder = llvm.create_pass_builder(machine, options)

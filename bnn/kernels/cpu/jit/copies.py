@@ -1,11 +1,11 @@
-"""Work that an microkernel would repeat for every window and channel, done once for each word.
+"""Work that a microkernel would repeat for every window and channel, done once for each word.
 
 Each function fills the scratch memory from the words that a block's windows cover, in their order.
 """
 
 from typing import Any
 
-from bnn.kernels.cpu.arguments import PLANE_BYTES, SINGLES, TABLE_GROWTH, DotArguments, Span
+from bnn.kernels.cpu.arguments import PLANE_BYTES, SINGLES, TABLE_GROWTH, DotArguments, Interval
 from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import place
 from bnn.kernels.cpu.jit.primitives import (
@@ -19,7 +19,7 @@ from bnn.kernels.cpu.jit.primitives import (
     store,
     view,
 )
-from bnn.kernels.cpu.records import Block
+from bnn.kernels.cpu.records import CacheBlock
 
 SIXTEEN_WORDS, FOUR_WORDS = Tile("uint32", 16), Tile("uint32", 4)
 # The first or the second two bytes of four words, each repeated for the eight entries of its table.
@@ -27,10 +27,10 @@ _low_halves, _high_halves = (permutation([k // 8 * 2 + half for k in range(32)])
 
 
 @inline
-def _band(dot: DotArguments, block: Block, index: int, done: int) -> tuple[int, int]:
-    """The addresses of one row that the windows cover, less what comes before `done`."""
-    band = record(Span, dot.bands, index)
-    return max(done, place(block, 0) + band.start), place(block, block.pixels - 1) + band.stop
+def _extent(dot: DotArguments, block: CacheBlock, index: int, done: int) -> tuple[int, int]:
+    """The start and the stop of a source row under the block's windows, from `done` on."""
+    extent = record(Interval, dot.extents, index)
+    return max(done, place(block, 0) + extent.start), place(block, block.pixels - 1) + extent.stop
 
 
 @inline
@@ -41,11 +41,11 @@ def _write_planes(address: int, first: Any, parity: Any) -> None:
 
 
 @inline
-def _write_pairs(dot: DotArguments, block: Block) -> None:
-    """For each word: itself, its XOR with the next, and the count of that."""
+def write_pairs(dot: DotArguments, block: CacheBlock) -> None:
+    """For each word: itself, its XOR with the next, and the popcount of that."""
     origin = stop = place(block, 0)
-    for index in range(dot.band_count):
-        start, stop = _band(dot, block, index, stop - 4)  # the last word has yet to meet the next
+    for index in range(dot.extent_count):
+        start, stop = _extent(dot, block, index, stop - 4)  # redo a word whose next was unread
         for address in range(start, stop, 64):
             left, copy = (stop - address) >> 2, block.scratch + address - origin
             words = load_some(SIXTEEN_WORDS, address, left)
@@ -55,13 +55,13 @@ def _write_pairs(dot: DotArguments, block: Block) -> None:
 
 
 @inline
-def _write_pixel_tables(dot: DotArguments, block: Block) -> None:
+def write_pixel_tables(dot: DotArguments, block: CacheBlock) -> None:
     """For each word, the sum of its first three bytes under each of the eight choices of signs."""
     low_signs, high_signs = load(SIXTEEN_WORDS, dot.tables), load(SIXTEEN_WORDS, dot.tables + 64)
     middles = view("int16", load(SIXTEEN_WORDS, dot.tables + 128))
     origin = stop = place(block, 0)
-    for index in range(dot.band_count):
-        start, stop = _band(dot, block, index, stop)
+    for index in range(dot.extent_count):
+        start, stop = _extent(dot, block, index, stop)
         for address in range(start, stop, 16):
             left = (stop - address) >> 2
             words = load(FOUR_WORDS, address) if left >= 4 else load_some(FOUR_WORDS, address, left)
@@ -69,7 +69,3 @@ def _write_pixel_tables(dot: DotArguments, block: Block) -> None:
             sums = byte_pair_products(view("uint32", _low_halves(halves)), low_signs)
             sums += byte_pair_products(view("uint32", _high_halves(halves)), high_signs)
             store(block.scratch + TABLE_GROWTH * (address - origin), sums - middles)
-
-
-# For each microkernel that reads a copy: what writes it, and how many times larger it is.
-COPIES = {"pair counts": (_write_pairs, 1), "pixel tables": (_write_pixel_tables, TABLE_GROWTH)}

@@ -1,17 +1,15 @@
 """The pass that fills a block with a convolution's sums.
 
 A tile has a row for each of a few windows and a lane for each of a few output channels. Each word
-of a window is broadcast along its row, and meets a row of weights. Only that microkernel depends on
-the element and the processor: `bit_products` and `number_products` have the choices.
+of a window is broadcast along its row, and meets a row of weights. Only that loop, the microkernel,
+depends on the element and the processor.
 """
 
 import numpy as np
 
-from bnn.kernels.cpu.arguments import DotArguments, Span, TileWork
-from bnn.kernels.cpu.jit import bit_products, number_products
-from bnn.kernels.cpu.jit.compiler import Kernel, inline
-from bnn.kernels.cpu.jit.copies import COPIES
-from bnn.kernels.cpu.jit.elements import cell
+from bnn.kernels.cpu.arguments import DotArguments, Interval, TileWork
+from bnn.kernels.cpu.jit.compiler import Kernel, find, inline
+from bnn.kernels.cpu.jit.elements import cell, held_as
 from bnn.kernels.cpu.jit.primitives import (
     Tile,
     convert,
@@ -24,34 +22,33 @@ from bnn.kernels.cpu.jit.primitives import (
     store,
     where,
 )
-from bnn.kernels.cpu.records import Block
+from bnn.kernels.cpu.microkernels import Microkernel
+from bnn.kernels.cpu.records import CacheBlock
 from bnn.kernels.cpu.targets import Target
 
 ADDRESS = Tile("int64")
-_MICROKERNELS = bit_products.MICROKERNELS | number_products.MICROKERNELS
 
 
-def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -> Kernel:
+def dot(target: Target, micro: Microkernel, borders: bool) -> Kernel:
     """Without `borders`, every window has the same bias and reads all its words."""
-    held = "float32" if arithmetic.startswith("float") else "int32"
-    # Narrow sums stay so through a pool, unless each window has a bias of its own.
-    sums = Tile("int16" if arithmetic == "pixel tables" else held, lanes, rows)
+    rows, lanes, growth, held = micro.rows, micro.lanes, micro.growth, held_as(micro.sums)
+    sums = Tile(micro.sums, lanes, rows)
     wide, column = sums.of(held), Tile("int64", 1, rows)
-    pooled = wide if borders else sums
+    pooled = wide if borders else sums  # narrow sums are pooled as they are, if biases are alike
     lowest = -np.inf if held == "float32" else np.iinfo(pooled.dtype).min
     in_registers = pooled.itemsize * lanes * rows <= 16 * target.register_bytes
-    products = inline(_MICROKERNELS[arithmetic](sums))
-    write_copy, growth = COPIES.get(arithmetic, (None, 1))
+    products = inline(find(micro.body)(sums))
+    write_copy = find(micro.copy) if micro.copy else None
 
-    def kernel(dot: DotArguments, block: Block) -> None:
-        data = block.data
+    def kernel(dot: DotArguments, block: CacheBlock) -> None:
+        data, whole = block.data, Interval(0, dot.words)
         if write_copy is not None:
             write_copy(dot, block)
             data = block.scratch - growth * entry(block.places, 0)
         for lane in range(0, block.channels, lanes):
-            group = (block.channel + lane) // lanes
-            weights = dot.weights + group * dot.weight_bytes
-            offsets = dot.offsets + group * dot.words * 8
+            tile = (block.channel + lane) // lanes
+            weights = dot.weights + tile * dot.weight_bytes
+            offsets = dot.offsets + tile * dot.words * 8
             biases = dot.biases + 4 * (block.channel + lane)
             for first in range(0, block.pixels, rows):
                 # Rows past the block's end repeat its last pixel, and so read nothing new.
@@ -60,11 +57,11 @@ def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -
                 corners = data + growth * load(ADDRESS, block.places + 8 * pixels)
                 cells = cell(block, first, lane) + block.row * row_numbers(column)
                 largest = full(pooled, lowest)
-                for member in range(dot.members):
-                    index = member * dot.member_stride + block.position + first
-                    start, stop = record(Span, dot.spans, index) if borders else Span(0, dot.words)
+                for window in range(dot.pool_size):
+                    index = window * dot.table_pixels + block.position + first
+                    start, stop = record(Interval, dot.word_ranges, index) if borders else whole
                     work = TileWork(start, stop, offsets, weights, dot.words_at_once, dot.tables)
-                    total = products(corners + entry(dot.member_offsets, member), work)
+                    total = products(corners + entry(dot.window_offsets, window), work)
                     if borders:
                         classes = dot.bias_offsets + 8 * (index + row_numbers(column))
                         value = convert(held, total) + load(wide, biases + load(ADDRESS, classes))
@@ -74,7 +71,7 @@ def dot(target: Target, arithmetic: str, rows: int, lanes: int, borders: bool) -
                         value = convert(held, total) + load(wide, biases)
                     if in_registers:
                         largest = maximum(largest, value)
-                    elif member:
+                    elif window:
                         store(cells, maximum(load(wide, cells), value))
                     else:
                         store(cells, value)

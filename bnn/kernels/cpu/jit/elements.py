@@ -23,7 +23,7 @@ from bnn.kernels.cpu.jit.primitives import (
     store_some,
     view,
 )
-from bnn.kernels.cpu.records import LANES, Block
+from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
 BYTE, WORD, TABLE = Tile("uint8"), Tile("uint32"), Tile("uint8", 16)
@@ -36,13 +36,13 @@ def held_as(element: str) -> str:
 
 
 @inline
-def cell(block: Block, pixel: int, lane: int) -> int:
+def cell(block: CacheBlock, pixel: int, lane: int) -> int:
     """Where a block keeps one of its numbers."""
     return block.values + pixel * block.row + 4 * lane
 
 
 @inline
-def place(block: Block, pixel: int) -> int:
+def place(block: CacheBlock, pixel: int) -> int:
     """Where one of a block's pixels lies in the tensor."""
     return block.data + entry(block.places, pixel)
 
@@ -70,7 +70,7 @@ def reader(element: str) -> Any:
 def fetch(target: Target, element: str) -> Kernel:
     read = reader(element)
 
-    def kernel(source: AccessArguments, block: Block) -> None:
+    def kernel(source: AccessArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             channel, count = block.channel + lane, block.channels - lane
             for pixel in range(block.pixels):
@@ -86,7 +86,7 @@ def gather(target: Target, element: str) -> Kernel:
     stored, number = Tile("uint8" if is_bit else element), Tile(held)
     size = stored.itemsize
 
-    def kernel(source: GatherArguments, block: Block) -> None:
+    def kernel(source: GatherArguments, block: CacheBlock) -> None:
         for pixel in range(block.pixels):
             start = place(block, pixel)
             for lane in range(block.channels):
@@ -109,7 +109,7 @@ def spread(target: Target, pixel_bytes: int) -> Kernel:
     octets, masks = Tile("uint8", 4 * words), Tile("int32", words)
     into_words = permutation([pixel_bytes * k + byte for k in range(words) for byte in range(4)])
 
-    def kernel(line: SpreadArguments, block: Block) -> None:
+    def kernel(line: SpreadArguments, block: CacheBlock) -> None:
         # Whole registers may reach beyond the caller's array, so they are read from a copy.
         start = pixel_bytes * (block.channel - line.margin)
         end = min(start + pixel_bytes * block.channels + 3, line.row_bytes)
@@ -131,7 +131,7 @@ def spread(target: Target, pixel_bytes: int) -> Kernel:
 def join_bits(target: Target) -> Kernel:
     """Fetch the bits of an image's pixels with no gaps between them, as one pixel of words."""
 
-    def kernel(source: JoinArguments, block: Block) -> None:
+    def kernel(source: JoinArguments, block: CacheBlock) -> None:
         for image in range(block.pixels):
             pixel, channel = divmod(32 * block.channel, source.channels)
             held, count = 0, 0
@@ -153,7 +153,7 @@ def put(target: Target, element: str) -> Kernel:
     held = Tile(held_as(element), LANES)
     size, shifted = Tile(element).itemsize, element == "uint8"
 
-    def kernel(result: AccessArguments, block: Block) -> None:
+    def kernel(result: AccessArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             for pixel in range(block.pixels):
                 numbers = load(held, cell(block, pixel, lane))
@@ -170,7 +170,7 @@ def put(target: Target, element: str) -> Kernel:
 def put_bits(target: Target, dtype: str) -> Kernel:
     numbers = Tile(dtype, LANES)
 
-    def kernel(threshold: ThresholdArguments, block: Block) -> None:
+    def kernel(threshold: ThresholdArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             channel = block.channel + lane
             bounds = load(numbers, threshold.bounds + 4 * channel)

@@ -1,5 +1,6 @@
-"""The microkernels of a Dot on bytes, integers and floats. Each returns a tile of dot products."""
+"""The microkernels' bodies for bytes, integers and floats. Each returns a tile of dot products."""
 
+from functools import partial
 from typing import Any
 
 from bnn.kernels.cpu.arguments import TileWork
@@ -20,7 +21,7 @@ from bnn.kernels.cpu.jit.primitives import (
 
 
 def in_parts(part: Any) -> Any:
-    """Add up the results of a function whose narrow accumulators take only so many words."""
+    """Run `part` on as many words at a time as its narrow accumulators can take, and add up."""
     some_words = inline(part)
 
     def products(windows: Any, work: TileWork) -> Any:
@@ -52,7 +53,7 @@ def _add_halves_at_once(halves: Any) -> Any:
     return half_products(halves, 1)
 
 
-def _byte_pairs(sums: Tile, pair_products: Any, widen: Any) -> Any:
+def _byte_pairs(pair_products: Any, widen: Any, sums: Tile) -> Any:
     """Multiply bytes two at a time, and add up in 16 bits for as long as that is safe."""
     halves, size = Tile("int16", 2 * sums.lanes, sums.rows), 4 * sums.lanes
 
@@ -66,7 +67,7 @@ def _byte_pairs(sums: Tile, pair_products: Any, widen: Any) -> Any:
     return in_parts(part)
 
 
-def _pixel_tables(sums: Tile) -> Any:
+def pixel_tables(sums: Tile) -> Any:
     """The signs of three weights pick their pixels' sum from a table that `copies` has made."""
     indices = Tile("uint8", 2 * sums.lanes)
     size = indices.lanes
@@ -82,7 +83,7 @@ def _pixel_tables(sums: Tile) -> Any:
     return products
 
 
-def _one_instruction(sums: Tile, accumulate: Any, depthwise: bool = False) -> Any:
+def _one_instruction(accumulate: Any, sums: Tile, depthwise: bool = False) -> Any:
     """In a depthwise layer, each lane reads a channel of its own."""
     inputs, size = sums if depthwise else Tile(sums.dtype), 4 * sums.lanes
 
@@ -96,12 +97,8 @@ def _one_instruction(sums: Tile, accumulate: Any, depthwise: bool = False) -> An
     return products
 
 
-MICROKERNELS = {
-    "vnni": lambda sums: _one_instruction(sums, add_byte_products),
-    "byte pairs": lambda sums: _byte_pairs(sums, byte_pair_products, _add_halves_at_once),
-    "bytes": lambda sums: _byte_pairs(sums, _portable_pair_products, add_halves),
-    "pixel tables": _pixel_tables,
-    "int32": lambda sums: _one_instruction(sums, multiply_add),
-    "float": lambda sums: _one_instruction(sums, multiply_add),
-    "float depthwise": lambda sums: _one_instruction(sums, multiply_add, depthwise=True),
-}
+vnni = partial(_one_instruction, add_byte_products)
+multiply_adds = partial(_one_instruction, multiply_add)
+depthwise = partial(multiply_adds, depthwise=True)
+byte_pairs = partial(_byte_pairs, byte_pair_products, _add_halves_at_once)
+portable_byte_pairs = partial(_byte_pairs, _portable_pair_products, add_halves)

@@ -1,25 +1,15 @@
 """The pass that fills a block with the maximum or the mean of each window."""
 
-from typing import Any
+import operator
 
 import numpy as np
 
 from bnn.kernels.cpu.arguments import PoolArguments, PoolWindow
-from bnn.kernels.cpu.jit.compiler import Kernel, inline
+from bnn.kernels.cpu.jit.compiler import Kernel
 from bnn.kernels.cpu.jit.elements import cell, held_as, place, reader
 from bnn.kernels.cpu.jit.primitives import Tile, convert, full, maximum, record, store
-from bnn.kernels.cpu.records import LANES, Block
+from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
-
-
-@inline
-def _either(a: Any, b: Any) -> Any:
-    return a | b
-
-
-@inline
-def _sum(a: Any, b: Any) -> Any:
-    return a + b
 
 
 def pool(target: Target, element: str, kind: str) -> Kernel:
@@ -28,10 +18,10 @@ def pool(target: Target, element: str, kind: str) -> Kernel:
     # A float32 sum would lose digits over a large image.
     dtype = "float64" if is_mean else held_as(element)
     totals = Tile(dtype, LANES)
-    combine = {"mean": _sum, "max": maximum, "or": _either}[kind]
+    combine = {"mean": operator.add, "max": maximum, "or": operator.or_}[kind]
     start = 0 if kind != "max" else -np.inf if element == "float32" else np.iinfo(np.int32).min
 
-    def kernel(pool: PoolArguments, block: Block) -> None:
+    def kernel(pool: PoolArguments, block: CacheBlock) -> None:
         for pixel in range(block.pixels):
             window = record(PoolWindow, pool.windows, block.position + pixel)
             corner = place(block, pixel)

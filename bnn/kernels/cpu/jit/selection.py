@@ -9,7 +9,7 @@ Where the outputs don't fill a register, it serves a stack of windows, one above
 
 from typing import Any
 
-from bnn.kernels.cpu.arguments import Output, SelectionArguments
+from bnn.kernels.cpu.arguments import Destination, SelectionArguments
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.elements import INTEGERS, WORD, cell, place
 from bnn.kernels.cpu.jit.primitives import (
@@ -31,7 +31,7 @@ from bnn.kernels.cpu.jit.primitives import (
     store,
     view,
 )
-from bnn.kernels.cpu.records import LANES, Block
+from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
 AT_ONCE, CARRIES_AT_ONCE = 16, 8  # rows of weights, and of their carries
@@ -65,7 +65,7 @@ def _append_by_table(end: int, word: Any, first: int, bit_numbers: int) -> int:
 
 
 def _sweep_lister(target: Target) -> Any:
-    append = _append_by_compress if target.name == "avx512" else _append_by_table
+    append = _append_by_compress if "avx512vbmi2" in target.features else _append_by_table
 
     def list_sweep(dot: SelectionArguments, scratch: int, column: int, columns: int) -> None:
         """List the bits that come on and go off in each column, and count those that are set."""
@@ -77,7 +77,7 @@ def _sweep_lister(target: Target) -> Any:
             store(scratch + dot.starts + 16 * index + 8, full(NUMBER, off))
             if index == columns:
                 break
-            # The first columns are compared with nothing.
+            # The first columns have none before them, so all their set bits come on.
             distance, seen = (back, -1) if index >= dot.stride_across else (0, 0)
             ones = 0
             for row in range(dot.rows):
@@ -105,22 +105,22 @@ def _exchange(planes: Any, distance: int, mask: int) -> Any:
 
 @inline
 def _finish_stack(
-    dot: SelectionArguments, block: Block, first: int, column: int, pixel: int, lane: int
+    dot: SelectionArguments, block: CacheBlock, first: int, column: int, pixel: int, lane: int
 ) -> None:
     """Turn the counters at the start of the scratch memory into sums in the block."""
-    for member in range(dot.stack):
-        output, ones = record(Output, dot.outputs, first + member), 0
+    for level in range(dot.stack):
+        destination, ones = record(Destination, dot.destinations, first + level), 0
         for index in range(column, column + dot.window_columns):
-            top = index * (dot.rows + 1) + member * dot.stride_down
+            top = index * (dot.rows + 1) + level * dot.stride_down
             counts = block.scratch + dot.counts
             ones += entry(counts, top + dot.window_rows) - entry(counts, top)
-        counters = block.scratch + 2 * member * dot.channels
-        biases = dot.biases + output.bias_offset + 4 * (block.channel + lane)
-        cells = cell(block, pixel + output.pixel, lane)
+        counters = block.scratch + 2 * level * dot.channels
+        biases = dot.biases + destination.bias_offset + 4 * (block.channel + lane)
+        cells = cell(block, pixel + destination.pixel, lane)
         for channel in range(0, min(dot.channels, block.channels - lane), LANES):
             sums = 4 * convert("int32", load(SUMS, counters + 2 * channel)) - 2 * ones
             sums += load(INTEGERS, biases + 4 * channel)
-            if output.pooled:
+            if destination.pooled:
                 sums = maximum(sums, load(INTEGERS, cells + 4 * channel))
             store(cells + 4 * channel, sums)
 
@@ -134,8 +134,8 @@ def select(target: Target) -> Kernel:
     def add_rows(
         low: Any, high: Any, weights: int, start: int, stop: int, zeros: int, scratch: int
     ) -> Any:
-        """Add the rows that a piece of a list names to the counters' low and high digits."""
-        # For a moment, the entries after the last name the row of zeros.
+        """Add the rows listed from `start` to `stop` to the counters' low and high digits."""
+        # Rows are added 16 at a time, so pad the list with the row of zeros, and restore it after.
         beyond = load(ENTRIES, stop)
         store(stop, full(ENTRIES, zeros))
         which, slots = row_numbers(ROWS), scratch + size * row_numbers(CARRIES)
@@ -154,7 +154,7 @@ def select(target: Target) -> Kernel:
 
     add = inline(add_rows)
 
-    def kernel(dot: SelectionArguments, block: Block) -> None:
+    def kernel(dot: SelectionArguments, block: CacheBlock) -> None:
         windows, bits = dot.windows or block.pixels, 32 * dot.rows * dot.depth
         columns = (windows - 1) * dot.stride_across + dot.window_columns
         starts = block.scratch + dot.starts
@@ -164,7 +164,7 @@ def select(target: Target) -> Kernel:
             for lane in range(0, block.channels, dot.channels):
                 weights = dot.weights + (block.channel + lane) // dot.channels * dot.weight_bytes
                 low, high = full(low_planes, 0), full(high_planes, 0)
-                # The window slides in from the left, where it saw nothing.
+                # The counters start at zero, so the first window slides in from outside the image.
                 for window in range(-((dot.window_columns - 1) // dot.stride_across), windows):
                     left = window * dot.stride_across
                     right = left + dot.window_columns
@@ -179,7 +179,7 @@ def select(target: Target) -> Kernel:
                     numbers = _exchange(_exchange(stack(low, high), 8, 0x00FF), 4, 0x0F0F)
                     numbers = _exchange(_exchange(numbers, 2, 0x3333), 1, 0x5555)
                     store(block.scratch + size * row_numbers(ROWS), numbers)
-                    output, pixel = (first + window, 0) if dot.windows else (0, window)
-                    _finish_stack(dot, block, output * dot.stack, left, pixel, lane)
+                    index, pixel = (first + window, 0) if dot.windows else (0, window)
+                    _finish_stack(dot, block, index * dot.stack, left, pixel, lane)
 
     return kernel

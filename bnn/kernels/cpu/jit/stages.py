@@ -24,7 +24,7 @@ from bnn.kernels.cpu.jit.primitives import (
     store,
     where,
 )
-from bnn.kernels.cpu.records import LANES, Block
+from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
 FLOAT = Tile("float32")
@@ -43,7 +43,7 @@ _PRIMITIVES = {
 def cast(target: Target, dtype: str, result: str) -> Kernel:
     held = Tile(dtype, LANES)
 
-    def kernel(_: NoArguments, block: Block) -> None:
+    def kernel(_: NoArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             for pixel in range(block.pixels):
                 address = cell(block, pixel, lane)
@@ -57,7 +57,7 @@ def elementwise(target: Target, formula: Expression, rows: int, dtype: str, othe
     evaluate, read = inline(as_function(formula, _PRIMITIVES)), reader(other or "float32")
     held, column, has_other = Tile(dtype, LANES), Tile("int64", 1, max(rows, 1)), bool(other)
 
-    def kernel(stage: ExpressionArguments, block: Block) -> None:
+    def kernel(stage: ExpressionArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             channel, count = block.channel + lane, block.channels - lane
             starts = stage.rows + 4 * channel + stage.row_bytes * row_numbers(column)
@@ -75,7 +75,7 @@ def elementwise(target: Target, formula: Expression, rows: int, dtype: str, othe
 def levels(target: Target) -> Kernel:
     """Count the bounds that each float passes. The result is an integer."""
 
-    def kernel(stage: LevelsArguments, block: Block) -> None:
+    def kernel(stage: LevelsArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             distance = 4 * (block.channel + lane)
             sign = load(FLOATS, stage.signs + distance)
@@ -93,7 +93,7 @@ def levels(target: Target) -> Kernel:
 def even_levels(target: Target) -> Kernel:
     """The same for many bounds at nearly even steps: guess the level, and correct it by one."""
 
-    def kernel(stage: EvenLevelsArguments, block: Block) -> None:
+    def kernel(stage: EvenLevelsArguments, block: CacheBlock) -> None:
         highest = stage.bound_count - 2
         for lane in range(block.channels):
             row = stage.rows + (block.channel + lane) * stage.row_bytes
@@ -114,7 +114,7 @@ def even_levels(target: Target) -> Kernel:
 def softmax(target: Target) -> Kernel:
     """The block holds all of a pixel's channels."""
 
-    def kernel(stage: SoftmaxArguments, block: Block) -> None:
+    def kernel(stage: SoftmaxArguments, block: CacheBlock) -> None:
         for pixel in range(block.pixels):
             cells = range(cell(block, pixel, 0), cell(block, pixel, block.channels), 4)
             largest, total = -math.inf, 0.0

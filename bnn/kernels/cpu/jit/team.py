@@ -1,8 +1,8 @@
 """How the pool's threads share a job, one phase of tasks after another.
 
-A thread first claims one of the open tasks, and only then looks at which. It claims only what can
-start at once, so a thread that is late, or has lost its core, holds up nobody; and it reads a
-job's memory only while it holds a claim, which keeps the job from ending.
+A thread claims a task by counting OPEN down, and only then searches for a free one. Only tasks that
+can start at once are open, so a thread that is late, or has lost its core, holds up nobody. A job
+cannot end while a claim is held, and only then does a thread read the job's memory.
 """
 
 from bnn.kernels.alignment import CACHE_LINE
@@ -19,11 +19,11 @@ from bnn.kernels.cpu.records import (
     THREADS,
     UNFINISHED,
     Job,
-    Member,
     Phase,
-    Post,
-    Seat,
+    PoolThread,
+    Request,
     Task,
+    ThreadMemory,
 )
 from bnn.kernels.cpu.targets import Target
 
@@ -33,7 +33,7 @@ PHASE_BYTES = 8 * len(Phase._fields)
 
 
 @inline
-def _wake(me: Member, number: int) -> bool:
+def _wake(me: PoolThread, number: int) -> bool:
     flag = me.board + ASLEEP + 8 * number
     woken = atomic_load(flag) != 0 and atomic("xchg", flag, 0) != 0
     if woken:
@@ -60,7 +60,7 @@ def _take(phase: Phase, stamp: int, index: int) -> int:
 
 
 @inline
-def _run_claimed(me: Member, threads: int, still_open: int) -> None:
+def _run_claimed(me: PoolThread, threads: int, still_open: int) -> None:
     job, current = record(Job, atomic_load(me.board + JOB), 0), atomic_load(me.board + PHASE)
     phase = record(Phase, current, 0)
     # Each thread wakes two more at most, so that none spends long on it.
@@ -68,9 +68,13 @@ def _run_claimed(me: Member, threads: int, still_open: int) -> None:
     for number in range(threads):
         if wanted > 0:
             wanted -= _wake(me, number)
-    # A thread looks first in its own part, whose data its cache may hold from the phase before.
+    # Each thread starts its search at its own share, whose data it may still have in cache.
     index = _take(phase, atomic_load(me.board + STAMP), me.number * phase.task_count // threads)
-    call(job.run_task, record(Task, phase.tasks, index), record(Seat, job.seats, me.number))
+    call(
+        job.run_task,
+        record(Task, phase.tasks, index),
+        record(ThreadMemory, job.memories, me.number),
+    )
     if atomic("add", me.board + UNFINISHED, -1) == 1:
         if current == job.last_phase:
             atomic("xchg", me.board + PHASE, 0)
@@ -80,35 +84,35 @@ def _run_claimed(me: Member, threads: int, still_open: int) -> None:
 
 
 @inline
-def _claim_and_run(me: Member) -> None:
-    # Subtracting first and giving back on failure never retries, however many threads race.
+def _claim_and_run(me: PoolThread) -> None:
+    # Unlike compare-and-swap, subtracting and undoing a failure needs no retry when threads race.
     still_open = atomic("add", me.board + OPEN, -1) - 1
     threads = atomic_load(me.board + THREADS)
     if still_open >= 0 and me.number < threads:
         _run_claimed(me, threads, still_open)
     elif atomic("add", me.board + OPEN, 1) >= 0:
-        _wake(me, 0)  # this claim hid a task, and the others may have gone to sleep meanwhile
+        _wake(me, 0)  # OPEN was briefly too low, so the others may have slept with a task left
 
 
 def work(target: Target) -> Kernel:
-    """The caller posts a job and works until it is done. The others never return."""
+    """Thread 0, the caller, starts the job and returns when it is done. Workers never return."""
 
-    def kernel(me: Member, post: Post) -> None:
+    def kernel(me: PoolThread, request: Request) -> None:
         board = me.board
         if me.number == 0:
             if atomic("xchg", board + IN_USE, 1):
                 return
-            atomic("xchg", post.address, 0)
-            atomic("xchg", board + JOB, post.job)
-            atomic("xchg", board + THREADS, post.threads)
+            atomic("xchg", request.address, 0)
+            atomic("xchg", board + JOB, request.job)
+            atomic("xchg", board + THREADS, request.threads)
             atomic("add", board + STAMP, 1)
-            _open(board, record(Job, post.job, 0).first_phase)
+            _open(board, record(Job, request.job, 0).first_phase)
         flag, idle = board + ASLEEP + 8 * me.number, 0
         while True:
             wanted = atomic_load(board + OPEN) > 0 and me.number < atomic_load(board + THREADS)
             over = me.number == 0 and atomic_load(board + PHASE) == 0
             if idle > SPINS:
-                # The flag went up before that last look, so no wake-up can be lost.
+                # ASLEEP was set before the checks above, so no wake-up can be lost.
                 if not ((wanted or over) and atomic("xchg", flag, 0)):
                     call(me.acquire, entry(board + LOCKS, me.number), 1)
                 idle = 0
@@ -121,10 +125,10 @@ def work(target: Target) -> Kernel:
             else:
                 pause()
                 idle += 1
-                # An idle worker is best taken off its core now, and not later in mid-task.
+                # Yield while idle, so that the system is less likely to preempt a task.
                 patience = YIELD_IN_A_JOB if atomic_load(board + PHASE) else YIELD_BETWEEN_JOBS
                 if me.number and idle & patience - 1 == 0:
-                    call(me.give_way)
+                    call(me.yield_core)
                 if idle > SPINS:
                     atomic("xchg", flag, 1)
 

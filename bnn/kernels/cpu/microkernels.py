@@ -1,0 +1,267 @@
+"""A Dot's microkernels: its innermost loops, each with its limits, its cost and its weights' order.
+
+To add one, write its body in `jit`, describe it here, and list it in `_CHOICES`.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
+
+import numpy as np
+
+from bnn.kernels.cpu.arguments import PIXEL_MIDDLE, SINGLES, TABLE_GROWTH
+from bnn.kernels.cpu.passes import grid, word_offsets
+from bnn.kernels.cpu.records import LANES
+from bnn.kernels.cpu.targets import Target
+from bnn.kernels.layout import Layout
+from bnn.kernels.operands import Walk, own_slot_weights, pack_weights, slot_weights
+from bnn.operations import Dot
+from bnn.packing import WORD_BITS, ceil_div, pad_axis, round_up
+
+_CACHE_SPEED = 33  # words from the L2 cache in a nanosecond
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    dot: Dot
+    source: Layout
+    walk: Walk
+    few_pixels: bool  # so few that reading the weights takes most of the time
+    most_copied: int  # how many pixels' windows fit a copy in the scratch memory
+
+    @property
+    def shares_words(self) -> bool:
+        """Whether many windows and all channels read each word, which repays work done on it."""
+        return self.dot.groups == 1 and not self.few_pixels
+
+
+@dataclass(frozen=True, eq=False)
+class TiledWeights:
+    """Weights in tiles of `lanes` output channels, with where each one's input lies."""
+
+    offsets: np.ndarray  # [tiles, words]: bytes from the window's start
+    packed: np.ndarray  # [tiles, words, ..., lanes]
+    # [tiles * lanes, words]: the constant that the body leaves out of a product; the bias adds it
+    corrections: np.ndarray | None = None
+    tables: np.ndarray | int = 0  # any other constants that the body or the copy reads
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """Multiplies `rows` windows by the weights of `lanes` output channels.
+
+    `speed` is how many products of a word and a channel it makes in a nanosecond, as measured on
+    one processor. It serves only to rank the choices and to size tasks.
+    """
+
+    rows: int
+    lanes: int
+    speed: float = field(repr=False)  # the repr is the kernel cache's key
+    overhead: int = 3  # starting and finishing a window costs as much as this many words
+
+    name: ClassVar[str]  # for timing tables
+    body: ClassVar[str]  # its function in `jit`, by name, since importing that loads Numba
+    copy: ClassVar[str] = ""  # the function in `jit` that rewrites the source for the body, if any
+    growth: ClassVar[int] = 1  # how many times larger than the source that copy is
+    sums: ClassVar[str] = "int32"  # the type that the body returns
+    masked: ClassVar[bool] = False  # a mask follows each word of weights, to hide other groups
+
+    def allows(self, problem: Problem) -> bool:
+        if self.copy:
+            return problem.shares_words and problem.most_copied >= self.rows
+        return problem.dot.groups == 1 or self.lanes <= WORD_BITS
+
+    def words_read(self, problem: Problem) -> int:
+        return problem.walk.words // problem.dot.groups
+
+    def cost(self, problem: Problem) -> float:
+        """Nanoseconds for one window."""
+        channels = round_up(len(problem.dot.weights), self.lanes)
+        return channels * (self.words_read(problem) + self.overhead) / self.speed
+
+    def words_at_once(self, dot: Dot) -> int:
+        """How many words a narrow accumulator can take. By default, a byte that counts bits."""
+        return 255 // 8
+
+    def pack(self, problem: Problem) -> TiledWeights:
+        offsets, *planes = self._tiles(problem)
+        corrections = _twice_the_ones(planes[0]) if problem.source.element == "bit" else None
+        return TiledWeights(offsets, np.stack(planes).transpose(1, 3, 0, 2), corrections)
+
+    def _tiles(self, problem: Problem) -> list[np.ndarray]:
+        """The inputs' offsets, then the weights and any masks as words [tiles, lanes, words]."""
+        source, walk, lanes = problem.source, problem.walk, self.lanes
+        slots, first_words = own_slot_weights(problem.dot, source, lanes)
+        count, taps = slots.shape[1], walk.rows * walk.columns
+        offsets = np.add.outer(4 * first_words[::lanes], word_offsets(walk, count // taps))
+        planes = [slots, slots != 0] if self.masked else [slots]
+        words = (pad_axis(pack_weights(plane, source), 0, lanes) for plane in planes)
+        return [offsets, *(each.reshape(-1, lanes, count) for each in words)]
+
+
+def _twice_the_ones(words: np.ndarray) -> np.ndarray:
+    """Bodies give -2 * popcount(x ^ w). Adding 2 * popcount(w) makes that the sum of `Borders`."""
+    return 2 * np.bitwise_count(words).reshape(-1, words[0, 0].size)
+
+
+class Popcount(Microkernel):
+    name, body = "popcount", "bit_products.word_counts"
+
+
+class MaskedPopcount(Microkernel):
+    name, body, masked = "masked popcount", "bit_products.masked_word_counts", True
+
+
+class ByteCounts(Microkernel):
+    name, body = "byte counts", "bit_products.byte_counts"
+
+
+class MaskedByteCounts(Microkernel):
+    name, body, masked = "masked byte counts", "bit_products.masked_byte_counts", True
+
+
+class PairCounts(Microkernel):
+    name, body, copy = "pair counts", "bit_products.pair_counts", "copies.write_pairs"
+
+    def words_read(self, problem: Problem) -> int:
+        return problem.walk.words // problem.walk.run * round_up(problem.walk.run, 2)
+
+    def pack(self, problem: Problem) -> TiledWeights:
+        """Two words become the first and their XOR. The last of an odd run is paired with zero."""
+        (offsets, words), run = self._tiles(problem), problem.walk.run
+        tiles, lanes, _ = words.shape
+        starts = offsets[0].reshape(-1, run)[:, ::2].copy()
+        starts[:, -1] += SINGLES * (run % 2)
+        pairs = pad_axis(words.reshape(tiles, lanes, -1, run), 3, 2).reshape(tiles, lanes, -1, 2)
+        first, parity = pairs[..., 0], pairs[..., 0] ^ pairs[..., 1]
+        corrections = 2 * _twice_the_ones(first | parity)
+        packed = np.stack([first, parity]).transpose(1, 3, 0, 2)
+        return TiledWeights(np.tile(starts.ravel(), (tiles, 1)), packed, corrections)
+
+
+class NibbleTables(Microkernel):
+    name, body = "nibble tables", "bit_products.nibble_tables"
+
+    def allows(self, problem: Problem) -> bool:
+        return problem.shares_words and WORD_BITS * problem.walk.words <= 0xFFFF  # 16-bit counts
+
+    def pack(self, problem: Problem) -> TiledWeights:
+        """Only the bytes that hold channels are kept, and each becomes two indices of 4 bits."""
+        (offsets, words), source = self._tiles(problem), problem.source
+        pixels = np.arange(0, 4 * offsets.shape[1], 4 * source.pixel_words)
+        used = grid(pixels, np.arange(ceil_div(source.shape[2], 8)))
+        octets = words.view(np.uint8)[:, :, used]
+        places = np.tile(grid(offsets[0], np.arange(4))[used], (len(words), 1))
+        indices = np.stack([octets & 15, octets >> 4]).transpose(1, 3, 0, 2)
+        # For each input byte, in how many bits each of its nibbles differs from every nibble.
+        nibbles, (high, low) = np.arange(16, dtype=np.uint8), np.divmod(np.arange(256), 16)
+        tables = np.bitwise_count(nibbles[:, None] ^ nibbles)[np.c_[low, high]]
+        return TiledWeights(places, indices, _twice_the_ones(octets), tables)
+
+
+class Vnni(Microkernel):
+    name, body = "vnni", "number_products.vnni"
+
+
+class BytePairs(Microkernel):
+    name, body = "byte pairs", "number_products.byte_pairs"
+
+    def words_at_once(self, dot: Dot) -> int:
+        """Each word adds two products of bytes to an int16."""
+        return 0x7FFF // (2 * 255 * max(1, int(np.abs(dot.weights).max())))
+
+
+class PortableBytePairs(BytePairs):
+    name, body = "bytes", "number_products.portable_byte_pairs"
+
+
+class PixelTables(Microkernel):
+    name, body, sums = "pixel tables", "number_products.pixel_tables", "int16"
+    copy, growth = "copies.write_pixel_tables", TABLE_GROWTH
+
+    def allows(self, problem: Problem) -> bool:
+        """Every word must weigh three bytes by +1 or -1 and the fourth by 0."""
+        fits = problem.source.slots == 4 and 3 * PIXEL_MIDDLE * problem.walk.words <= 0x7FFF
+        if not (fits and super().allows(problem)):
+            return False
+        return bool((np.abs(slot_weights(problem.dot, problem.source)) == (1, 1, 1, 0)).all())
+
+    def pack(self, problem: Problem) -> TiledWeights:
+        """Three signs name one of a table's eight int16, which is looked up as two bytes."""
+        offsets, words = self._tiles(problem)
+        weights = words[..., None].view(np.int8)
+        entries = (weights > 0) @ (1, 2, 4, 0)
+        indices = (2 * entries[..., None] + (0, 1)).astype(np.uint8).swapaxes(1, 2)
+        # The copy makes four tables at once. For each of their entries it needs the signs of bytes
+        # 0 and 1, those of bytes 2 and 3, and the sum that three pixels of PIXEL_MIDDLE would give.
+        signs = np.where(np.arange(32)[:, None] & (1, 2, 4), 1, -1)
+        halves = pad_axis(signs, 1, 4).astype(np.int8).view(np.int16).T
+        tables = np.vstack([halves, PIXEL_MIDDLE * signs.sum(axis=1)]).astype(np.int16)
+        corrections = PIXEL_MIDDLE * np.concatenate(weights.sum(axis=3))
+        return TiledWeights(offsets, indices, corrections, tables)
+
+
+class Int32(Microkernel):
+    name, body = "int32", "number_products.multiply_adds"
+
+
+class Float(Microkernel):
+    name, body, sums = "float", "number_products.multiply_adds", "float32"
+
+
+class FloatDepthwise(Microkernel):
+    name, body, sums = "float depthwise", "number_products.depthwise", "float32"
+
+    def allows(self, problem: Problem) -> bool:
+        return problem.dot.groups % self.lanes == 0  # a spare lane would read beyond the source
+
+    def pack(self, problem: Problem) -> TiledWeights:
+        firsts = 4 * np.arange(0, problem.dot.groups, self.lanes)
+        weights = problem.dot.weights.reshape(len(firsts), self.lanes, -1).astype(np.float32)
+        offsets = np.add.outer(firsts, word_offsets(problem.walk, 1))
+        return TiledWeights(offsets, weights.swapaxes(1, 2))
+
+
+_CHOICES: dict[str, dict[str, list[Microkernel]]] = {
+    "avx512": {
+        "bit": [Popcount(4, 32, 84), Popcount(8, 16, 78), PairCounts(4, 32, 120, overhead=5)],
+        "masked": [MaskedPopcount(4, 32, 70)],
+        "uint8": [Vnni(4, 64, 120), Vnni(8, 32, 105), Vnni(8, 16, 80)],
+        "int32": [Int32(4, 32, 60)],
+        "float32": [Float(6, 64, 120), Float(8, 32, 110), Float(8, 16, 85)],
+        "depthwise": [FloatDepthwise(4, 32, 40), FloatDepthwise(8, 8, 18)],
+    },
+    "avx2": {
+        "bit": [ByteCounts(2, 16, 15), NibbleTables(4, 32, 20), NibbleTables(4, 64, 25)],
+        "masked": [MaskedByteCounts(2, 16, 12)],
+        "uint8": [BytePairs(4, 16, 50), BytePairs(1, 32, 40, overhead=1), PixelTables(4, 32, 85)],
+        "int32": [Int32(4, 16, 30)],
+        "float32": [Float(6, 16, 60)],
+        "depthwise": [FloatDepthwise(8, 8, 18)],
+    },
+    "portable": {
+        "bit": [ByteCounts(2, 16, 6)],
+        "masked": [MaskedByteCounts(2, 16, 5)],
+        "uint8": [PortableBytePairs(2, 16, 12)],
+        "int32": [Int32(2, 16, 8)],
+        "float32": [Float(3, 16, 24)],
+        "depthwise": [FloatDepthwise(8, 8, 18)],
+    },
+}
+
+
+def _operand_kind(dot: Dot, source: Layout) -> str:
+    outputs, _, _, depth = dot.weights.shape
+    if dot.groups > 1 and source.element == "bit":
+        aligned = depth % source.per_word == 0 and outputs // dot.groups % LANES == 0
+        return "bit" if aligned else "masked"
+    if dot.groups == outputs and depth == 1 and source.is_float and outputs % 8 == 0:
+        return "depthwise"
+    return source.element
+
+
+def fastest(target: Target, problem: Problem) -> Microkernel:
+    choices = _CHOICES[target.name][_operand_kind(problem.dot, problem.source)]
+    best = min((each for each in choices if each.allows(problem)), key=lambda x: x.cost(problem))
+    return (
+        replace(best, rows=1, speed=min(best.speed, _CACHE_SPEED)) if problem.few_pixels else best
+    )
