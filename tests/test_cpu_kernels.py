@@ -179,15 +179,16 @@ def beside_a_guard_page(size, at_end):
 def test_no_kernel_touches_a_byte_beyond_the_callers_buffers(target, at_end):
     random = [case(seed) for case in cases.CASES.values() for seed in range(6)]
     for network, images in [*random, *hard_binary_cases()]:
-        plan = make_plan(network, cases.everywhere(network))
+        net, takes_bytes = bnn.load(network, "cpu"), images.dtype == np.uint8
+        planned = net.network_for(takes_bytes)
+        plan = make_plan(planned, cases.everywhere(planned), takes_bytes=takes_bytes)
         (segment,) = segments(plan, keep_results=True)
         sizes = {buffer: len(images) * buffer.layout.image_bytes for buffer in segment.boundary}
         memory = {buffer: beside_a_guard_page(size, at_end) for buffer, size in sizes.items()}
         memory[plan.input][:] = images.view(np.uint8).ravel()
         runner = CpuProgram(segment, 1).runner(len(images))
         runner.run(tuple(each.ctypes.data for each in memory.values()), len(images))
-        expected = bnn.load(network, "cpu").predict(images)
-        np.testing.assert_array_equal(memory[plan.scores].view("f"), expected.ravel())
+        np.testing.assert_array_equal(memory[plan.scores].view("f"), net.predict(images).ravel())
 
 
 BYTE_COUNTS = microkernels.ByteCounts(2, 16, speed=1)
