@@ -26,6 +26,7 @@ import bnn
 from bnn import reference
 from bnn.kernels import devices
 from bnn.kernels.cores import available_cores
+from bnn.kernels.cuda.backend import BACKEND as CUDA
 from bnn.stopwatch import in_turns
 
 ROUNDS, TURN_MS = 5, 15
@@ -105,7 +106,7 @@ def images_for(network: bnn.Network, count: int) -> np.ndarray:
 
 @contextmanager
 def without_wgmma(wanted: bool) -> Iterator[None]:
-    gpu = devices.open_device("gpu:0")
+    gpu = CUDA.open(0)
     usual = gpu.hardware
     gpu.hardware = replace(usual, allows_wgmma=not wanted)
     try:
@@ -218,7 +219,7 @@ def empty_graph_microseconds(kernels: int = 5) -> float:
     from bnn.kernels.cuda.specs import Arguments, CopyKernel
     from bnn.kernels.cuda.streams import KernelCall
 
-    gpu = devices.open_device("gpu:0")
+    gpu = CUDA.open(0)
     nothing = KernelCall(gpu.kernels([CopyKernel()])[0], Grid((1, 1, 1), (32, 1, 1)), Arguments())
     stream = gpu.stream()
     graph = stream.graph([nothing] * kernels)

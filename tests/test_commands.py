@@ -16,7 +16,6 @@ import bnn
 from bnn import reference
 from bnn.cli import measuring
 from bnn.data import open_data
-from bnn.errors import DeviceError
 from bnn.kernels import devices
 from bnn.report.output import with_prefix
 from bnn.report.timings import layers_json, timing_table
@@ -122,7 +121,7 @@ def test_an_untrained_model_is_labelled_and_has_no_accuracy(command, tmp_path):
 
 
 def test_verify_on_the_cpu_never_touches_cuda(command, monkeypatch):
-    monkeypatch.setattr(devices, "open_gpu", None)
+    monkeypatch.setattr(devices.backend("gpu"), "count", None)
     done = command("verify fashion_xyz --device cpu --limit 8 --json")
     result = json.loads(done.out)
     assert (done.status, result["ok"], result["exact"], result["images"]) == (0, True, True, 8)
@@ -264,11 +263,8 @@ def test_an_interrupt_while_writing_leaves_nothing(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["run", "verify", "sweep", "tune"])
 def test_a_configs_missing_gpu_is_refused_with_its_line(command, tmp_path, monkeypatch, name):
-    def open_gpu(device):
-        if device != "gpu:0":
-            raise DeviceError(f"there is no {device}")
-
-    monkeypatch.setattr(devices, "open_gpu", open_gpu)
+    monkeypatch.setattr(devices.backend("gpu"), "count", lambda: 1)
+    monkeypatch.setattr(devices.backend("gpu"), "open", lambda ordinal: None)
     entries = ["  - {}\n"] * 10
     entries[1] = "  - {device: 'gpu:3'}\n"
     for text, line in ("default: {device: gpu:3}", 2), ("layers:\n" + "".join(entries), 4):

@@ -185,10 +185,10 @@ def test_no_kernel_touches_a_byte_beyond_the_callers_buffers(target, at_end):
         (segment,) = segments(plan, keep_results=True)
         sizes = {buffer: len(images) * buffer.layout.image_bytes for buffer in segment.boundary}
         memory = {buffer: beside_a_guard_page(size, at_end) for buffer, size in sizes.items()}
-        memory[plan.input][:] = images.view(np.uint8).ravel()
+        memory[plan.ends[0]][:] = images.view(np.uint8).ravel()
         runner = CpuProgram(segment, 1).runner(len(images))
         runner.run(tuple(each.ctypes.data for each in memory.values()), len(images))
-        np.testing.assert_array_equal(memory[plan.scores].view("f"), net.predict(images).ravel())
+        np.testing.assert_array_equal(memory[plan.ends[1]].view("f"), net.predict(images).ravel())
 
 
 BYTE_COUNTS = microkernels.ByteCounts(2, 16, speed=1)

@@ -7,18 +7,18 @@ import pytest
 
 import bnn.kernels.cuda
 from bnn.kernels import devices
-from bnn.kernels.cuda import probe
+from bnn.kernels.cuda import backend, probe
 
 
 @pytest.fixture(autouse=True)
 def nothing_opened(monkeypatch):
-    monkeypatch.setattr(devices, "open_gpu", devices.open_gpu.__wrapped__)
+    monkeypatch.setattr(backend.Cuda, "count", backend.Cuda.count.__wrapped__)
 
 
 @pytest.fixture
 def driver(monkeypatch):
     monkeypatch.setattr(probe, "suitable_extra", lambda: "cuda12")
-    monkeypatch.setattr(devices, "find_spec", lambda name: True)
+    monkeypatch.setattr(backend, "find_spec", lambda name: True)
 
 
 def test_no_driver(monkeypatch):
@@ -56,7 +56,7 @@ def test_the_extra_suits_the_driver_and_the_oldest_card(monkeypatch, version, ca
 
 
 def test_the_extra_that_suits_the_driver_is_named(driver, monkeypatch):
-    monkeypatch.setattr(devices, "find_spec", lambda name: None)
+    monkeypatch.setattr(backend, "find_spec", lambda name: None)
     assert "the cuda12 extra is not installed" in devices.gpu_problem()
 
 

@@ -1,5 +1,6 @@
 """Plans are pure data, so all of this holds without a GPU."""
 
+import itertools
 from dataclasses import replace
 
 import cases
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 
 from bnn import Input, Network, layers
-from bnn.kernels.device import share_buffers
+from bnn.errors import ConfigError
+from bnn.kernels import devices
+from bnn.kernels.arena import lay_out_arena
 from bnn.operations import Copy, Dot
 from bnn.packing import pack_bits, unpack_bits
 from bnn.plan.planner import make_plan
@@ -80,7 +83,66 @@ def test_a_residual_block_is_one_step_and_buffers_are_reused():
     plan = make_plan(network, placed(("cpu", len(network.layers))))
     assert outline(plan)[1:3] == ["L1 L2", "L3 L4 L5 L6 L7"]
     (segment,) = segments(plan)
-    assert len(set(share_buffers(segment.launches, segment.boundary).values())) == 5
+    assert len(set(lay_out_arena(segment, 64)[0].values())) == 5
+
+
+@pytest.mark.parametrize("case", cases.CASES.values())
+@pytest.mark.parametrize("seed", range(6))
+def test_buffers_share_memory_only_when_dead_and_never_spoil_zeros(case, seed):
+    network, _ = case(seed)
+    for segment in segments(make_plan(network, cases.mixed(network, seed))):
+        offsets, size = lay_out_arena(segment, 64)
+        uses = {b: [t for t, x in enumerate(segment.launches) if b in x.buffers] for b in offsets}
+        for a, b in itertools.permutations(offsets, 2):
+            assert offsets[a] + a.layout.image_bytes <= size
+            if offsets[a] <= offsets[b] < offsets[a] + a.layout.image_bytes:
+                assert uses[a][-1] < uses[b][0] or uses[b][-1] < uses[a][0]
+                if any(x.layout.stored_shape != x.layout.shape for x in (a, b)):
+                    assert (offsets[a], a.layout) == (offsets[b], b.layout)
+
+
+@pytest.mark.parametrize("case", [cases.branching_case, cases.dense_case, cases.joining_case])
+@pytest.mark.parametrize("seed", range(6))
+def test_the_plan_is_the_same_however_the_layers_are_listed(case, seed):
+    network, _ = case(seed)
+    rng, listed, waiting = np.random.default_rng(seed), [], list(network.layers)
+    while waiting:
+        known = {"input", *(layer.name for layer in listed)}
+        ready = [layer for layer in waiting if known.issuperset(layer.inputs)]
+        listed.append(ready[rng.integers(len(ready))])
+        waiting.remove(listed[-1])
+    plans = [
+        make_plan(replace(network, layers=x), cases.everywhere(network))
+        for x in (network.layers, listed)
+    ]
+    assert outline(plans[0]) == outline(plans[1])
+
+
+def test_a_launch_takes_as_many_inputs_as_its_device_allows():
+    chain = [layers.Relu(), *[layers.Add(inputs=(f"L{k}", "input")) for k in range(1, 6)]]
+    plan = make_plan(Network(Input((4,)), chain), placed(("cpu", 6)))
+    assert [len(launch.inputs) for launch in plan.launches] == [4, 3]
+
+
+def test_a_layer_that_lowers_to_nothing_known_is_never_the_identity():
+    class Unfinished(layers.Layer):
+        def output(self, sources):
+            return sources[0]
+
+    class Unknown(Unfinished):
+        def lower(self, source):
+            return "something new"
+
+    with pytest.raises(TypeError, match="lower"):
+        Unfinished()
+    with pytest.raises(AssertionError, match="something new"):
+        make_plan(Network(Input((4,)), [Unknown()]), placed(("cpu", 1)))
+
+
+def test_an_operation_that_a_device_lacks_is_refused_by_name(network, monkeypatch):
+    monkeypatch.setattr(devices.backend("gpu"), "operations", (Copy,))
+    with pytest.raises(ConfigError, match=r"gpu can't run layer L1 \(conv\)"):
+        make_plan(network, placed(("gpu:0", 10)))
 
 
 @pytest.mark.parametrize("width", [1, 31, 32, 33, 63, 64, 65])

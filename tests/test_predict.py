@@ -173,7 +173,7 @@ def test_fused_layers_name_the_layer_that_carries_their_time(case, net):
 
 @pytest.fixture
 def gpu_config(case, monkeypatch):
-    monkeypatch.setattr(devices, "gpu_problem", lambda: "the cause")
+    monkeypatch.setattr(devices, "gpu_problem", lambda device="gpu": "the cause")
     return Config(case[0], tuple(cases.everywhere(case[0], "gpu:0", kernel="tensor")))
 
 

@@ -33,8 +33,8 @@ pytestmark = pytest.mark.usefixtures("clock", "measurements")
 @pytest.fixture
 def gpu(monkeypatch):
     stand_in = StandInGpu()
-    monkeypatch.setattr(devices, "open_gpu", lambda device: stand_in)
-    monkeypatch.setattr(devices, "describe_gpus", lambda: [stand_in.describe()])
+    monkeypatch.setattr(devices.backend("gpu"), "count", lambda: 1)
+    monkeypatch.setattr(devices.backend("gpu"), "open", lambda ordinal: stand_in)
     return stand_in
 
 
