@@ -81,6 +81,8 @@ def evaluate(layer: layers.Layer, inputs: Sequence[np.ndarray]) -> np.ndarray:
         case layers.Prelu():
             x = x.astype(np.float32)
             return np.where(x > 0, x, x * layer.slope)
+        case layers.Clip():
+            return np.clip(x.astype(np.float32), layer.low, layer.high)
         case layers.Add():
             return x.astype(np.float32) + inputs[1].astype(np.float32)
         case layers.Concat():

@@ -79,6 +79,9 @@ class Builder:
     def prelu(self):
         return self.add(layers.Prelu, self.rng.normal(size=self.shape()[2]) / 2)
 
+    def clip(self):
+        return self.add(layers.Clip, *np.sort(self._thresholds(2)[0]).T)
+
     def maxpool(self, size=(2, 2), **options):
         return self.add(layers.MaxPool, size, **options)
 
@@ -240,6 +243,18 @@ def joining_case(seed, tiny=False, count=3):
     return side_by_side(seed, widths, count)
 
 
+def pointwise_case(seed, tiny=False, count=3):
+    """A run of every pointwise layer, with more sums of branches than one launch takes."""
+    build = _start(seed, tiny, count)
+    sums = build.conv(build.pick(TINY_CHANNELS[:3] if tiny else CHANNELS)).last
+    others = [sums, build.scale().last, build.quantize().last, build.step().last]
+    build.conv(build.shape()[2]).scale()
+    for other in others:
+        build.add(layers.Add, inputs=build.pick([(build.last, other), (other, build.last)]))
+        build.pick([build.clip, build.prelu, build.scale, lambda: build.add(layers.Relu)])()
+    return build.clip().done()
+
+
 def scaled_case(seed, tiny=False, count=3):
     """Pixels for a float input, whose thresholds sit on the very values that they are scaled to."""
     scale = [
@@ -261,6 +276,7 @@ CASES = {
     "branching": branching_case,
     "dense": dense_case,
     "joining": joining_case,
+    "pointwise": pointwise_case,
     "scaled": scaled_case,
 }
 

@@ -89,3 +89,15 @@ class Add(Pointwise):
 
     def expression(self) -> Expression:
         return "add", X, Operand(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Pointwise):
+    """x, raised to its channel's `low` and then lowered to its `high`, as float32."""
+
+    type = "clip"
+    low: np.ndarray
+    high: np.ndarray
+
+    def expression(self) -> Expression:
+        return "minimum", ("maximum", X, self.low), self.high

@@ -70,6 +70,9 @@ class RandomParameters:
                 return random.uniform(-0.2, 0.2, shape) - np.resize(centre, shape)
             case "slope", _:
                 return random.uniform(0.1, 0.4, shape)
+            case "low" | "high", _:
+                share = 0.1 if field == "low" else 0.9
+                return np.resize(np.quantile(sample, share, (0, 1, 2)), shape)
         raise NotImplementedError(f"there is no rule for a random {field}")
 
 

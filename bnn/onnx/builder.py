@@ -14,7 +14,6 @@ from bnn.values import Value
 
 PADDING = -1
 Side = Literal[1, -1]
-_LARGEST_LIMIT = 256  # a clip is measured from its limits, so larger ones would cost precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,24 +150,15 @@ class Builder:
             if operation.kind == "affine":
                 result, waiting = _rescaled(result, *parameters), [*waiting, node]
                 continue
-            if operation.kind == "prelu":
-                result = self._leaked(result, parameters[0], waiting, node)
-            else:  # max(x, low) = relu(x - low) + low, and min(x, high) = high - relu(high - x)
-                for sign, limit in zip((1, -1), parameters, strict=True):
-                    if (-sign * limit >= np.finfo(np.float32).max).all():
-                        continue
-                    if (np.abs(limit) > _LARGEST_LIMIT).any():
-                        raise node.refusal(f"its limits must lie within {_LARGEST_LIMIT} of zero")
-                    inner = _rescaled(result, sign, -sign * limit)
-                    result = _rescaled(self._leaked(inner, 0, waiting, node), sign, limit)
+            rows = [np.broadcast_to(each, result.scale.shape) for each in parameters]
+            layer: layers.Layer = layers.Relu()
+            if operation.kind == "clip":
+                layer = layers.Clip(*rows)
+            elif rows[0].any():
+                layer = layers.Prelu(*rows)
+            result = self._plain(self.add(layer, [self._applied(result, waiting or [node])], node))
             waiting = []
         return result
-
-    def _leaked(
-        self, x: Scaled, slope: np.ndarray | int, waiting: list[Node], node: Node
-    ) -> Scaled:
-        layer = layers.Prelu(slope * np.ones_like(x.scale)) if np.any(slope) else layers.Relu()
-        return self._plain(self.add(layer, [self._applied(x, waiting or [node])], node))
 
     def _thresholded(self, x: Activation) -> Scaled:
         operations, domain = x.formula.operations, self.domain(x.layer)
