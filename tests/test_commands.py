@@ -88,7 +88,7 @@ def test_speed_leaves_out_the_first_call_of_each_size(clock):
 
 
 def test_a_batch_that_is_split_is_reported(command, monkeypatch):
-    monkeypatch.setattr("bnn.scheduler.executable._MAX_BATCH", 4)
+    monkeypatch.setattr(devices.backend("cpu"), "most_images", 4)
     done = command("run fashion_cpu --data random --limit 9 --batch 8 --json")
     assert json.loads(done.out)["batch"] == 4 and "4 at a time" in done.err
 
@@ -270,7 +270,8 @@ def test_a_configs_missing_gpu_is_refused_with_its_line(command, tmp_path, monke
     for text, line in ("default: {device: gpu:3}", 2), ("layers:\n" + "".join(entries), 4):
         (tmp_path / "a.yaml").write_text(f"model: shipped:fashion\n{text}")
         done = command(f"{name} a.yaml")
-        assert (done.status, done.err) == (2, f"error: a.yaml, line {line}: there is no gpu:3\n")
+        wanted = f"error: a.yaml, line {line}: there is no gpu:3; this machine has gpu:0\n"
+        assert (done.status, done.err) == (2, wanted)
     assert command(f"{name} a.yaml --device gpu:3").err == "error: there is no gpu:3\n"
 
 

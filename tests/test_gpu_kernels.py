@@ -118,13 +118,13 @@ def test_kept_graphs_follow_addresses_and_counts():
     network, images = cases.Builder(11, (4, 4, 1), count=8).flatten().gemm(4).done()
     expected, gpu = reference.scores(network, images), devices.open_device("gpu:0")
     source, target = gpu.allocate(images.nbytes), gpu.allocate(expected.size * 4)
-    source.write(images.tobytes())
+    source.write(images.ravel())
     net = Net(network, on_gpu(network, "X"))
     with net, closing(net.bind(True, "gpu:0")) as bound, bound.borrowed(2) as workspace:
         for first, to, extra in np.random.default_rng(0).integers(0, (4, 3, 6), (60, 3)).tolist():
             count = 1 + (extra == 0)
-            target.write(bytes(expected.size * 4))
-            workspace.run_on_gpu(source.address + 16 * first, target.address + 16 * to, count, 1)
+            target.write(np.zeros(expected.size * 4, np.uint8))
+            workspace.run_on_device(source.address + 16 * first, target.address + 16 * to, count, 1)
             wanted = np.zeros_like(expected)
             wanted[to : to + count] = expected[first : first + count]
             scores = target.read(0, expected.size * 4).view(np.float32).reshape(8, 4)
@@ -141,10 +141,10 @@ def test_parts_of_a_gpu_array_need_no_alignment():
     network, images = cases.Builder(10, (3, 3, 1), count=7).flatten().gemm(5).done()
     gpu = devices.open_device("gpu:0")
     source, target = gpu.allocate(images.nbytes), gpu.allocate(7 * 5 * 4)
-    source.write(images.tobytes())
+    source.write(images.ravel())
     net = Net(network, cases.everywhere(network))
     with net, closing(net.bind(True, "gpu:0")) as bound, bound.borrowed(6) as workspace:
-        workspace.run_on_gpu(source.address + 9, target.address + 20, 6, stream=1)
+        workspace.run_on_device(source.address + 9, target.address + 20, 6, stream=1)
     scores = target.read(20, 140).view(np.float32).reshape(6, 5)
     np.testing.assert_array_equal(scores, reference.scores(network, images[1:]))
 

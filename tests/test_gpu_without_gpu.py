@@ -45,7 +45,7 @@ def every_family():
     build = cases.Builder(0, (3, 12, 12), layout="NCHW").conv(64).maxpool().step()
     build.conv(128).step().conv(16, groups=4).quantize().conv(8, (1, 1))
     trunk = build.conv(24, kind="float").scale().last
-    build.step().conv(24).scale().add(layers.Add, inputs=(trunk, build.last)).prelu()
+    build.step().conv(24).scale().add(layers.Add, inputs=(trunk, build.last)).prelu().clip()
     build.add(layers.AvgPool).flatten().gemm(10, "float").add(layers.Softmax)
     return build.done()[0]
 
@@ -61,7 +61,9 @@ def test_kernels_assemble_and_stay_in_registers(target):
         for step in gpu_steps(every_family(), precision=precision):
             for wide in (False, True):
                 spec, _ = KernelChoice(step, hardware).build(wide)
-                stages = tuple(stage.kind for stage in spec.epilogue.stages)
+                stages = tuple(
+                    getattr(stage, "expression", "levels") for stage in spec.epilogue.stages
+                )
                 found.setdefault((specs.entry_name(spec), step.source.layout.element), spec)
                 found.setdefault(stages, spec)
     names = {specs.entry_name(spec) for spec in found.values()}

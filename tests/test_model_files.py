@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from bnn import BnnError, Input, ModelError, Network, layers, reference
 from bnn.model_files import load_model, save_model
-from bnn.model_files.schema import LAYER_KEYS
 
 STORED = Path(__file__).parent / "stored" / "version1"
 SMALL = """\
@@ -63,7 +62,7 @@ def test_every_field_of_a_layer_has_a_key_or_a_tensor(kind):
     layer = next(layer for layer in network.layers if layer.type == kind)
     arrays = {name for name, value in vars(layer).items() if isinstance(value, np.ndarray)}
     names = {field.name for field in dataclasses.fields(layer)}
-    assert names - arrays == {"name", "inputs", *LAYER_KEYS[kind].option_names()}
+    assert names - arrays == {"name", "inputs", *layer.options(layer)}
 
 
 def test_saving_loses_nothing_and_always_gives_the_same_bytes(tmp_path):

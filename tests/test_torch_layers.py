@@ -67,6 +67,7 @@ def test_an_unknown_layer_is_refused_by_name():
     @dataclass(frozen=True, eq=False)
     class Swirl(layers.Layer):
         type = "swirl"
+        output = lower = None
 
     with pytest.raises(NotImplementedError, match="layer L7: swirl"):
         layer_forward(Swirl(name="L7"), torch.float32, "cpu")

@@ -266,7 +266,7 @@ class Planner:
         self.launches.append(launch)
 
     def _all_but_last_plane(self, launch: Launch, source: Value) -> Launch:
-        """Add the launches for a multi-bit Dot's terms, and return the one that completes the sum."""
+        """Add the launches for a multi-bit Dot's terms, and return the one that ends the sum."""
         dot = launch.operation
         assert isinstance(dot, ops.Dot)
         device = launch.placement.device

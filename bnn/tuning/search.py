@@ -23,7 +23,7 @@ _MOST_STATES = 2 * 3**4
 
 @dataclass(frozen=True)
 class Option:
-    """Layers `start` to `stop` of the run order, as one group. `ms` includes the repacks that it needs."""
+    """Layers `start` to `stop` of the run order, as one group. `ms` includes its repacks."""
 
     start: int
     stop: int

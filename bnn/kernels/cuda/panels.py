@@ -69,7 +69,7 @@ def _fitting(
 
 
 def _depth(walk: Walk, splits: int, most: int = _LONGEST_CHUNK) -> tuple[int, int, int]:
-    """The vector size, k_slices and chunks that waste the fewest k_slices, with the fewest loads."""
+    """The vector size, slices and chunks that waste the fewest slices, with the fewest loads."""
     vectors = [size for size in (4, 2, 1) if walk.depth % size == 0]
     # Where a quad takes whole taps, addresses are constants and a pool's windows share loads.
     if walk.words > walk.depth:

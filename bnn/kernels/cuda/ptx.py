@@ -349,7 +349,7 @@ def wgmma(element: str, pairs: int, columns: int, k_slices: int, adds: bool) -> 
     """`wgmma(sums, words, address)`: what `mma` gives for some pairs of rows, `k_slices` deep.
 
     Four warps call it together. `words` is [pairs, 2, k_slices, 2]; `sums` is [pairs, columns / 8, 4].
-    The weights lie in shared memory as [k_slices, columns / 8, 2 halves, 8 columns, 4 words].
+    In shared memory, the weights are [k_slices, columns / 8, 2 halves, 8, 4 words].
     """
     count, depth = columns // 2, 2 * k_slices
     sum_count, word_count = pairs * count, pairs * 2 * depth

@@ -1,4 +1,4 @@
-"""A run's calls and transfers, ready to replay, and how they are patched for another run."""
+"""A run's kernel calls and transfers, ready to replay, and how they are patched for another run."""
 
 from collections.abc import Sequence
 from itertools import groupby

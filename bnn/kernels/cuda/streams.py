@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from bnn.kernels.cuda.calls import Grid
+from bnn.kernels.cuda.choice import Grid
 from bnn.kernels.cuda.driver import Context, checked, cu
 from bnn.kernels.cuda.specs import Arguments, Spec, block_threads, entry_name, shared_bytes
 
