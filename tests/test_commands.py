@@ -272,7 +272,7 @@ def test_a_configs_missing_gpu_is_refused_with_its_line(command, tmp_path, monke
         done = command(f"{name} a.yaml")
         wanted = f"error: a.yaml, line {line}: there is no gpu:3; this machine has gpu:0\n"
         assert (done.status, done.err) == (2, wanted)
-    assert command(f"{name} a.yaml --device gpu:3").err == "error: there is no gpu:3\n"
+    assert command(f"{name} a.yaml --device gpu:3").err.startswith("error: there is no gpu:3;")
 
 
 @pytest.mark.parametrize("name", ["run", "verify"])

@@ -3,6 +3,7 @@ import errno
 import shutil
 from pathlib import Path
 
+import cases
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -49,7 +50,7 @@ def small(tmp_path):
 def test_a_stored_version_1_model_keeps_its_meaning():
     network = load_model(STORED)
     expected = np.load(STORED / "expected.npz")
-    assert {layer.type for layer in network.layers} == set(layers.LAYER_TYPES)
+    assert len({layer.type for layer in network.layers}) == 14  # all that its release had
     assert network.classes == ("no", "007", "a, b", "café", "null")
     assert network.input.pixels.mean == (0.5, 0.4, 0.3)
     scores = reference.scores(network, expected["images"])
@@ -58,8 +59,8 @@ def test_a_stored_version_1_model_keeps_its_meaning():
 
 @pytest.mark.parametrize("kind", layers.LAYER_TYPES)
 def test_every_field_of_a_layer_has_a_key_or_a_tensor(kind):
-    network = load_model(STORED)
-    layer = next(layer for layer in network.layers if layer.type == kind)
+    known = [*load_model(STORED).layers, *cases.pointwise_case(0)[0].layers]
+    layer = next(layer for layer in known if layer.type == kind)
     arrays = {name for name, value in vars(layer).items() if isinstance(value, np.ndarray)}
     names = {field.name for field in dataclasses.fields(layer)}
     assert names - arrays == {"name", "inputs", *layer.options(layer)}

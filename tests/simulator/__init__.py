@@ -16,4 +16,4 @@ def pytest_configure():
     sys.setswitchinterval(1e-4)  # the simulator polls its threads
     cuda = devices.backend("gpu")
     cuda.open = cache(lambda ordinal: SimulatedGpu(Hardware((9, 0), 132, 227 << 10)))
-    cuda.count = lambda: 1
+    cuda.count = lambda: 2

@@ -348,7 +348,7 @@ def mma(element: str) -> DeviceFunction:
 def wgmma(element: str, pairs: int, columns: int, k_slices: int, adds: bool) -> DeviceFunction:
     """`wgmma(sums, words, address)`: what `mma` gives for some pairs of rows, `k_slices` deep.
 
-    Four warps call it together. `words` is [pairs, 2, k_slices, 2]; `sums` is [pairs, columns / 8, 4].
+    Four warps call it at once, on words [pairs, 2, k_slices, 2] and sums [pairs, columns / 8, 4].
     In shared memory, the weights are [k_slices, columns / 8, 2 halves, 8, 4 words].
     """
     count, depth = columns // 2, 2 * k_slices
