@@ -6,28 +6,14 @@ from typing import TYPE_CHECKING
 from bnn.errors import BnnError, ConfigError, DataError, DeviceError, ModelError, RunError
 
 if TYPE_CHECKING:
-    from bnn.api import load
-    from bnn.model_files import load_model, save_model
-    from bnn.network import Input, Network, PixelScale
-    from bnn.scheduler.net import Net
-    from bnn.verification import verify
-
-__all__ = [
-    "BnnError",
-    "ConfigError",
-    "DataError",
-    "DeviceError",
-    "Input",
-    "ModelError",
-    "Net",
-    "Network",
-    "PixelScale",
-    "RunError",
-    "load",
-    "load_model",
-    "save_model",
-    "verify",
-]
+    from bnn.api import load as load
+    from bnn.model_files import load_model as load_model
+    from bnn.model_files import save_model as save_model
+    from bnn.network import Input as Input
+    from bnn.network import Network as Network
+    from bnn.network import PixelScale as PixelScale
+    from bnn.scheduler.net import Net as Net
+    from bnn.verification import verify as verify
 
 # Imported on first use, so that `bnn --help` never waits for NumPy.
 _HOMES = {
@@ -40,6 +26,7 @@ _HOMES = {
     "save_model": "model_files",
     "verify": "verification",
 }
+__all__ = ["BnnError", "ConfigError", "DataError", "DeviceError", "ModelError", "RunError", *_HOMES]
 
 
 def __getattr__(name: str) -> object:

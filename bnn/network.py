@@ -128,13 +128,12 @@ class Network:
                 values[name] = checked_output(layers[-1], values)
             except ModelError as error:
                 raise LayerError(f"layer {name} ({given.type}): {error}", index) from None
-        read = {source for layer in layers for source in layer.inputs}
-        for index, layer in enumerate(layers[:-1]):
-            if layer.name not in read:
-                raise LayerError(f"no layer reads {layer.name}; remove it or use it", index)
         object.__setattr__(self, "layers", tuple(layers))
         object.__setattr__(self, "classes", tuple(self.classes))
         object.__setattr__(self, "values", values)
+        for index, layer in enumerate(layers[:-1]):
+            if not self.readers[layer.name]:
+                raise LayerError(f"no layer reads {layer.name}; remove it or use it", index)
         if self.classes and len(self.classes) not in (self.score_count, self.class_count):
             raise ModelError(f"{len(self.classes)} class names for {self.score_count} scores")
 
@@ -159,6 +158,14 @@ class Network:
         """The layers in the order in which they run, however they are listed."""
         named = {layer.name: layer for layer in self.layers}
         return tuple(map(named.__getitem__, fusing_order(named, self.values, self.layers[-1].name)))
+
+    @cached_property
+    def readers(self) -> dict[str, list[Layer]]:
+        found: dict[str, list[Layer]] = {name: [] for name in self.values}
+        for layer in self.layers:
+            for name in layer.inputs:
+                found[name].append(layer)
+        return found
 
     def lowered(self, layer: Layer) -> Lowered:
         return layer.lower(self.values[layer.inputs[0]])

@@ -85,9 +85,8 @@ def verify(net: Net, images: Any, progress: Callable[[int], object] | None = Non
                 part = images[start : start + min(batch, apart.capacity, together.capacity)]
                 runs = _Run(unfused, apart, network, part), _Run(fused, together, network, part)
                 for mismatch in _mismatches(net, *runs, progress):
-                    return replace(
-                        verdict, mismatch=replace(mismatch, image=start + mismatch.image)
-                    )
+                    found = replace(mismatch, image=start + mismatch.image)
+                    return replace(verdict, mismatch=found)
             start += len(part)
     return verdict
 

@@ -179,6 +179,18 @@ def test_bad_input_exits_2_with_a_short_message(command, tmp_path, config, optio
     assert words in done.err and len(done.err.splitlines()) <= 4
 
 
+def test_the_table_lists_layers_as_they_run_and_views_before_their_successors():
+    place = {"shape": (1, 1, 8), "device": "gpu", "profile": "XYZ", "kernel": "k", "ms": 1.0}
+    rest = {"fused_into": None, "ms_alone": 1.0, "operations": 1}
+    listed = [LayerTiming(name, "relu", **place, **rest) for name in ("a", "view", "b", "end")]
+    launches = [
+        StepTiming("compute" if names else "copy", names, **place, samples=(1.0,))
+        for names in (("b",), (), ("a",), ("end",))
+    ]
+    rows = timing_table(Timings(1, listed, launches)).splitlines()[2:-1]
+    assert [row.split()[0] for row in rows] == ["view", "b", "copy", "a", "end"]
+
+
 def test_the_table_shows_copies_and_fused_groups():
     place = {"shape": (4, 4, 8), "device": "gpu", "profile": "XY"}
     conv = LayerTiming("1e3", "conv", **place, kernel="popcount", ms=3.0, fused_into=None,

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,12 @@ def test_an_entry_is_found_by_its_key_and_nothing_is_written_to_the_package(pack
 def test_an_upgrade_or_an_edit_is_a_miss(package):
     assert KernelCache(package, "1.1").get("key") is None
     (package / "inner/callee.py").write_text("one = 2")
+    assert KernelCache(package, "1.0").get("key") is None
+
+
+def test_an_edit_to_what_writes_the_epilogues_is_a_miss(package, monkeypatch):
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.stem == "expressions"))
     assert KernelCache(package, "1.0").get("key") is None
 
 

@@ -257,6 +257,16 @@ def test_branches_come_in_the_order_that_fuses():
     )
 
 
+@pytest.mark.parametrize(("low", "high"), [(-1, 2), (-np.inf, 1e6), (0.5, np.inf), (1, -1)])
+def test_a_clip_stays_one_layer_through_an_export(low, high):
+    network = Graph(3, 4, 4).op("Clip", float(low), float(high)).imported()
+    again = import_model(export_model(network))
+    clips = [[x for x in each.layers if x.type == "clip"] for each in (network, again)]
+    assert list(map(len, clips)) == [1, 1]
+    images = np.random.default_rng(0).normal(0, 3, (4, 3, 4, 4)).astype(np.float32)
+    assert np.array_equal(reference.scores(again, images), reference.scores(network, images))
+
+
 def test_pixel_scale_and_classes_survive_an_export():
     network = Graph(3, 4, 4).flatten().dense(2).imported(pixels=PixelScale(0, 1, (0.5,), (0.2,)))
     again = import_model(export_model(replace(network, classes=["a, b", "é"])))

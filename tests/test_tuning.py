@@ -11,19 +11,20 @@ from cases import CASES, Builder
 from stand_in_gpu import StandInGpu, modelled_ms
 
 import bnn
-from bnn import reference
+from bnn import layers, reference
 from bnn.config import load_config
 from bnn.kernels import devices
 from bnn.model_files import save_model
 from bnn.operations import Copy, Dot
 from bnn.profiles import PROFILES, Placement
+from bnn.report.tunings import verdict
 from bnn.tuning import bench, cache, races
 from bnn.tuning.cache import MeasurementCache
 from bnn.tuning.measurements import Failure, Measurement, within_budget
 from bnn.tuning.races import Setup
 from bnn.tuning.study import Study
 from bnn.tuning.sweep import sweep
-from bnn.tuning.tuner import Finalist, Race, tune
+from bnn.tuning.tuner import Finalist, Race, Tuning, tune
 
 GPU = "gpu:0"
 
@@ -362,3 +363,13 @@ def test_a_real_gpu_is_swept_and_tuned():
     assert sweep(study(), [1, 300], 50).failures == {}
     tuning = tune(study(), [300])
     assert tuning.failures == {} and len(tuning.chosen.baselines) == 3
+
+
+def test_reports_follow_the_listing_and_count_changes_of_device_as_they_happen():
+    branches = [layers.Relu(name=name, inputs=("input",)) for name in "ba"]
+    network = bnn.Network(bnn.Input((8,)), [*branches, layers.Concat(inputs=("a", "b"))])
+    found = sweep(Study(network, np.zeros((3, 8), np.uint8)), [1], 1)
+    assert list(dict.fromkeys(name for name, _ in found.layers)) == ["b", "a", "L3"]
+    setup, time = Setup((Placement(), Placement(GPU), Placement())), Measurement.of([1], 1)
+    race = Race(1, [Finalist("path 1", setup, None, time)])
+    assert "with 1 change of device" in verdict(network, Tuning(race, [race], {}))[0]

@@ -9,12 +9,13 @@ from cases import CASES, Builder
 
 from bnn import layers
 from bnn.operations import Copy
+from bnn.plan.fusion import spans_of
 from bnn.plan.pieces import PiecePlanner
 from bnn.plan.planner import make_plan
 from bnn.plan.segments import segments
 from bnn.profiles import CPU, Placement
 from bnn.tuning.cache import structure
-from bnn.tuning.search import Costs, Option, placements_of, shortest_paths, spans_of
+from bnn.tuning.search import Costs, Option, placements_of, shortest_paths
 
 GPU = "gpu:0"
 

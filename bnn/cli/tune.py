@@ -77,8 +77,9 @@ def tune(
         comment = [f"Tuned for {objective}{limit} by bnn {own_version()}, on:"]
         comment += [f"  {study.hardware(each, threads)}" for each in ("cpu", study.gpu) if each]
         comment += ["Measured with --random-weights."] * random_weights
+        comment += verdict(config.network, found)
         tuned = replace(config, placements=setup.placements, batch=found.chosen.batch)
-        write_config(replace(tuned, threads=threads), output, "\n".join(comment + verdict(found)))
+        write_config(replace(tuned, threads=threads), output, "\n".join(comment))
     if as_json:
         result = studies.study_json(net, replace(study, threads=threads), random_weights)
         result |= {"objective": objective, "output": output and str(output)}

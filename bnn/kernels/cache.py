@@ -3,12 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
-from bnn import packing, values
+from bnn import expressions, packing, values
 from bnn.cache import DiskCache
 from bnn.files import cache_dir
 
 # The sources that both back ends' kernels are built on.
-_SHARED = (*Path(__file__).parent.glob("*.py"), Path(packing.__file__), Path(values.__file__))
+_MODULES = (expressions, packing, values)
+_SHARED = (*Path(__file__).parent.glob("*.py"), *(Path(str(each.__file__)) for each in _MODULES))
 
 
 class KernelCache:

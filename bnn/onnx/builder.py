@@ -148,15 +148,21 @@ class Builder:
                     "if it ends the network, export the scores before it"
                 )
             if operation.kind == "affine":
-                result, waiting = _rescaled(result, *parameters), [*waiting, node]
+                scale, shift = parameters
+                result = Scaled(result.layer, result.scale * scale, result.shift * scale + shift)
+                waiting.append(node)
                 continue
             rows = [np.broadcast_to(each, result.scale.shape) for each in parameters]
+            source, nodes = self._applied(result, waiting or [node]), [node]
             layer: layers.Layer = layers.Relu()
             if operation.kind == "clip":
+                if isinstance(first := self.layers.get(source), layers.Clip):  # a Max, then a Min
+                    rows = [limit.clip(*rows) for limit in (first.low, first.high)]
+                    source, nodes = first.inputs[0], [*self.origins[source], node]
                 layer = layers.Clip(*rows)
             elif rows[0].any():
                 layer = layers.Prelu(*rows)
-            result = self._plain(self.add(layer, [self._applied(result, waiting or [node])], node))
+            result = self._plain(self.add(layer, [source], *nodes))
             waiting = []
         return result
 
@@ -200,7 +206,3 @@ def _bare_sign(formula: Formula, stairs: Staircase) -> Operation | None:
 
 def _is_plain(x: Scaled) -> bool:
     return bool((x.scale == 1).all() and not x.shift.any())
-
-
-def _rescaled(x: Scaled, scale: np.ndarray | int, shift: np.ndarray) -> Scaled:
-    return Scaled(x.layer, x.scale * scale, x.shift * scale + shift)

@@ -9,7 +9,7 @@ from bnn.layers import Layer
 from bnn.network import Network
 from bnn.operations import Concatenate, Dot, Reshape
 from bnn.plan import storage
-from bnn.plan.fusion import by_name, readers
+from bnn.plan.fusion import by_name
 from bnn.profiles import Placement
 
 _WHOLE_STORE = 8  # channels; a store to a ragged slice may spill zeros into the next
@@ -23,59 +23,42 @@ def joined_layout(network: Network, concat: Layer, floats: Element) -> Layout:
     return storage.stored_layout(joined, storage.float_element(parts, floats))
 
 
-def _concats(network: Network) -> list[Layer]:
-    """The last layer is left out, as its buffer may be the caller's array of scores."""
-    inner = network.run_order[:-1]
-    return [layer for layer in inner if isinstance(network.lowered(layer), Concatenate)]
-
-
-def extensions(
-    network: Network, placements: Sequence[Placement], precision: str
-) -> dict[str, Layer]:
-    """By a concat's name, the later one that adds its other inputs to the same buffer."""
-    placed = by_name(network, placements)
-    concats = {each.name: each for each in _concats(network)}
-    read_by = readers(network)
-    found: dict[str, Layer] = {}
-    for later in concats.values():
-        earlier = concats.get(later.inputs[0])
-        if not earlier or not placed[later.name].fuse:
-            continue
-        placement = placed[earlier.name]
-        floats = backend(placement.device).floats[precision]
-        start, whole = (joined_layout(network, each, floats) for each in (earlier, later))
-        # A copy to another device would take the whole buffer, and a product reads whole pixels.
-        reads_a_slice = all(
-            placed[reader.name].device == placement.device
-            and not isinstance(network.lowered(reader), Dot)
-            for reader in read_by[earlier.name]
-        )
-        if reads_a_slice and (start.element, start.offset) == (whole.element, whole.offset):
-            found.setdefault(earlier.name, later)
-    return found
-
-
 def slices(
     network: Network, placements: Sequence[Placement], precision: str
 ) -> dict[str, tuple[Layer, int]]:
-    """By a layer's name, the concat that it writes to in place, and its first channel there."""
+    """By the name of each value that lies in a concat's buffer: that concat, and its first channel.
+
+    Either a layer writes there in place, or a concat extends the one that is its first input.
+    """
     placed = by_name(network, placements)
-    views = Concatenate | Reshape
-    writers = {each.name for each in network.layers if not isinstance(network.lowered(each), views)}
-    read_by = readers(network)
+    # The last layer is left out, as its buffer may be the caller's array of scores.
+    lowered = {layer: network.lowered(layer) for layer in network.run_order[:-1]}
+    concats = {each.name: each for each in lowered if isinstance(lowered[each], Concatenate)}
+    writers = {x.name for x in lowered if not isinstance(lowered[x], Concatenate | Reshape)}
+
+    def can_extend(earlier: Layer, later: Layer) -> bool:
+        device = placed[earlier.name].device
+        floats = backend(device).floats[precision]
+        start, whole = (joined_layout(network, each, floats) for each in (earlier, later))
+        # A copy to another device would take the whole buffer, and a product reads whole pixels.
+        return (start.element, start.offset) == (whole.element, whole.offset) and all(
+            placed[reader.name].device == device and not isinstance(network.lowered(reader), Dot)
+            for reader in network.readers[earlier.name]
+        )
+
     found: dict[str, tuple[Layer, int]] = {}
-    for concat in _concats(network):
-        placement, first = placed[concat.name], 0
-        if not placement.fuse:
-            continue
-        floats = backend(placement.device).floats[precision]
+    for concat in (each for each in concats.values() if placed[each.name].fuse):
+        if (earlier := concats.get(concat.inputs[0])) and can_extend(earlier, concat):
+            found.setdefault(earlier.name, (concat, 0))
+        device, first = placed[concat.name].device, 0
+        floats = backend(device).floats[precision]
         element = joined_layout(network, concat, floats).element
         for name in concat.inputs:
             value = network.values[name]
             if (
                 name in writers
-                and len(read_by[name]) == 1
-                and placed[name].device == placement.device
+                and len(network.readers[name]) == 1
+                and placed[name].device == device
                 and storage.stored_layout(value, floats).element == element
                 and first % _WHOLE_STORE == value.channels % _WHOLE_STORE == 0
             ):

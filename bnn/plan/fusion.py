@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import assert_never
 
 from bnn import operations as ops
@@ -23,47 +24,42 @@ class Group:
     members: list[Layer] = field(default_factory=list)
 
 
-def readers(network: Network) -> dict[str, list[Layer]]:
-    found: dict[str, list[Layer]] = {name: [] for name in network.values}
-    for layer in network.layers:
-        for name in layer.inputs:
-            found[name].append(layer)
-    return found
-
-
 def by_name(network: Network, placements: Sequence[Placement]) -> dict[str, Placement]:
     return dict(zip((layer.name for layer in network.layers), placements, strict=True))
 
 
+def in_run_order(network: Network, placements: Sequence[Placement]) -> list[Placement]:
+    placed = by_name(network, placements)
+    return [placed[layer.name] for layer in network.run_order]
+
+
 def fuse_layers(network: Network, placements: Sequence[Placement]) -> list[Group]:
     """Grow each group for as long as the next layer shares its device and profile, and fits."""
-    read_by = readers(network)
     groups: list[Group] = []
-    placed = by_name(network, placements)
-    for layer in network.run_order:
-        placement = placed[layer.name]
-        last = groups[-1] if groups else None
-        if not (
-            last
-            and placement.fuse
-            and (placement.device, placement.profile)
-            == (last.placement.device, last.placement.profile)
-            and fits(network, last, layer, read_by)
-        ):
+    for layer, placement in zip(network.run_order, in_run_order(network, placements), strict=True):
+        if not (groups and placement.fuse and fits(network, groups[-1], layer, placement)):
             groups.append(Group(placement))
         groups[-1].members.append(layer)
     return groups
 
 
-def fits(network: Network, group: Group, layer: Layer, read_by: dict[str, list[Layer]]) -> bool:
+def spans_of(network: Network, placements: Sequence[Placement]) -> list[tuple[int, int]]:
+    """The start and stop in `run_order` of each group that the planner forms."""
+    sizes = (len(group.members) for group in fuse_layers(network, placements))
+    return list(pairwise(accumulate(sizes, initial=0)))
+
+
+def fits(network: Network, group: Group, layer: Layer, placement: Placement) -> bool:
     """Whether the group's kernel can compute this layer too."""
+    if (placement.device, placement.profile) != (group.placement.device, group.placement.profile):
+        return False
     first, last = group.members[0], group.members[-1]
     head, *rest = members = [network.lowered(member) for member in group.members]
     is_closed = any(isinstance(m, ops.Reshape | ops.Concatenate | ops.Softmax) for m in members)
     if is_closed or last.name not in layer.inputs:
         return False
     source = network.values[last.name]
-    has_room = len(read_by[last.name]) == 1 and len(members) < _MOST_LAYERS
+    has_room = len(network.readers[last.name]) == 1 and len(members) < _MOST_LAYERS
     by_planes = isinstance(head, ops.Dot) and needs_planes(head, network.values[first.inputs[0]])
     match lowered := network.lowered(layer):
         case ops.Binarize():
@@ -80,7 +76,7 @@ def fits(network: Network, group: Group, layer: Layer, read_by: dict[str, list[L
         case ops.Pool(window, mean):
             tiles = not mean and window.size == window.stride and not any(window.padding)
             on_sums = list(map(type, rest)) in ([], [ops.Binarize]) and not by_planes
-            alone = len(read_by[first.name]) == 1
+            alone = len(network.readers[first.name]) == 1
             return has_room and isinstance(head, ops.Dot) and tiles and on_sums and alone
         case ops.Dot() | ops.Softmax() | ops.Concatenate():
             return False

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from bnn.kernels.device import Segment
 from bnn.kernels.launch import Launch, Tensor
-from bnn.kernels.layout import Layout
 from bnn.layers import Layer
 from bnn.network import Network
 from bnn.operations import Concatenate, Reshape
-from bnn.plan.fusion import Group, fits, fuse_layers
+from bnn.plan.fusion import Group, fits, spans_of
 from bnn.plan.planner import Planner
 from bnn.profiles import CPU, Placement
 
@@ -20,7 +18,7 @@ _LONGEST_PART = 6
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Steps, and the values that they read and write, by layer name.
+    """Launches, and the values that they read and write, by layer name.
 
     A move has no `layers`, and a flatten or concat that moves nothing has no `launches`.
     """
@@ -42,34 +40,24 @@ class Piece:
         return replace(self, placement=placement, launches=launches)
 
 
-class _Storage(NamedTuple):
-    """How a whole network's plan stores each value. That of the last layer is the scores."""
-
-    layouts: dict[str, Layout]
-    extensions: dict[str, Layer]
-    slices: dict[str, tuple[Layer, int]]
-
-
 class PiecePlanner(Planner):
     """Plans each piece as `make_plan` would, had its inputs been computed on the same device."""
 
     def __init__(self, network: Network, precision: str) -> None:
         super().__init__(network, CPU, precision)
-        self._storage: dict[tuple[str, bool], _Storage] = {}
+        self._wholes: dict[tuple[str, bool], Planner] = {}
         self._last = network.layers[-1].name
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """The start and stop of each slice of `run_order` that can be one group."""
-        network, start = self.network, 0
-        for whole in fuse_layers(network, [Placement()] * len(network.layers)):
-            if len(whole.members) > _LONGEST_PART:
-                yield start, start + len(whole.members)
-            start += len(whole.members)
+        network = self.network
+        wholes = spans_of(network, [Placement()] * len(network.layers))
+        yield from ((start, stop) for start, stop in wholes if stop - start > _LONGEST_PART)
         for start, head in enumerate(network.run_order):
             group = Group(Placement(), [head])
             yield start, start + 1
             for layer in network.run_order[start + 1 : start + _LONGEST_PART]:
-                if not fits(network, group, layer, self.read_by):
+                if not fits(network, group, layer, group.placement):
                     break
                 group.members.append(layer)
                 yield start, start + len(group.members)
@@ -82,7 +70,7 @@ class PiecePlanner(Planner):
         self._add(Group(placement, list(members)))
         outputs = {name: self.results[name] for name in names if name in self.results}
         if self._last in outputs:
-            scores = self._storage_under(placement).layouts[self._last]
+            scores = self._whole(placement).results[self._last].layout
             outputs[self._last] = self._repacked(outputs[self._last], scores, placement)
         return Piece(members, placement, tuple(self.launches), inputs, outputs)
 
@@ -94,32 +82,25 @@ class PiecePlanner(Planner):
 
     def _begin(self, names: list[str], placement: Placement) -> dict[str, Tensor]:
         """Start afresh, with just these values at hand."""
-        layouts, self.extensions, self.slices = self._storage_under(placement)
+        whole = self._whole(placement)
+        self.slices = whole.slices
         self.launches, self.copies, self.repacks, self.joins = [], {}, {}, {}
         self.results = {
             name: self._in_concat(name, placement)
-            if name in self.slices or name in self.extensions
-            else Tensor.new(placement.device, layouts[name])
+            if name in self.slices
+            else Tensor.new(placement.device, whole.results[name].layout)
             for name in names
         }
         return dict(self.results)
 
-    def _storage_under(self, placement: Placement) -> _Storage:
-        key = placement.device, placement.fuse
-        if key not in self._storage:
+    def _whole(self, placement: Placement) -> Planner:
+        """The whole network, planned on one device. Its last layer's result is the scores."""
+        key = device, fuse = placement.device, placement.fuse
+        if key not in self._wholes:
             # Only these fuse, as they leave every layer's result in some buffer.
-            kinds = (Reshape, Concatenate) if placement.fuse else (Reshape,)
-            whole = Planner(self.network, placement.device, self.precision)
-            plan = whole.plan(
-                [
-                    Placement(placement.device, fuse=isinstance(self.network.lowered(each), kinds))
-                    for each in self.network.layers
-                ]
-            )
-            layouts = {name: tensor.layout for name, tensor in plan.results.items()}
-            self._storage[key] = _Storage(
-                layouts | {self._last: plan.outputs[self._last].layout},
-                whole.extensions,
-                whole.slices,
-            )
-        return self._storage[key]
+            kinds, network = (Reshape, Concatenate) if fuse else (Reshape,), self.network
+            fusing = [isinstance(network.lowered(layer), kinds) for layer in network.layers]
+            whole = self._wholes[key] = Planner(network, device, self.precision)
+            scores = whole.plan([Placement(device, fuse=x) for x in fusing]).outputs[self._last]
+            whole.results[self._last] = Tensor(scores, scores.layout)
+        return self._wholes[key]

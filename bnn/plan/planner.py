@@ -14,7 +14,7 @@ from bnn.kernels.layout import Element, Layout
 from bnn.layers import Layer
 from bnn.network import INPUT, Network
 from bnn.plan import bitplanes, concats, storage
-from bnn.plan.fusion import Group, by_name, fuse_layers, readers
+from bnn.plan.fusion import Group, fuse_layers, in_run_order
 from bnn.plan.thresholds import pool_before_step, threshold
 from bnn.profiles import CPU, Placement, device_label
 from bnn.values import Value
@@ -54,13 +54,11 @@ class Planner:
         self.network = network
         self.home = home
         self.precision = precision
-        self.read_by = readers(network)
         self.launches: list[Launch] = []
         given = Layout.dense(network.input.image_shape, network.input.dtype)
         self.results = {INPUT: Tensor.new(home, replace(given, planar=network.input.planar))}
         self.copies: dict[tuple[Buffer, str], Buffer] = {}
         self.repacks: dict[tuple[Tensor, Layout], Tensor] = {}
-        self.extensions: dict[str, Layer] = {}
         self.slices: dict[str, tuple[Layer, int]] = {}
         self.joins: dict[str, Buffer] = {}
 
@@ -68,14 +66,12 @@ class Planner:
         given = self.results[INPUT]
         if takes_bytes and (scaling := pixels.scaling(self.network.input)):
             given = Tensor.new(self.home, replace(given.layout, element="uint8"))
-            first = by_name(self.network, placements)[self.network.run_order[0].name]
-            scaled = self.results[INPUT] = Tensor.new(
-                first.device, Layout.dense(given.layout.shape, "float32")
-            )
+            first = in_run_order(self.network, placements)[0]
+            floats = Layout.dense(given.layout.shape, "float32")
+            scaled = self.results[INPUT] = Tensor.new(first.device, floats)
             stages = tuple(ops.Elementwise((each.__name__, X, row)) for each, row in scaling)
             source = self._moved(given, first.device)
             self.launches.append(Launch(ops.Map(), first, (source,), scaled, stages=stages))
-        self.extensions = concats.extensions(self.network, placements, self.precision)
         self.slices = concats.slices(self.network, placements, self.precision)
         for group in fuse_layers(self.network, placements):
             self._add(group)
@@ -138,11 +134,11 @@ class Planner:
         if name in self.slices:
             self.results[name] = self._in_concat(name, placement)
             return self.results[name]
-        value = self.network.values[name]
+        value, readers = self.network.values[name], self.network.readers[name]
         layout = storage.stored_layout(value, self._floats(placement))
-        if not self.read_by[name] and value.kind != "bits":
+        if not readers and value.kind != "bits":
             layout = Layout.dense(value.shape, "float32")
-        layout = storage.with_halo_for(layout, [*map(self.network.lowered, self.read_by[name])])
+        layout = storage.with_halo_for(layout, [*map(self.network.lowered, readers)])
         self.results[name] = Tensor.new(placement.device, layout)
         return self.results[name]
 
@@ -151,33 +147,27 @@ class Planner:
         return Tensor(buffer, replace(buffer.layout, shape=shape, first_slot=first))
 
     def _joined(self, concat: Layer, placement: Placement) -> Buffer:
-        """The buffer of a concat, and of all that extend it."""
+        """The buffer of a concat, which is that of the last one to extend it."""
+        while concat.name in self.slices:
+            concat, _ = self.slices[concat.name]
         if concat.name not in self.joins:
-            chain = [concat]
-            while chain[-1].name in self.extensions:
-                chain.append(self.extensions[chain[-1].name])
-            layout = concats.joined_layout(self.network, chain[-1], self._floats(placement))
-            # A layer may have written into a later concat of the chain already.
-            buffer = self.joins.get(chain[-1].name) or Buffer(placement.device, layout)
-            self.joins.update((each.name, buffer) for each in chain)
+            layout = concats.joined_layout(self.network, concat, self._floats(placement))
+            self.joins[concat.name] = Buffer(placement.device, layout)
         return self.joins[concat.name]
 
     def _in_concat(self, name: str, placement: Placement) -> Tensor:
-        """Where a value lies that is one of the `slices`, or that a later concat extends."""
-        concat, first = self.slices.get(name) or (self.extensions[name], 0)
+        concat, first = self.slices[name]
         return self._slice(self._joined(concat, placement), name, first)
 
     def _add_concat(self, group: Group) -> None:
         (layer,), placement = group.members, group.placement
-        buffer = self._joined(layer, placement)
+        buffer, names = self._joined(layer, placement), (layer.name,)
         self.results[layer.name], first = self._slice(buffer, layer.name, 0), 0
         sources = [self._fetched(name, placement) for name in layer.inputs]
         for name, source in zip(layer.inputs, sources, strict=True):
             part = self._slice(buffer, name, first)
             if source != part:
-                self.launches.append(
-                    Launch(ops.Map(), placement, (source,), part, layers=(layer.name,))
-                )
+                self.launches.append(Launch(ops.Map(), placement, (source,), part, layers=names))
             first += source.layout.shape[2]
 
     def _add_fused(self, group: Group, operation: ops.Operation) -> None:
@@ -194,7 +184,7 @@ class Planner:
             launch, source = self._all_but_last_plane(launch, source), Value(source.shape, "bits")
         if self._is_reshape(head) and (flat := storage.flat_view(tensor.layout)):
             launch = launch.reading(Tensor(tensor.buffer, flat))
-            if placement.fuse and self.read_by[head.name]:
+            if placement.fuse and self.network.readers[head.name]:
                 self.results[head.name] = launch.source
                 return
         for before, layer in zip([None, *group.members], group.members, strict=False):
@@ -246,9 +236,8 @@ class Planner:
         expression = with_leaves(
             stage.expression, lambda x: operands[x.index] if isinstance(x, Operand) else x
         )
-        return replace(
-            launch, inputs=(*inputs,), stages=(*launch.stages, ops.Elementwise(expression))
-        )
+        stages = (*launch.stages, ops.Elementwise(expression))
+        return replace(launch, inputs=tuple(inputs), stages=stages)
 
     def _add_with_results(self, launch: Launch, group: Group) -> None:
         *members, last = group.members
@@ -261,7 +250,7 @@ class Planner:
             written = self._result(last.name, group.placement)
         launch = _writing(launch, written)
         for layer in members:
-            if len(self.read_by[layer.name]) > 1:
+            if len(self.network.readers[layer.name]) > 1:
                 launch = _writing(launch, self._result(layer.name, group.placement))
         self.launches.append(launch)
 

@@ -43,9 +43,7 @@ def with_halo_for(layout: Layout, readers: Sequence[Lowered]) -> Layout:
     if layout.element != "bit":
         return layout
     paddings = [each.window.padding for each in readers if isinstance(each, Dot)]
-    top, left, bottom, right = (
-        map(max, zip(NO_MARGINS, *paddings, strict=True)) if paddings else NO_MARGINS
-    )
+    top, left, bottom, right = map(max, zip(NO_MARGINS, *paddings, strict=True))
     padded = replace(layout, halo=(top, left, bottom, right))
     # Each reader's padding is within the limit, but their union may not be; they then repack.
     return padded if padded.image_bytes <= 4 * MAX_ELEMENTS else layout
@@ -53,8 +51,7 @@ def with_halo_for(layout: Layout, readers: Sequence[Lowered]) -> Layout:
 
 def operand_layout(dot: Dot, value: Value, held: Layout, device: str, precision: str) -> Layout:
     """The layout for a Dot's source: `held` itself if that will do."""
-    wanted = backend(device).operand_layout(
-        dot, value, float_element([value], backend(device).floats[precision])
-    )
+    floats = float_element([value], backend(device).floats[precision])
+    wanted = backend(device).operand_layout(dot, value, floats)
     covered = all(have >= need for have, need in zip(held.halo, wanted.halo, strict=True))
     return held if covered and replace(held, halo=wanted.halo) == wanted else wanted

@@ -1,6 +1,7 @@
 """The timing table: the plan's layers, copies and repacks in the order they run."""
 
 from dataclasses import asdict
+from itertools import takewhile
 from typing import Any
 
 from bnn.report.output import milliseconds, table, with_prefix
@@ -46,17 +47,18 @@ def _rate(operations: int, ms: float | None) -> float | None:
 
 def timing_table(timings: Timings) -> str:
     waiting = {row["name"]: row for row in layers_json(timings)}
-    total_ms = timings.total_ms
-    rows = []
+    names, total_ms, rows = list(waiting), timings.total_ms, []
+    unlaunched = waiting.keys() - {name for step in timings.steps for name in step.layers}
     for step in timings.steps:
         if step.kind != "compute":
             profile = "" if step.kind == "copy" else step.profile
             place = [shape_text(step.shape), step.device, profile, step.kernel]
             share = f"{_share(step.ms, total_ms):.1%}"
             rows.append(["", step.kind, *place, milliseconds(step.ms), share, "", "", ""])
-        # A flatten or concat that moves nothing has no step, so it is listed before the next layer.
-        while waiting.keys() & step.layers:
-            rows.append(_layer_row(waiting.pop(next(iter(waiting)))))
+        # A flatten or concat that moves nothing has no launch, so it is shown before its successor.
+        for name in filter(waiting.__contains__, step.layers):
+            views = list(takewhile(unlaunched.__contains__, reversed(names[: names.index(name)])))
+            rows += [_layer_row(waiting.pop(each)) for each in (*reversed(views), name)]
     operations = sum(layer.operations for layer in timings)
     totals = [milliseconds(total_ms), "100.0%", _rate_text(_rate(operations, total_ms))]
     rows.append(["total", *[""] * (len(_TEXT_HEADERS) - 1), *totals, "", ""])

@@ -8,10 +8,12 @@ from typing import Any
 from bnn.files import PathLike, whole_file
 from bnn.profiles import CPU
 from bnn.report.paths import Output
+from bnn.report.timings import steps_json
 from bnn.scheduler.timing import StepTiming, Timings
 from bnn.values import shape_text
 
 _LANES = ("CPU", "Copy", "GPU")
+_DETAILS = ("device", "profile", "kernel", "ms_min", "ms_max")
 _PROCESS = 1
 
 
@@ -27,7 +29,7 @@ def write_trace(path: PathLike, timings: Timings) -> None:
 
 
 def _events(timings: Timings) -> Iterator[dict[str, Any]]:
-    """Each step's median time, laid end to end."""
+    """Each launch's median time, laid end to end."""
     lanes = list(dict.fromkeys([*_LANES, *map(_lane, timings.steps)]))
     title = f"bnn, batch of {timings.batch:,}"
     yield {"ph": "M", "pid": _PROCESS, "name": "process_name", "args": {"name": title}}
@@ -38,7 +40,7 @@ def _events(timings: Timings) -> Iterator[dict[str, Any]]:
     types = {layer.name: layer.type for layer in timings}
     # Count in whole nanoseconds, and leave one between slices: viewers drop any that overlap.
     now = 0
-    for step in timings.steps:
+    for step, row in zip(timings.steps, steps_json(timings), strict=True):
         length = round(1e6 * step.ms)
         computed = " + ".join(f"{name} {types[name]}" for name in step.layers)
         yield {
@@ -49,14 +51,7 @@ def _events(timings: Timings) -> Iterator[dict[str, Any]]:
             "cat": step.kind,
             "ts": now / 1e3,
             "dur": length / 1e3,
-            "args": {
-                "shape": shape_text(step.shape),
-                "device": step.device,
-                "profile": step.profile,
-                "kernel": step.kernel,
-                "ms_min": min(step.samples),
-                "ms_max": max(step.samples),
-            },
+            "args": {"shape": shape_text(step.shape)} | {key: row[key] for key in _DETAILS},
         }
         now += length + 1
 

@@ -1,10 +1,11 @@
 """What `bnn tune` found."""
 
+from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
 from bnn.network import Network
-from bnn.plan.fusion import fuse_layers
+from bnn.plan.fusion import fuse_layers, in_run_order
 from bnn.profiles import CPU, device_label
 from bnn.report.output import table, three_digits
 from bnn.report.sweeps import cell, failure_lines, outcome_json
@@ -21,10 +22,10 @@ def gains(race: Race) -> dict[str, float | None]:
     }
 
 
-def verdict(tuning: Tuning) -> list[str]:
+def verdict(network: Network, tuning: Tuning) -> list[str]:
     """The findings in sentences, which also head the config."""
     race, winner = tuning.chosen, tuning.chosen.winner
-    placements, devices = winner.setup.placements, winner.setup.devices
+    placements, devices = in_run_order(network, winner.setup.placements), winner.setup.devices
     if len(race.baselines) == 1:
         where = "Every layer runs on the CPU; no GPU was tried."
     elif len(devices) == 1:
@@ -60,15 +61,11 @@ def tuning_text(network: Network, tuning: Tuning) -> str:
         ]
         parts.append(table(["batch", "fastest", "ms", "images/s"], rows, 2))
     rows = [_finalist_row(each, race) for each in sorted(race.finalists, key=lambda f: f.ms)]
-    headers = [
-        "finalist",
-        "G: GPU, c: CPU",
-        "predicted ms",
-        "measured ms",
-        "10th to 90th percentile",
-    ]
+    times = ["predicted ms", "measured ms", "10th to 90th percentile"]
+    headers = ["finalist", "G: GPU, c: CPU", *times]
     parts += [table(headers, rows, 2), _placement_table(network, race.winner)]
-    return "\n\n".join([*parts, "\n".join(verdict(tuning) + failure_lines(tuning.failures))])
+    findings = verdict(network, tuning) + failure_lines(tuning.failures)
+    return "\n\n".join([*parts, "\n".join(findings)])
 
 
 def _finalist_row(finalist: Finalist, race: Race) -> list[str]:
@@ -104,14 +101,8 @@ def tuning_json(network: Network, tuning: Tuning) -> dict[str, Any]:
         "one_device": len(winner.setup.devices) == 1,
         "gain_over": gains(race),
         "layers": [
-            {
-                "name": layer.name,
-                "type": layer.type,
-                "device": device_label(placement.device),
-                "profile": placement.profile,
-                "kernel": placement.kernel,
-                "fuse": placement.fuse,
-            }
+            {"name": layer.name, "type": layer.type, **asdict(placement)}
+            | {"device": device_label(placement.device)}
             for layer, placement in zip(network.layers, winner.setup.placements, strict=True)
         ],
         "finalists": [

@@ -72,21 +72,18 @@ class Net:
                 calls = self._array_calls.get(backend) or self._start_calls(backend)
                 return calls.predict(images, out, self._binding)
             images = inputs.host_images(images, self.network.input, self.floats)
-            return self._predict_on_host(images, out)
+            shape = (len(images), self._score_count)
+            scores = np.empty(shape, "f") if out is None else inputs.host_scores(out, shape, images)
+            executable = self._executable(images.dtype.char == "B", CPU)
+            if len(images) > executable.limit and executable.gpu_only:
+                self._uploaders.run(executable, images, scores)
+            else:
+                executable.run_on_host(images, scores)
+            return scores
         finally:
             self._calls.pop()
             if self._closed:
                 self.close()
-
-    def _predict_on_host(self, images: np.ndarray, out: Any) -> np.ndarray:
-        shape = (len(images), self._score_count)
-        scores = np.empty(shape, "f") if out is None else inputs.host_scores(out, shape, images)
-        executable = self._executable(images.dtype.char == "B", CPU)
-        if len(images) > executable.limit and executable.gpu_only:
-            self._uploaders.run(executable, images, scores)
-        else:
-            executable.run_on_host(images, scores)
-        return scores
 
     def _start_calls(self, backend: Backend) -> ArrayCalls:
         with setup_lock:

@@ -1,8 +1,8 @@
-"""Timings of steps, and of the layers that they compute."""
+"""Timings of launches, and of the layers that they compute."""
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,15 +64,12 @@ class Timings(Sequence[LayerTiming]):
     def __len__(self) -> int:
         return len(self.layers)
 
-    def __iter__(self) -> Iterator[LayerTiming]:
-        return iter(self.layers)
-
     def __getitem__(self, index):  # type: ignore[no-untyped-def]  # an index or a slice
         return self.layers[index]
 
 
 def time_steps(executable: Executable, images: np.ndarray) -> tuple[int, list[StepTiming]]:
-    """Time each step on as many of the images as one run takes, and say how many that is."""
+    """Time each launch on as many of the images as one run takes, and say how many that is."""
     plan = executable.plan
     given, result = (buffer.layout for buffer in plan.ends)
     with executable.borrowed(len(images)) as workspace:
@@ -108,7 +105,7 @@ def layer_timings(
     rows = []
     for layer, placement in zip(network.layers, placements, strict=True):
         steps = [step for step in planned if layer.name in step.layers]
-        # A flatten or concat that moves nothing may have no step at all.
+        # A flatten or concat that moves nothing may have no launch at all.
         carrier, kernel = (steps[-1].layers[0], steps[-1].kernel) if steps else (layer.name, "view")
         rows.append(
             LayerTiming(

@@ -1,6 +1,5 @@
 """Long inputs from the host, for a network that runs wholly on a GPU."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -23,10 +22,11 @@ class Uploaders:
         limit = executable.limit
         if images[:limit].nbytes < _WORTH_A_THREAD_BYTES:
             return executable.run_on_host(images, out)
-        starts = list(range(0, len(images), limit))[::-1]
+        starts = list(range(0, len(images), limit))
+        waiting = iter(starts)  # the threads share it; clearing the list ends it
 
         def work() -> None:
-            for start in _draining(starts):
+            for start in waiting:
                 executable.run_on_host(images[start : start + limit], out[start : start + limit])
 
         count = min(_THREADS, self._threads or available_cores(), len(starts))
@@ -41,12 +41,3 @@ class Uploaders:
 
     def close(self) -> None:
         self._pool.shutdown()
-
-
-def _draining(items: list[int]) -> Iterator[int]:
-    """Take items from a list that other threads take from too."""
-    while True:
-        try:
-            yield items.pop()
-        except IndexError:
-            return

@@ -1,15 +1,15 @@
 """Timing pieces of a network (a fused group of layers, or a copy), each within a time budget."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from bnn.errors import notices
 from bnn.kernels import devices
 from bnn.kernels.device import Runner
-from bnn.kernels.devices import precompile
 from bnn.plan.pieces import Piece, PiecePlanner
 from bnn.profiles import CPU, Placement
 from bnn.stopwatch import wall_times
@@ -17,7 +17,7 @@ from bnn.tuning.cache import digest, structure
 from bnn.tuning.candidates import plainest
 from bnn.tuning.measurements import Failure, Measurement, Outcome, within_budget
 from bnn.tuning.rig import Rig
-from bnn.tuning.study import Study, ascending, most_images, repeated
+from bnn.tuning.study import Study, most_images, repeated
 from bnn.values import shape_text
 
 _SAMPLING_MS = 10.0
@@ -47,7 +47,7 @@ class _PieceTimer:
         buffers = [buffer for launch in piece.launches for buffer in launch.buffers]
         widest = max((buffer.layout.image_bytes for buffer in buffers), default=1)
         self.capacity = min(largest, most_images(widest))
-        self._runners: dict[Placement, Runner] = {}
+        self._runner: tuple[Placement, Runner] | None = None
         self._open = ExitStack()
 
     def key(self, placement: Placement, count: int) -> str:
@@ -89,15 +89,14 @@ class _PieceTimer:
         return Rig(self.study, self.piece, self.capacity)
 
     def runner(self, placement: Placement) -> Runner:
-        if placement not in self._runners:
+        if not self._runner or self._runner[0] != placement:
             self._open.close()  # one candidate's working memory at a time
-            self._runners.clear()
-            segment = self.variants[placement].segment
+            self._runner, segment = None, self.variants[placement].segment
             program = devices.open_device(segment.device).program(segment, self.study.threads)
-            self._open.enter_context(closing(program))
+            self._open.callback(program.close)
             runner = self._open.enter_context(closing(program.runner(self.capacity)))
-            self._runners[placement] = runner
-        return self._runners[placement]
+            self._runner = placement, runner
+        return self._runner[1]
 
     def _run(self, placement: Placement, count: int) -> Outcome:
         runner, memory = self.runner(placement), self.rig.memory(count)
@@ -117,23 +116,22 @@ class _PieceTimer:
 
     def close(self) -> None:
         self._open.close()
-        self._runners.clear()
+        self._runner = None
         self.__dict__.pop("rig", None)
 
 
 def time_pieces(
     study: Study,
-    pieces: Sequence[tuple[Piece, Sequence[Placement]]],
-    batches: Sequence[int],
+    pieces: Mapping[Any, tuple[Piece, Sequence[Placement]]],
+    batches: list[int],
     budget_ms: float,
     winners_only: bool = False,
-) -> list[Times]:
-    """Time each piece under each of its placements, which share a device.
+) -> dict[Any, Times]:
+    """Time each piece under each of its placements, which share a device, at rising batch sizes.
 
     With `winners_only`, a placement that is sure to lose gets no more images, only an estimate.
     """
-    batches = ascending(batches)
-    timers = [_PieceTimer(study, *each, batches[-1]) for each in pieces]
+    timers = [_PieceTimer(study, *each, max(batches)) for each in pieces.values()]
     outcomes = partial(_outcomes, batches=batches, budget_ms=budget_ms, winners_only=winners_only)
     uncached = [
         timer
@@ -144,9 +142,8 @@ def time_pieces(
         notices.warning("Compiling any GPU kernels that are not cached yet.")
     variants = {t.key(p, 0): piece for t in uncached for p, piece in t.variants.items()}
     counts = {min(batch, timer.capacity) for timer in uncached for batch in batches}
-    kernels = precompile(
-        (launch for piece in variants.values() for launch in piece.launches), counts
-    )
+    launches = (launch for piece in variants.values() for launch in piece.launches)
+    kernels = devices.precompile(launches, counts)
     advance = study.progress("layer timings", sum(len(t.variants) for t in timers) * len(batches))
     results = []
     for timer in timers:
@@ -158,7 +155,7 @@ def time_pieces(
                 advance()
         results.append({placement: times[alike] for placement, alike in timer.timed_as.items()})
     del kernels  # held until now, so that they stayed loaded
-    return results
+    return dict(zip(pieces, results, strict=True))
 
 
 def _outcomes(

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from bnn.network import INPUT, Network
-from bnn.plan.fusion import Group, fits, fuse_layers, readers
+from bnn.plan.fusion import Group, fits
 from bnn.profiles import CPU, Placement
 
 # A live value is on the CPU, on the GPU or on both, so each triples the number of states.
@@ -97,23 +97,11 @@ def _best(paths: dict[tuple[int, ...], Path], count: int) -> list[Path]:
 def placements_of(network: Network, path: Path) -> tuple[Placement, ...]:
     """Placements that the planner groups as the path does, with `fuse` off only where needed."""
     placements = [each.placement for each in path.options for _ in range(each.start, each.stop)]
-    read_by = readers(network)
     for before, option in pairwise(path.options):
         group = Group(before.placement, list(network.run_order[before.start : before.stop]))
         head = network.run_order[option.start]
-        old, new = before.placement, option.placement
-        alike = (old.device, old.profile) == (new.device, new.profile)
         # A flatten that can join the group before it costs nothing there.
-        if alike and fits(network, group, head, read_by) and head.type != "flatten":
-            placements[option.start] = replace(new, fuse=False)
+        if fits(network, group, head, option.placement) and head.type != "flatten":
+            placements[option.start] = replace(option.placement, fuse=False)
     placed = dict(zip(network.run_order, placements, strict=True))
     return tuple(placed[layer] for layer in network.layers)
-
-
-def spans_of(network: Network, placements: Sequence[Placement]) -> list[tuple[int, int]]:
-    """The start and stop of each group that the planner forms."""
-    spans, start = [], 0
-    for group in fuse_layers(network, placements):
-        spans.append((start, start + len(group.members)))
-        start += len(group.members)
-    return spans

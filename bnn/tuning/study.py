@@ -1,7 +1,7 @@
 """What a sweep or a tuning run works on, and shares among its measurements."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -46,7 +46,6 @@ class Study:
 
     @cached_property
     def _hardware(self) -> dict[str, str]:
-
         described = {name: devices.open_device(name).describe() for name in (CPU, self.gpu) if name}
         return {
             device: ", ".join(str(v) if k == "name" else f"{k} {v}" for k, v in facts.items())
@@ -65,10 +64,6 @@ def most_images(image_bytes: int) -> int:
 
 def repeated(samples: np.ndarray, count: int) -> np.ndarray:
     return samples[np.arange(count) % len(samples)]
-
-
-def ascending(batches: Sequence[int]) -> list[int]:
-    return sorted(set(batches))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from bnn.tuning.bench import switch_ms, time_pieces
 from bnn.tuning.candidates import Candidate, candidates, hybrid, uniform
 from bnn.tuning.measurements import Failure, Measurement, Outcome
 from bnn.tuning.races import Racer, Setup
-from bnn.tuning.study import Study, ascending, each_notice_once
+from bnn.tuning.study import Study, each_notice_once
 
 _NETWORK_BUDGETS = 4  # a whole network's time budget, as a multiple of a layer's
 UNIFORM, HYBRID = "uniform", "hybrid"
@@ -36,25 +36,25 @@ class Sweep:
     failures: dict[str, Failure]
 
 
-def moves(planner: PiecePlanner, gpu: str | None) -> dict[tuple[str, str], Piece]:
+def moves(
+    planner: PiecePlanner, gpu: str | None
+) -> dict[tuple[str, str], tuple[Piece, list[Placement]]]:
     """Each copy that some placement needs, by its value's name and the device that it goes to."""
     if gpu is None:
         return {}
     last = planner.network.layers[-1].name
-    transfers = [(name, CPU, gpu) for name in planner.network.values if name != last]
-    transfers += [(name, gpu, CPU) for name in planner.network.values if name != INPUT]
-    return {
-        (name, target): planner.move(name, source, target) for name, source, target in transfers
-    }
+    ways = [(name, CPU, gpu) for name in planner.network.values if name != last]
+    ways += [(name, gpu, CPU) for name in planner.network.values if name != INPUT]
+    return {(name, b): (planner.move(name, a, b), [Placement(gpu)]) for name, a, b in ways}
 
 
 def sweep(study: Study, batches: Sequence[int], budget_ms: float) -> Sweep:
     """A run that would take a layer longer than `budget_ms` is timed on fewer images."""
-    network, batches, tried = study.network, ascending(batches), candidates(study.gpu)
+    network, batches, tried = study.network, sorted(set(batches)), candidates(study.gpu)
     planner = PiecePlanner(network, study.precision)
     by_device = {d: list(run) for d, run in groupby(tried, lambda each: each.placement.device)}
     alone = {
-        (layer.name, device): (
+        (layer, device): (
             planner.group(index, index + 1, Placement(device, fuse=False)),
             [each.placement for each in its_candidates],
         )
@@ -62,20 +62,17 @@ def sweep(study: Study, batches: Sequence[int], budget_ms: float) -> Sweep:
         for device, its_candidates in by_device.items()
     }
     transfers = moves(planner, study.gpu)
-    pieces = [*alone.values(), *((piece, [piece.placement]) for piece in transfers.values())]
     with each_notice_once():
-        times = time_pieces(study, pieces, batches, budget_ms)
+        times = time_pieces(study, alone | transfers, batches, budget_ms)
         layers = {
-            (name, each): found[each.placement]
-            for (name, device), found in zip(alone, times, strict=False)
-            for each in by_device[device]
+            (layer.name, each): times[layer, each.placement.device][each.placement]
+            for layer in network.layers
+            for each in tried
         }
         networks = _whole_networks(study, tried, layers, batches, _NETWORK_BUDGETS * budget_ms)
     copies = {
-        (name, DOWNLOAD if target == CPU else UPLOAD): found[piece.placement]
-        for ((name, target), piece), found in zip(
-            transfers.items(), times[len(alone) :], strict=True
-        )
+        (name, DOWNLOAD if target == CPU else UPLOAD): times[name, target][piece.placement]
+        for (name, target), (piece, _) in transfers.items()
     }
     switch = switch_ms(study, planner) if study.gpu else None
     return Sweep(

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from bnn.errors import ConfigError, RunError
 from bnn.kernels.cores import available_cores
 from bnn.network import INPUT
-from bnn.plan.fusion import by_name
+from bnn.plan.fusion import in_run_order, spans_of
 from bnn.plan.pieces import PiecePlanner
 from bnn.profiles import CPU, Placement
-from bnn.tuning.bench import Times, staging_ms, switch_ms, time_pieces
+from bnn.tuning.bench import staging_ms, switch_ms, time_pieces
 from bnn.tuning.candidates import candidates, hybrid, uniform
 from bnn.tuning.measurements import Failure, Measurement, Outcome
 from bnn.tuning.races import Racer, Setup
-from bnn.tuning.search import Costs, Option, placements_of, shortest_paths, spans_of
-from bnn.tuning.study import Study, ascending, each_notice_once
+from bnn.tuning.search import Costs, Option, placements_of, shortest_paths
+from bnn.tuning.study import Study, each_notice_once
 from bnn.tuning.sweep import moves
 from bnn.values import counted
 
@@ -84,7 +84,7 @@ class Tuning:
 
 def tune(study: Study, batches: Sequence[int], max_latency_ms: float | None = None) -> Tuning:
     """Find the fastest setup for each batch, and choose the batch with the most images a second."""
-    batches, limit = ascending(batches), max_latency_ms or math.inf
+    batches, limit = sorted(set(batches)), max_latency_ms or math.inf
     races: list[Race] = []
     with each_notice_once(), closing(Racer(study, batches)) as racer:
         parts = _PartTimes(study, batches)
@@ -128,13 +128,9 @@ class _PartTimes:
             for device in devices
         }
         transfers = moves(planner, study.gpu)
-        pieces = [*groups.values(), *((piece, [piece.placement]) for piece in transfers.values())]
-        times = time_pieces(study, pieces, batches, _GROUP_BUDGET_MS, winners_only=True)
-        self._groups: dict[tuple[int, int, str], Times] = dict(zip(groups, times, strict=False))
-        self._moves = {
-            move: found[piece.placement]
-            for (move, piece), found in zip(transfers.items(), times[len(groups) :], strict=True)
-        }
+        times = time_pieces(study, groups | transfers, batches, _GROUP_BUDGET_MS, winners_only=True)
+        self._groups = {key: times[key] for key in groups}
+        self._moves = {key: times[key][piece.placement] for key, (piece, _) in transfers.items()}
         self._switch_ms = switch_ms(study, planner) if study.gpu else 0.0
 
     def costs(self, batch: int) -> Costs:
@@ -164,12 +160,9 @@ class _PartTimes:
         self, placements: Sequence[Placement], costs: Costs, batch: int
     ) -> float | None:
         network = self._study.network
-        spans, placed = spans_of(network, placements), by_name(network, placements)
-        options = [
-            o
-            for a, b in spans
-            for o in self._option(a, b, placed[network.run_order[a].name], batch)
-        ]
+        placed = in_run_order(network, placements)
+        spans = [(start, stop, placed[start]) for start, stop in spans_of(network, placements)]
+        options = [option for span in spans for option in self._option(*span, batch)]
         paths = shortest_paths(network, replace(costs, options=options))
         return paths[0].ms if paths else None
 
@@ -186,7 +179,7 @@ def _race(study: Study, parts: _PartTimes, racer: Racer, batch: int) -> Race:
     promising = [name for name, ms in predicted.items() if ms and ms <= _FINALIST_RATIO * best]
 
     entries = {name: Setup(named[name]) for name in (*baselines, *promising)}
-    # Thread counts are compared on whole nets, as threads cost most between the steps.
+    # Thread counts are compared on whole nets, as threads cost most between launches.
     on_cpu = [name for name in promising if CPU in entries[name].devices]
     on_cpu.sort(key=lambda name: predicted[name] or 0)
     for name in (name for name in on_cpu if name in (on_cpu[0], ALL_CPU)):

@@ -2,13 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from bnn.kernels.alignment import CACHE_LINE
+from bnn.kernels.cpu.records import CACHE_LINE
 
 Table = Any  # an array while a pass is planned, and its address in the kernel
-
-
-class NoArguments(NamedTuple):
-    unused: int = 0  # a record has at least one field
 
 
 class AccessArguments(NamedTuple):
@@ -41,15 +37,7 @@ class ExpressionArguments(NamedTuple):
 
 
 class LevelsArguments(NamedTuple):
-    signs: Table
-    bounds: Table  # [bound_count, channels]
-    row_bytes: int
-    bound_count: int
-    low: int
-
-
-class EvenLevelsArguments(NamedTuple):
-    rows: Table  # for each channel: its sign, its guess's origin and slope, and its bounds
+    rows: Table  # the signs and the bounds; each kernel says in what order
     row_bytes: int
     bound_count: int
     low: int

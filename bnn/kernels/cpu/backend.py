@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from bnn import operations as ops
-from bnn.kernels.alignment import aligned_zeros
 from bnn.kernels.cores import available_cores
+from bnn.kernels.cpu.records import aligned_zeros
 from bnn.kernels.cpu.targets import chosen_target, processor_name
 from bnn.kernels.device import Backend, Device, HostMemory, Program, Segment
 from bnn.kernels.launch import Launch

@@ -1,17 +1,17 @@
 """A Dot's pass: its weights, laid out for the chosen microkernel, and its tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import PLANE_BYTES, SINGLES, DotArguments
+from bnn.kernels.cpu.epilogue import routine
 from bnn.kernels.cpu.microkernels import Microkernel, Problem, TiledWeights, fastest
-from bnn.kernels.cpu.passes import BLOCK_VALUES, MAX_BLOCK_PIXELS, DotPlan, PassPlan, grid, wrapped
-from bnn.kernels.cpu.records import LANES
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, wrapped
+from bnn.kernels.cpu.records import BLOCK_VALUES, CACHE_LINE, LANES, MAX_BLOCK_PIXELS
 from bnn.kernels.cpu.selection import plan_selection
 from bnn.kernels.cpu.targets import Target
-from bnn.kernels.launch import Tensor
+from bnn.kernels.launch import Launch
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
 from bnn.operations import Dot
@@ -50,13 +50,13 @@ class _Windows:
         return _Windows(rows, columns, places, grid(down[0], across[0]), extents, most_copied)
 
 
-def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotPlan:
+def plan_dot(launch: Launch, dot: Dot, target: Target, few_pixels: bool) -> RoutinePlan:
     """`few_pixels` says that the pass will seldom have more than one pixel to work on."""
-    layout, windows = source.layout, _Windows.of(dot, source.layout)
+    layout, windows = launch.source.layout, _Windows.of(dot, launch.source.layout)
     problem = Problem(dot, layout, window_walk(dot, layout), few_pixels, windows.most_copied)
     micro = fastest(target, problem)
     cost = len(windows.offsets) * micro.cost(problem)
-    if selected := plan_selection(dot, source, target, cost):
+    if selected := plan_selection(launch, dot, target, cost):
         return selected
     weights = micro.pack(problem)
     words, shape = weights.offsets.shape[1], _block_shape(dot, layout, windows, micro)
@@ -81,11 +81,12 @@ def plan_dot(dot: Dot, source: Tensor, target: Target, few_pixels: bool) -> DotP
             extent_count=len(windows.extents),
             has_singles=problem.walk.run % 2,
         ),
-        source.buffer,
+        launch.source.buffer,
         windows.places,
     )
+    plan = routine(micro.name, launch, [reader], cost, block_shape=shape, pixel_unit=micro.rows)
     scratch = 2 * SINGLES if micro.copy else 0
-    return DotPlan(micro.name, reader, micro.rows, micro.lanes, cost, shape, scratch)
+    return replace(plan, channel_unit=max(LANES, micro.lanes), scratch_bytes=scratch)
 
 
 def _block_shape(

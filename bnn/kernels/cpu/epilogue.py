@@ -1,85 +1,79 @@
-"""A launch's epilogue as passes: one for each stage, then those that store its results."""
+"""The passes that follow an operation's: one for each stage, then those that store the results."""
 
-from typing import assert_never
+from dataclasses import replace
+from typing import Any, assert_never
 
 import numpy as np
 
 from bnn import operations
 from bnn.expressions import Expression, other_input, tabulated
-from bnn.kernels.cpu.arguments import (
-    AccessArguments,
-    EvenLevelsArguments,
-    ExpressionArguments,
-    LevelsArguments,
-    ThresholdArguments,
-)
-from bnn.kernels.cpu.passes import PassPlan, channel_row, pixel_places
+from bnn.kernels.cpu import arguments
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, channel_row, pixel_places
+from bnn.kernels.cpu.records import BLOCK_VALUES, LANES, MAX_BLOCK_PIXELS
 from bnn.kernels.launch import Launch, Tensor
-from bnn.packing import pack_bits
+from bnn.packing import ceil_div, pack_bits, round_up
 
+PASS_COST = 1.0  # nanoseconds for a row of lanes
 _FEW_LEVELS = 64  # comparing with this many bounds costs no more than a guess
 
 
-def access(kernel: str, tensor: Tensor) -> PassPlan:
-    layout = tensor.layout
-    arguments = AccessArguments(layout.offset)
-    return PassPlan((kernel, layout.element), arguments, tensor.buffer, pixel_places(layout))
+def access(kernel: str, tensor: Tensor, dtype: str) -> PassPlan:
+    """The pass that fetches or puts a tensor, for a block of `dtype`."""
+    layout, given = tensor.layout, arguments.AccessArguments(tensor.layout.offset)
+    return PassPlan((kernel, layout.element, dtype), given, tensor.buffer, pixel_places(layout))
 
 
-def _dtype(is_float: bool) -> str:
-    return "float32" if is_float else "int32"
+def routine(
+    name: str, launch: Launch, first: list[PassPlan], pixel_cost: float = 0, **changes: Any
+) -> RoutinePlan:
+    """The passes that come `first`, then the epilogue. `changes` replace the usual blocking."""
+    passes, channels = [*first, *_epilogue(launch)], launch.shape[2]
+    assert first[0].places is not None
+    positions, width = len(first[0].places), min(round_up(channels, LANES), BLOCK_VALUES // 4)
+    cost = positions * (pixel_cost + PASS_COST * len(passes) * ceil_div(channels, LANES))
+    work = cost, launch.placement.profile, positions, 1, channels, LANES
+    block_shape = min(MAX_BLOCK_PIXELS, BLOCK_VALUES // width), width
+    return replace(RoutinePlan(*work, name, passes, block_shape, 0), **changes)
 
 
-def cast(is_float: bool, to_float: bool) -> list[PassPlan]:
-    kernel = ("stages.cast", _dtype(is_float), _dtype(to_float))
-    return [] if is_float == to_float else [PassPlan(kernel)]
-
-
-def epilogue(launch: Launch) -> list[PassPlan]:
-    """The passes after those that leave the operation's numbers in the block."""
-    passes, is_float = [], launch.yields_floats
+def _epilogue(launch: Launch) -> list[PassPlan]:
+    passes, dtype = [], "float32" if launch.yields_floats else "int32"
     for stage in launch.stages:
         match stage:
             case operations.Elementwise(expression):
-                passes.append(_expression_pass(launch, expression, is_float))
+                passes.append(_expression_pass(launch, expression, dtype))
+                dtype = "float32"
             case operations.Levels():
-                passes += [*cast(is_float, True), _levels_pass(stage)]
+                passes.append(_levels_pass(stage, dtype))
+                dtype = "int32"
             case _:
                 assert_never(stage)
-        is_float = not isinstance(stage, operations.Levels)
-    if launch.bits:
-        threshold = launch.comparison(is_float)
-        to_float = is_float or threshold.bound.dtype.kind == "f"
-        passes += cast(is_float, to_float)
-        is_float = to_float
-        bounds = channel_row(threshold.bound, _dtype(is_float))
-        arguments = ThresholdArguments(bounds, pack_bits(threshold.flip))
-        kernel = ("elements.put_bits", _dtype(is_float))
-        passes.append(
-            PassPlan(kernel, arguments, launch.bits.buffer, pixel_places(launch.bits.layout))
-        )
+    if bits := launch.bits:
+        threshold = launch.comparison(dtype == "float32")
+        compared = "float32" if threshold.bound.dtype.kind == "f" else dtype
+        bounds, flips = channel_row(threshold.bound, compared), pack_bits(threshold.flip)
+        kernel = ("elements.put_bits", compared, dtype)
+        given = arguments.ThresholdArguments(bounds, flips)
+        passes.append(PassPlan(kernel, given, bits.buffer, pixel_places(bits.layout)))
     if launch.value:
-        passes += [
-            *cast(is_float, launch.value.layout.is_float),
-            access("elements.put", launch.value),
-        ]
+        passes.append(access("elements.put", launch.value, dtype))
     return passes
 
 
-def _expression_pass(launch: Launch, given: Expression, is_float: bool) -> PassPlan:
-    expression, rows = tabulated(given, launch.shape[2])
-    kernel = ("stages.elementwise", expression, len(rows), _dtype(is_float))
-    table = channel_row(rows)
-    arguments = ExpressionArguments(table, 4 * table.shape[1], 0)
+def _expression_pass(launch: Launch, formula: Expression, dtype: str) -> PassPlan:
+    expression, rows = tabulated(formula, launch.shape[2])
+    kernel, table = ("stages.elementwise", expression, len(rows), dtype), channel_row(rows)
+    given = arguments.ExpressionArguments(table, 4 * table.shape[1], 0)
     if not (index := other_input(expression)):
-        return PassPlan((*kernel, ""), arguments)
+        return PassPlan((*kernel, ""), given)
     buffer, layout = launch.inputs[index].buffer, launch.inputs[index].layout
-    arguments = arguments._replace(offset=layout.offset)
-    return PassPlan((*kernel, layout.element), arguments, buffer, pixel_places(layout))
+    given = given._replace(offset=layout.offset)
+    return PassPlan((*kernel, layout.element), given, buffer, pixel_places(layout))
 
 
-def _levels_pass(stage: operations.Levels) -> PassPlan:
+def _levels_pass(stage: operations.Levels, dtype: str) -> PassPlan:
     bounds, count = stage.bounds.astype(np.float32), stage.bounds.shape[1]
+    name, rows = "stages.levels", channel_row(np.c_[stage.sign, bounds].T)
     if count > _FEW_LEVELS:
         # The kernel looks at the bounds `guess` and `guess + 1`. Guesses rise with x, so they are
         # all good if those on either side of each bound are.
@@ -89,9 +83,7 @@ def _levels_pass(stage: operations.Levels) -> PassPlan:
             at, below = ((x - origin) * slope for x in (bounds, np.nextafter(bounds, -np.inf)))
         numbers = np.arange(count)
         if ((at >= numbers - 1) & (below < numbers + 1) & np.isfinite(slope)).all():
+            name = "stages.even_levels"
             rows = np.c_[stage.sign, origin, slope, bounds].astype(np.float32)
-            even = EvenLevelsArguments(rows, rows[0].nbytes, count, stage.low)
-            return PassPlan(("stages.even_levels",), even)
-    rows = channel_row(bounds.T)
-    arguments = LevelsArguments(channel_row(stage.sign), rows, rows[0].nbytes, count, stage.low)
-    return PassPlan(("stages.levels",), arguments)
+    given = arguments.LevelsArguments(rows, rows[0].nbytes, count, stage.low)
+    return PassPlan((name, dtype), given)

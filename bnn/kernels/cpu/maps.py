@@ -8,18 +8,10 @@ import numpy as np
 
 from bnn import operations
 from bnn.expressions import with_leaves
-from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import GatherArguments, JoinArguments, SpreadArguments
-from bnn.kernels.cpu.epilogue import access, epilogue
-from bnn.kernels.cpu.passes import (
-    PassPlan,
-    RoutinePlan,
-    channel_row,
-    grid,
-    pixel_places,
-    plain_routine,
-)
-from bnn.kernels.cpu.records import LANES
+from bnn.kernels.cpu.epilogue import access, routine
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, channel_row, grid, pixel_places
+from bnn.kernels.cpu.records import CACHE_LINE, LANES
 from bnn.kernels.launch import Launch, Tensor
 from bnn.kernels.layout import Layout
 from bnn.packing import ceil_div
@@ -32,11 +24,8 @@ def map_routine(launch: Launch) -> RoutinePlan:
     source, result = launch.source.layout, launch.writes[0].layout
     if source.shape != result.shape:
         return _flatten_routine(launch)
-    if (
-        launch.bits
-        and source.element == "bit"
-        and not (launch.stages or launch.threshold or launch.value)
-    ):
+    only_bits = launch.bits and not (launch.stages or launch.threshold or launch.value)
+    if only_bits and source.element == "bit":
         return _fetching(in_words(launch))
     owns_pixels = launch.writes[0].buffer.layout == result
     if owns_pixels and result.slots < LANES // 2 and not (launch.bits or launch.inputs[1:]):
@@ -66,8 +55,8 @@ def _fetching(launch: Launch) -> RoutinePlan:
     if source.planar:
         distances = np.arange(source.shape[2]) * source.strides[3]
         return _gathering(launch, pixel_places(source), distances)
-    passes = [access("elements.fetch", launch.source), *epilogue(launch)]
-    return plain_routine("map", passes, launch.shape[2])
+    dtype = "float32" if source.is_float else "int32"
+    return routine("map", launch, [access("elements.fetch", launch.source, dtype)])
 
 
 def _gathering(launch: Launch, places: np.ndarray, distances: np.ndarray) -> RoutinePlan:
@@ -78,8 +67,7 @@ def _gathering(launch: Launch, places: np.ndarray, distances: np.ndarray) -> Rou
 
 def _one_by_one(launch: Launch, kernel: Any, arguments: Any, places: np.ndarray) -> RoutinePlan:
     reader = PassPlan(kernel, arguments, launch.source.buffer, places)
-    passes, channels = [reader, *epilogue(launch)], launch.shape[2]
-    return plain_routine("map", passes, channels, _ELEMENT_COST * channels)
+    return routine("map", launch, [reader], _ELEMENT_COST * launch.shape[2])
 
 
 def _is_dense(layout: Layout) -> bool:
@@ -145,11 +133,12 @@ def _spreading(launch: Launch, places: np.ndarray, margin: int, used: np.ndarray
     masks = channel_row((255 * used).astype(np.uint8).view(np.int32).ravel(), "int32")
     line = SpreadArguments(width * channels, margin, masks)
     reader = PassPlan(("elements.spread", channels), line, launch.source.buffer, places)
-    routine = plain_routine("map", [reader, *epilogue(launch)], len(used))
+    usual = routine("map", launch, [reader])
+    pixels, words = usual.block_shape
     # The kernel copies all from a block's first byte to its last, so a part of a row stands alone.
-    rows = routine.block_pixels if routine.block_channels >= len(used) else 1
+    rows = pixels if words >= len(used) else 1
     scratch = channels * (rows * width + len(masks) + margin) + 2 * CACHE_LINE
-    return replace(routine, block_pixels=rows, scratch_bytes=scratch)
+    return replace(usual, block_shape=(rows, words), scratch_bytes=scratch)
 
 
 def _repeated(stage: operations.Stage, times: int) -> operations.Stage:

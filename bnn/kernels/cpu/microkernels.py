@@ -262,6 +262,5 @@ def _operand_kind(dot: Dot, source: Layout) -> str:
 def fastest(target: Target, problem: Problem) -> Microkernel:
     choices = _CHOICES[target.name][_operand_kind(problem.dot, problem.source)]
     best = min((each for each in choices if each.allows(problem)), key=lambda x: x.cost(problem))
-    return (
-        replace(best, rows=1, speed=min(best.speed, _CACHE_SPEED)) if problem.few_pixels else best
-    )
+    one_row = replace(best, rows=1, speed=min(best.speed, _CACHE_SPEED))
+    return one_row if problem.few_pixels else best

@@ -1,26 +1,27 @@
 """A run of launches on the CPU: tables that one call into compiled code walks."""
 
 import ctypes
-import time
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.arena import lay_out_arena
 from bnn.kernels.cores import available_cores
 from bnn.kernels.cpu import records
 from bnn.kernels.cpu.loader import kernel_address
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
-from bnn.kernels.cpu.records import MAX_THREADS, Store
+from bnn.kernels.cpu.records import CACHE_LINE, MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
-from bnn.kernels.cpu.schedule import TaskPlan, Workload, schedule, split_launch
+from bnn.kernels.cpu.schedule import TaskPlan, schedule, split_launch
 from bnn.kernels.cpu.targets import PORTABLE, chosen_target
 from bnn.kernels.cpu.threads import JobHandle, KernelFunction, thread_pool
 from bnn.kernels.device import Segment
 from bnn.kernels.locking import setup_lock
 from bnn.operations import Dot
+from bnn.stopwatch import wall_times
 
 # A thread takes as many images at once as keep a launch's tensors in its L2 cache.
 _CHUNK_BYTES = 512 << 10
@@ -28,16 +29,7 @@ _MAX_CHUNK = 96
 _FEW_PIXELS = 3
 _APART = 32 << 10  # between threads' memory, or one core's prefetches steal another's lines
 
-
-@dataclass(frozen=True)
-class _Routines:
-    """One routine for each launch, as kernels and as the schedule see them."""
-
-    address: int
-    names: list[str]
-    work: list[Workload]
-    value_bytes: int
-    scratch_bytes: int
+_Linked = tuple[records.Routine, RoutinePlan]  # as the kernels and as the schedule see it
 
 
 class CpuProgram:
@@ -49,7 +41,7 @@ class CpuProgram:
         self.target = chosen_target()
         self.run_task = kernel_address("driver.run_task", PORTABLE)
         self._store = Store()
-        self._linked: dict[tuple[int, bool], tuple[records.Routine, RoutinePlan]] = {}
+        self._linked: dict[tuple[int, bool], _Linked] = {}
 
         self._arena_offsets, self.arena_bytes = lay_out_arena(segment, CACHE_LINE)
         largest = max(
@@ -64,38 +56,21 @@ class CpuProgram:
     def close(self) -> None:
         """Nothing to do: the weights go with the last runner that could still read them."""
 
-    def routines(self, count: int, store: Store) -> _Routines:
-        """The routines that suit `count` images at once."""
+    def routines(self, count: int) -> list[_Linked]:
+        """For each launch, the routine that suits `count` images at once."""
         linked = []
         for index, launch in enumerate(self.segment.launches):
             pixels = count * launch.shape[0] * launch.shape[1]
             key = index, isinstance(launch.operation, Dot) and pixels < _FEW_PIXELS
             linked.append(self._linked.get(key) or self._link(*key))
-        plans = [plan for _, plan in linked]
-        return _Routines(
-            store.records(*(routine for routine, _ in linked)),
-            [f"{plan.name} ({self.target.name})" for plan in plans],
-            [
-                Workload(
-                    p.cost,
-                    s.placement.profile,
-                    p.positions,
-                    p.pixel_unit,
-                    p.channels,
-                    p.channel_unit,
-                )
-                for p, s in zip(plans, self.segment.launches, strict=True)
-            ],
-            max(4 * plan.block_pixels * plan.block_channels for plan in plans),
-            max(plan.scratch_bytes for plan in plans),
-        )
+        return linked
 
-    def _link(self, index: int, few_pixels: bool) -> tuple[records.Routine, RoutinePlan]:
+    def _link(self, index: int, few_pixels: bool) -> _Linked:
         with setup_lock:
             if (index, few_pixels) not in self._linked:
                 plan = plan_routine(self.segment.launches[index], self.target, few_pixels)
                 passes = self._store.records(*map(self._link_pass, plan.passes))
-                sizes = plan.positions, plan.channels, plan.block_pixels, plan.block_channels
+                sizes = plan.positions, plan.channels, *plan.block_shape
                 routine = records.Routine(passes, len(plan.passes), *sizes)
                 plan.passes.clear()  # the store has its own copy of their weights
                 self._linked[index, few_pixels] = routine, plan
@@ -148,7 +123,8 @@ class CpuRunner:
         self._prepared(capacity)
 
     def kernels(self, count: int) -> list[str]:
-        return self._program.routines(min(count, self._chunk), Store()).names
+        routines = self._program.routines(min(count, self._chunk))
+        return [f"{plan.name} ({self._program.target.name})" for _, plan in routines]
 
     def run(self, addresses: tuple[int, ...], count: int, stream: int | None = None) -> None:
         self._boundary[:] = addresses
@@ -157,23 +133,18 @@ class CpuRunner:
     def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
         self._boundary[:] = addresses
         program, store = self._program, Store()
-        routines = program.routines(min(count, self._chunk), store)
+        routines = program.routines(min(count, self._chunk))
         arena = store.zeros(count * program.arena_bytes)
         times: list[list[float]] = []
-        for index, work in enumerate(routines.work):
+        for index, (_, work) in enumerate(routines):
             (whole,) = split_launch(work, index, range(count), 1)
             phase = split_launch(work, index, range(count), program.threads)
             run = self._prepare([phase], whole, routines, store, arena, count)
-            times.append([self._milliseconds(run) for _ in range(repeats + 1)][1:])
+            times.append(wall_times(partial(self._start, run), repeats + 1)[1:])
         return times
 
     def close(self) -> None:
         self._runs.clear()
-
-    def _milliseconds(self, run: _PreparedRun) -> float:
-        start = time.perf_counter()
-        self._start(run)
-        return 1e3 * (time.perf_counter() - start)
 
     def _start(self, run: _PreparedRun) -> None:
         if not (run.job and thread_pool().try_run(run.job)):
@@ -181,9 +152,9 @@ class CpuRunner:
 
     def _prepared(self, count: int) -> _PreparedRun:
         program, store, capacity = self._program, Store(), self._shared_capacity
-        routines = program.routines(min(count, self._chunk), store)
-        phases = schedule(routines.work, count, program.threads, capacity)
-        whole = TaskPlan(range(len(routines.work)), range(count))
+        routines = program.routines(min(count, self._chunk))
+        phases = schedule([plan for _, plan in routines], count, program.threads, capacity)
+        whole = TaskPlan(range(len(routines)), range(count))
         if len(self._runs) >= 16:
             del self._runs[next(iter(self._runs))]
         run = self._prepare(phases, whole, routines, store, self._shared_arena, capacity)
@@ -194,15 +165,17 @@ class CpuRunner:
         self,
         phases: list[list[TaskPlan]],
         whole: TaskPlan,
-        routines: _Routines,
+        routines: list[_Linked],
         store: Store,
         shared_arena: int,
         shared_capacity: int,
     ) -> _PreparedRun:
+        table = store.records(*(routine for routine, _ in routines))
+
         def task(plan: TaskPlan) -> records.Task:
             shared = plan.shared_image is not None
             return records.Task(
-                routines.address + plan.launches.start * records.record_bytes(records.Routine),
+                table + plan.launches.start * records.record_bytes(records.Routine),
                 len(plan.launches),
                 ctypes.addressof(self._boundary),
                 shared_arena if shared else 0,
@@ -217,7 +190,8 @@ class CpuRunner:
             )
 
         threads = min(self._program.threads, max(map(len, phases)))
-        sizes = routines.value_bytes + _APART, routines.scratch_bytes + _APART
+        needs = [(4 * math.prod(plan.block_shape), plan.scratch_bytes) for _, plan in routines]
+        sizes = [max(each) + _APART for each in zip(*needs, strict=True)]
         own = [records.ThreadMemory(a, *map(store.zeros, sizes)) for a in self._arenas[:threads]]
         memories = store.records(*own)
         job = None
@@ -228,13 +202,10 @@ class CpuRunner:
         return _PreparedRun(job, store.records(task(whole)), memories, store)
 
     def _job(self, phases: list[list[records.Task]], memories: int, store: Store) -> int:
-        first = store.records(
-            *(
-                records.Phase(
-                    store.records(*tasks), len(tasks), store.zeros(CACHE_LINE * len(tasks))
-                )
-                for tasks in phases
-            )
-        )
+        listed = [
+            records.Phase(store.records(*tasks), len(tasks), store.zeros(CACHE_LINE * len(tasks)))
+            for tasks in phases
+        ]
+        first = store.records(*listed)
         last = first + (len(phases) - 1) * records.record_bytes(records.Phase)
         return store.records(records.Job(first, last, memories, self._program.run_task))

@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bnn.kernels.alignment import CACHE_LINE, aligned_zeros
 from bnn.packing import WORD_BITS
 
+CACHE_LINE = 64
 # Passes work through a block's channels this many at a time: one word of bits.
 LANES = WORD_BITS
+# No block has more pixels. Tables with an entry for each pixel run this far into the next images.
+MAX_BLOCK_PIXELS = 96
+BLOCK_VALUES = 3072  # 12 KiB, which leaves most of the L1 cache to weights
 
 
 class CacheBlock(NamedTuple):
@@ -121,6 +124,12 @@ BOARD_BYTES = LOCKS + 8 * MAX_THREADS
 
 def record_bytes(kind: type[tuple[int, ...]]) -> int:
     return 8 * len(kind._fields)  # type: ignore[attr-defined]
+
+
+def aligned_zeros(size: int) -> np.ndarray:
+    """Bytes that start on a cache line, as vector loads like them."""
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]
 
 
 class Store:

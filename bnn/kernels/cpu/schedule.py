@@ -20,10 +20,10 @@ class Workload:
 
     cost: float
     profile: str
-    positions: int
+    positions: int  # the pixels of an image's output
     pixel_unit: int
     channels: int
-    channel_unit: int
+    channel_unit: int  # threads split the channels at multiples of this
 
 
 @dataclass(frozen=True)

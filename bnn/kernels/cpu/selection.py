@@ -1,16 +1,16 @@
 """Planning a Dot on bits for `jit.selection`, where that should beat counting every bit."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.arguments import SelectionArguments
-from bnn.kernels.cpu.passes import DotPlan, PassPlan, grid, word_offsets
-from bnn.kernels.cpu.records import LANES
+from bnn.kernels.cpu.epilogue import routine
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, word_offsets
+from bnn.kernels.cpu.records import CACHE_LINE, LANES
 from bnn.kernels.cpu.targets import Target
-from bnn.kernels.launch import Tensor
+from bnn.kernels.launch import Launch
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, slot_weights, window_walk
 from bnn.operations import Dot
@@ -47,8 +47,8 @@ class _Sweep:
         return (windows - 1) * self.stride[1] + self.size[1]
 
 
-def plan_selection(dot: Dot, source: Tensor, target: Target, cost_to_beat: float) -> DotPlan | None:
-    layout, window = source.layout, dot.window
+def plan_selection(launch: Launch, dot: Dot, target: Target, to_beat: float) -> RoutinePlan | None:
+    layout, window = launch.source.layout, dot.window
     if layout.element != "bit" or dot.groups > 1 or window.dilation != (1, 1):
         return None
     positions, walk = window.positions(layout.shape), window_walk(dot, layout)
@@ -63,9 +63,9 @@ def plan_selection(dot: Dot, source: Tensor, target: Target, cost_to_beat: float
         sweeps = [_Sweep(window.size, window.stride, walk.depth, (down, across), s) for s in stacks]
     costs = {s: _cost(dot, s, target) for s in sweeps if _block_shape(dot, s, target)}
     best = min(costs, key=costs.__getitem__, default=None)
-    if best is None or costs[best] >= cost_to_beat:
+    if best is None or costs[best] >= to_beat:
         return None
-    return _plan(dot, source, target, best, costs[best])
+    return _plan(launch, dot, target, best, costs[best])
 
 
 def _group_channels(dot: Dot, target: Target) -> int:
@@ -97,8 +97,8 @@ def _cost(dot: Dot, sweep: _Sweep, target: Target) -> float:
     return math.prod(dot.pool) * stack / sweep.stack * sliding_in * missing_cache
 
 
-def _plan(dot: Dot, source: Tensor, target: Target, sweep: _Sweep, cost: float) -> DotPlan:
-    layout, size = source.layout, target.register_bytes
+def _plan(launch: Launch, dot: Dot, target: Target, sweep: _Sweep, cost: float) -> RoutinePlan:
+    layout, size = launch.source.layout, target.register_bytes
     walk, border = window_walk(dot, layout), borders(dot, layout)
     is_gemm, channels = sweep.windows == (1, 1), _group_channels(dot, target)
     block = _block_shape(dot, sweep, target)
@@ -146,11 +146,12 @@ def _plan(dot: Dot, source: Tensor, target: Target, sweep: _Sweep, cost: float) 
             starts=starts,
             counts=counts,
         ),
-        source.buffer,
+        launch.source.buffer,
         4 * (walk.start + grid(walk.down * y[::pool_rows, 0], walk.across * x[0, ::pool_columns])),
     )
     scratch = counts + 8 * columns * (sweep.rows + 1)
-    return DotPlan("selection", reader, 1 if is_gemm else block[0], channels, cost, block, scratch)
+    plan = routine("selection", launch, [reader], cost, block_shape=block, scratch_bytes=scratch)
+    return replace(plan, pixel_unit=1 if is_gemm else block[0], channel_unit=channels)
 
 
 def _weight_rows(dot: Dot, source: Layout, sweep: _Sweep, channels: int, lanes: int) -> np.ndarray:

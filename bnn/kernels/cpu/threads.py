@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from bnn.kernels.alignment import aligned_zeros
 from bnn.kernels.cpu import records
 from bnn.kernels.cpu.loader import kernel_address
-from bnn.kernels.cpu.records import PoolThread, Request
+from bnn.kernels.cpu.records import PoolThread, Request, aligned_zeros
 from bnn.kernels.cpu.targets import PORTABLE
 from bnn.kernels.locking import setup_lock
 

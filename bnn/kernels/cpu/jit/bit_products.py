@@ -8,20 +8,11 @@ from functools import partial
 from typing import Any
 
 from bnn.kernels.cpu.arguments import PLANE_BYTES, TileWork
+from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import BYTE, TABLE, WORD
 from bnn.kernels.cpu.jit.number_products import add_halves, in_parts
-from bnn.kernels.cpu.jit.primitives import (
-    Tile,
-    convert,
-    entry,
-    full,
-    load,
-    look_up,
-    majority_with_opposite,
-    popcount,
-    view,
-)
+from bnn.kernels.cpu.jit.primitives import Tile, convert, entry, full, load, view
 
 
 def _comparer(sums: Tile, masked: bool) -> Any:
@@ -43,7 +34,7 @@ def word_counts(sums: Tile, masked: bool = False) -> Any:
     def products(windows: Any, work: TileWork) -> Any:
         counts = full(sums, 0)
         for word in range(work.start, work.stop):
-            counts += popcount(differing(windows, work, word))
+            counts += simd.popcount(differing(windows, work, word))
         return -2 * counts
 
     return products
@@ -68,8 +59,8 @@ def pair_counts(sums: Tile) -> Any:
         for pair in range(work.start, work.stop):
             words, row = windows + entry(work.offsets, pair), work.weights + 2 * pair * size
             differing, parity = load(WORD, words) ^ load(sums, row), load(WORD, words + PLANE_BYTES)
-            majorities += popcount(
-                majority_with_opposite(differing, load(sums, row + size), parity)
+            majorities += simd.popcount(
+                simd.majority_with_opposite(differing, load(sums, row + size), parity)
             )
             parities += load(WORD, words + 2 * PLANE_BYTES)
         return convert("int32", -4 * majorities - 2 * parities)
@@ -84,7 +75,7 @@ def byte_counts(sums: Tile, masked: bool = False) -> Any:
     def part(windows: Any, work: TileWork, start: int, stop: int) -> Any:
         counts = full(octets, 0)
         for word in range(start, stop):
-            counts += popcount(view("uint8", differing(windows, work, word)))
+            counts += simd.popcount(view("uint8", differing(windows, work, word)))
         halves = view("uint16", counts)
         return -2 * add_halves((halves & 255) + (halves >> 8))
 
@@ -101,8 +92,8 @@ def nibble_tables(sums: Tile) -> Any:
             octet = load(BYTE, windows + entry(work.offsets, byte))
             tables = work.tables + 32 * convert("int64", octet)
             row = work.weights + 2 * byte * size
-            counts += look_up(load(TABLE, tables), load(octets, row))
-            counts += look_up(load(TABLE, tables + 16), load(octets, row + size))
+            counts += simd.look_up(load(TABLE, tables), load(octets, row))
+            counts += simd.look_up(load(TABLE, tables + 16), load(octets, row + size))
         return convert("uint16", counts)
 
     counts = inline(in_parts(part))

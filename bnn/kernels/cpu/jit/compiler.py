@@ -15,8 +15,8 @@ from numba.core import compiler, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from bnn.kernels.alignment import CACHE_LINE
 from bnn.kernels.cpu.jit.primitives import INT64, load_record, record_type
+from bnn.kernels.cpu.records import CACHE_LINE
 from bnn.kernels.cpu.targets import Target
 
 Kernel = Callable[..., None]

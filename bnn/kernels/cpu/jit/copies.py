@@ -6,24 +6,16 @@ Each function fills the scratch memory from the words that a block's windows cov
 from typing import Any
 
 from bnn.kernels.cpu.arguments import PLANE_BYTES, SINGLES, TABLE_GROWTH, DotArguments, Interval
+from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import place
-from bnn.kernels.cpu.jit.primitives import (
-    Tile,
-    byte_pair_products,
-    load,
-    load_some,
-    permutation,
-    popcount,
-    record,
-    store,
-    view,
-)
+from bnn.kernels.cpu.jit.primitives import Tile, load, load_some, record, store, view
 from bnn.kernels.cpu.records import CacheBlock
 
 SIXTEEN_WORDS, FOUR_WORDS = Tile("uint32", 16), Tile("uint32", 4)
 # The first or the second two bytes of four words, each repeated for the eight entries of its table.
-_low_halves, _high_halves = (permutation([k // 8 * 2 + half for k in range(32)]) for half in (0, 1))
+_low_halves = simd.permutation([k // 8 * 2 for k in range(32)])
+_high_halves = simd.permutation([k // 8 * 2 + 1 for k in range(32)])
 
 
 @inline
@@ -37,7 +29,7 @@ def _extent(dot: DotArguments, block: CacheBlock, index: int, done: int) -> tupl
 def _write_planes(address: int, first: Any, parity: Any) -> None:
     store(address, first)
     store(address + PLANE_BYTES, parity)
-    store(address + 2 * PLANE_BYTES, popcount(parity))
+    store(address + 2 * PLANE_BYTES, simd.popcount(parity))
 
 
 @inline
@@ -66,6 +58,6 @@ def write_pixel_tables(dot: DotArguments, block: CacheBlock) -> None:
             left = (stop - address) >> 2
             words = load(FOUR_WORDS, address) if left >= 4 else load_some(FOUR_WORDS, address, left)
             halves = view("uint16", words)
-            sums = byte_pair_products(view("uint32", _low_halves(halves)), low_signs)
-            sums += byte_pair_products(view("uint32", _high_halves(halves)), high_signs)
+            sums = simd.byte_pair_products(view("uint32", _low_halves(halves)), low_signs)
+            sums += simd.byte_pair_products(view("uint32", _high_halves(halves)), high_signs)
             store(block.scratch + TABLE_GROWTH * (address - origin), sums - middles)

@@ -8,20 +8,10 @@ depends on the element and the processor.
 import numpy as np
 
 from bnn.kernels.cpu.arguments import DotArguments, Interval, TileWork
+from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import Kernel, find, inline
 from bnn.kernels.cpu.jit.elements import cell, held_as
-from bnn.kernels.cpu.jit.primitives import (
-    Tile,
-    convert,
-    entry,
-    full,
-    load,
-    maximum,
-    record,
-    row_numbers,
-    store,
-    where,
-)
+from bnn.kernels.cpu.jit.primitives import Tile, convert, entry, full, load, record, store, where
 from bnn.kernels.cpu.microkernels import Microkernel
 from bnn.kernels.cpu.records import CacheBlock
 from bnn.kernels.cpu.targets import Target
@@ -52,10 +42,10 @@ def dot(target: Target, micro: Microkernel, borders: bool) -> Kernel:
             biases = dot.biases + 4 * (block.channel + lane)
             for first in range(0, block.pixels, rows):
                 # Rows past the block's end repeat its last pixel, and so read nothing new.
-                pixels = first + row_numbers(column)
+                pixels = first + simd.row_numbers(column)
                 pixels = where(pixels < block.pixels, pixels, block.pixels - 1)
                 corners = data + growth * load(ADDRESS, block.places + 8 * pixels)
-                cells = cell(block, first, lane) + block.row * row_numbers(column)
+                cells = cell(block, first, lane) + block.row * simd.row_numbers(column)
                 largest = full(pooled, lowest)
                 for window in range(dot.pool_size):
                     index = window * dot.table_pixels + block.position + first
@@ -63,16 +53,16 @@ def dot(target: Target, micro: Microkernel, borders: bool) -> Kernel:
                     work = TileWork(start, stop, offsets, weights, dot.words_at_once, dot.tables)
                     total = products(corners + entry(dot.window_offsets, window), work)
                     if borders:
-                        classes = dot.bias_offsets + 8 * (index + row_numbers(column))
+                        classes = dot.bias_offsets + 8 * (index + simd.row_numbers(column))
                         value = convert(held, total) + load(wide, biases + load(ADDRESS, classes))
                     elif in_registers:
                         value = total
                     else:
                         value = convert(held, total) + load(wide, biases)
                     if in_registers:
-                        largest = maximum(largest, value)
+                        largest = simd.maximum(largest, value)
                     elif window:
-                        store(cells, maximum(load(wide, cells), value))
+                        store(cells, simd.maximum(load(wide, cells), value))
                     else:
                         store(cells, value)
                 if in_registers:

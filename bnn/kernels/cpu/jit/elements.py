@@ -1,28 +1,11 @@
-"""The passes that move elements between a tensor and a block."""
+"""The passes that move elements between a tensor and a block, whose numbers are of `dtype`."""
 
 from typing import Any
 
-from bnn.kernels.cpu.arguments import (
-    AccessArguments,
-    GatherArguments,
-    JoinArguments,
-    SpreadArguments,
-    ThresholdArguments,
-)
+from bnn.kernels.cpu import arguments
+from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
-from bnn.kernels.cpu.jit.primitives import (
-    Tile,
-    convert,
-    entry,
-    full,
-    load,
-    load_some,
-    permutation,
-    scalar,
-    store,
-    store_some,
-    view,
-)
+from bnn.kernels.cpu.jit.primitives import Tile, convert, entry, full, load, load_some, store, view
 from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
@@ -67,15 +50,15 @@ def reader(element: str) -> Any:
     return inline(read_numbers)
 
 
-def fetch(target: Target, element: str) -> Kernel:
+def fetch(target: Target, element: str, dtype: str) -> Kernel:
     read = reader(element)
 
-    def kernel(source: AccessArguments, block: CacheBlock) -> None:
+    def kernel(source: arguments.AccessArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             channel, count = block.channel + lane, block.channels - lane
             for pixel in range(block.pixels):
                 row = read(place(block, pixel), channel, count, source.offset)
-                store(cell(block, pixel, lane), row)
+                store(cell(block, pixel, lane), convert(dtype, row))
 
     return kernel
 
@@ -86,7 +69,7 @@ def gather(target: Target, element: str) -> Kernel:
     stored, number = Tile("uint8" if is_bit else element), Tile(held)
     size = stored.itemsize
 
-    def kernel(source: GatherArguments, block: CacheBlock) -> None:
+    def kernel(source: arguments.GatherArguments, block: CacheBlock) -> None:
         for pixel in range(block.pixels):
             start = place(block, pixel)
             for lane in range(block.channels):
@@ -107,9 +90,10 @@ def spread(target: Target, pixel_bytes: int) -> Kernel:
     """Fetch a row of narrow pixels as a word for each: its bytes and the next, under a mask."""
     words = target.register_bytes // 4
     octets, masks = Tile("uint8", 4 * words), Tile("int32", words)
-    into_words = permutation([pixel_bytes * k + byte for k in range(words) for byte in range(4)])
+    sources = [pixel_bytes * k + byte for k in range(words) for byte in range(4)]
+    into_words = simd.permutation(sources)
 
-    def kernel(line: SpreadArguments, block: CacheBlock) -> None:
+    def kernel(line: arguments.SpreadArguments, block: CacheBlock) -> None:
         # Whole registers may reach beyond the caller's array, so they are read from a copy.
         start = pixel_bytes * (block.channel - line.margin)
         end = min(start + pixel_bytes * block.channels + 3, line.row_bytes)
@@ -131,7 +115,7 @@ def spread(target: Target, pixel_bytes: int) -> Kernel:
 def join_bits(target: Target) -> Kernel:
     """Fetch the bits of an image's pixels with no gaps between them, as one pixel of words."""
 
-    def kernel(source: JoinArguments, block: CacheBlock) -> None:
+    def kernel(source: arguments.JoinArguments, block: CacheBlock) -> None:
         for image in range(block.pixels):
             pixel, channel = divmod(32 * block.channel, source.channels)
             held, count = 0, 0
@@ -139,7 +123,8 @@ def join_bits(target: Target) -> Kernel:
                 while count < 32 and pixel < source.pixels:
                     address = place(block, image) + entry(source.places, pixel) + 4 * (channel >> 5)
                     taken = min(32 - (channel & 31), source.channels - channel)
-                    held |= scalar(convert("int64", load(WORD, address))) >> (channel & 31) << count
+                    word = simd.scalar(convert("int64", load(WORD, address)))
+                    held |= word >> (channel & 31) << count
                     count, channel = count + taken, channel + taken
                     if channel == source.channels:
                         pixel, channel = pixel + 1, 0
@@ -149,35 +134,36 @@ def join_bits(target: Target) -> Kernel:
     return kernel
 
 
-def put(target: Target, element: str) -> Kernel:
-    held = Tile(held_as(element), LANES)
+def put(target: Target, element: str, dtype: str) -> Kernel:
+    held, exact = Tile(dtype, LANES), held_as(element)
     size, shifted = Tile(element).itemsize, element == "uint8"
 
-    def kernel(result: AccessArguments, block: CacheBlock) -> None:
+    def kernel(result: arguments.AccessArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             for pixel in range(block.pixels):
-                numbers = load(held, cell(block, pixel, lane))
+                numbers = convert(exact, load(held, cell(block, pixel, lane)))
                 row = convert(element, numbers - result.offset if shifted else numbers)
                 address = place(block, pixel) + size * (block.channel + lane)
                 if block.channels - lane >= LANES:
                     store(address, row)
                 else:
-                    store_some(address, row, block.channels - lane)
+                    simd.store_some(address, row, block.channels - lane)
 
     return kernel
 
 
-def put_bits(target: Target, dtype: str) -> Kernel:
-    numbers = Tile(dtype, LANES)
+def put_bits(target: Target, compared: str, dtype: str) -> Kernel:
+    held, numbers = Tile(dtype, LANES), Tile(compared, LANES)
 
-    def kernel(threshold: ThresholdArguments, block: CacheBlock) -> None:
+    def kernel(threshold: arguments.ThresholdArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             channel = block.channel + lane
             bounds = load(numbers, threshold.bounds + 4 * channel)
             flips = load(WORD, threshold.flips + (channel >> 3))
             used = (1 << min(block.channels - lane, LANES)) - 1
             for pixel in range(block.pixels):
-                passed = view("uint32", load(numbers, cell(block, pixel, lane)) >= bounds)
+                x = convert(compared, load(held, cell(block, pixel, lane)))
+                passed = view("uint32", x >= bounds)
                 store(place(block, pixel) + (channel >> 3), (passed ^ flips) & used)
 
     return kernel

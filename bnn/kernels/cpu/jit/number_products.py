@@ -4,20 +4,10 @@ from functools import partial
 from typing import Any
 
 from bnn.kernels.cpu.arguments import TileWork
+from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import inline
 from bnn.kernels.cpu.jit.elements import TABLE, WORD
-from bnn.kernels.cpu.jit.primitives import (
-    Tile,
-    add_byte_products,
-    byte_pair_products,
-    entry,
-    full,
-    half_products,
-    load,
-    look_up,
-    multiply_add,
-    view,
-)
+from bnn.kernels.cpu.jit.primitives import Tile, entry, full, load, view
 
 
 def in_parts(part: Any) -> Any:
@@ -50,7 +40,7 @@ def _portable_pair_products(unsigned: Any, signed: Any) -> Any:
 
 @inline
 def _add_halves_at_once(halves: Any) -> Any:
-    return half_products(halves, 1)
+    return simd.half_products(halves, 1)
 
 
 def _byte_pairs(pair_products: Any, widen: Any, sums: Tile) -> Any:
@@ -77,7 +67,7 @@ def pixel_tables(sums: Tile) -> Any:
         for word in range(work.start, work.stop):
             tables = load(TABLE, windows + entry(work.offsets, word))
             row = load(indices, work.weights + word * size)
-            total += view("int16", look_up(tables, row))
+            total += view("int16", simd.look_up(tables, row))
         return total
 
     return products
@@ -97,8 +87,8 @@ def _one_instruction(accumulate: Any, sums: Tile, depthwise: bool = False) -> An
     return products
 
 
-vnni = partial(_one_instruction, add_byte_products)
-multiply_adds = partial(_one_instruction, multiply_add)
+vnni = partial(_one_instruction, simd.add_byte_products)
+multiply_adds = partial(_one_instruction, simd.multiply_add)
 depthwise = partial(multiply_adds, depthwise=True)
-byte_pairs = partial(_byte_pairs, byte_pair_products, _add_halves_at_once)
+byte_pairs = partial(_byte_pairs, simd.byte_pair_products, _add_halves_at_once)
 portable_byte_pairs = partial(_byte_pairs, _portable_pair_products, add_halves)

@@ -194,12 +194,20 @@ def row_numbers(tile: Tile) -> Rule:
     return tile, lambda builder, _: ir.Constant.literal_array(list(map(INT64, range(tile.rows))))
 
 
+def _picking_rows(picks: Sequence[int], *tiles: Tile) -> Rule:
+    """Some of the tiles' rows, which are numbered on from one tile to the next."""
+
+    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+        pairs = zip(tiles, values, strict=False)
+        rows = [row for tile, value in pairs for row in _rows(builder, tile, value, tile)]
+        return cgutils.pack_array(builder, [rows[pick] for pick in picks])
+
+    return Tile(tiles[0].dtype, tiles[0].lanes, len(picks)), emit
+
+
 def _one_row(tile: types.Type, index: types.Type) -> Rule:
-    if not (isinstance(tile, Tile) and isinstance(index, types.IntegerLiteral)):
-        return None
-    return Tile(tile.dtype, tile.lanes), lambda builder, rows, _: cgutils.pack_array(
-        builder, [builder.extract_value(rows, index.literal_value)]
-    )
+    fits = isinstance(tile, Tile) and isinstance(index, types.IntegerLiteral)
+    return _picking_rows([index.literal_value], tile) if fits else None
 
 
 _register(operator.getitem, _one_row, (Tile, types.IntegerLiteral))
@@ -208,35 +216,19 @@ _register(operator.getitem, _one_row, (Tile, types.IntegerLiteral))
 @primitive
 def half(tile: Tile, which: types.IntegerLiteral) -> Rule:
     """The first (0) or the second (1) half of a tile's rows."""
-    result = Tile(tile.dtype, tile.lanes, tile.rows // 2)
-
-    def emit(builder: ir.IRBuilder, value: ir.Value, _: ir.Value) -> ir.Value:
-        rows = _rows(builder, tile, value, tile)[which.literal_value * result.rows :]
-        return cgutils.pack_array(builder, rows[: result.rows])
-
-    return result, emit
+    return _picking_rows(np.arange(tile.rows).reshape(2, -1)[which.literal_value].tolist(), tile)
 
 
 @primitive
 def interleave(even: Tile, odd: Tile) -> Rule:
     """A row of one tile, then a row of the other, and so on."""
-
-    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
-        pairs = zip(*(_rows(builder, even, value, even) for value in values), strict=True)
-        return cgutils.pack_array(builder, [row for pair in pairs for row in pair])
-
-    return Tile(even.dtype, even.lanes, 2 * even.rows), emit
+    return _picking_rows(np.arange(2 * even.rows).reshape(2, -1).T.ravel().tolist(), even, odd)
 
 
 @primitive
 def stack(upper: Tile, lower: Tile) -> Rule:
     """One tile's rows, then another's."""
-
-    def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-        rows = _rows(builder, upper, a, upper) + _rows(builder, lower, b, lower)
-        return cgutils.pack_array(builder, rows)
-
-    return Tile(upper.dtype, upper.lanes, upper.rows + lower.rows), emit
+    return _picking_rows(range(upper.rows + lower.rows), upper, lower)
 
 
 def permutation(lanes: Sequence[int]) -> Callable[..., Any]:

@@ -10,27 +10,10 @@ Where the outputs don't fill a register, it serves a stack of windows, one above
 from typing import Any
 
 from bnn.kernels.cpu.arguments import Destination, SelectionArguments
+from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.elements import INTEGERS, WORD, cell, place
-from bnn.kernels.cpu.jit.primitives import (
-    Tile,
-    compress,
-    convert,
-    count_bits,
-    entry,
-    full,
-    half,
-    interleave,
-    load,
-    maximum,
-    popcount,
-    record,
-    row_numbers,
-    scalar,
-    stack,
-    store,
-    view,
-)
+from bnn.kernels.cpu.jit.primitives import Tile, convert, entry, full, load, record, store, view
 from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
@@ -43,22 +26,22 @@ BYTE_ENTRIES, WORD_ENTRIES, SUMS = Tile("uint16", 8), Tile("uint16", 32), Tile("
 
 @inline
 def _ones(word: Any) -> int:
-    return scalar(popcount(convert("int64", word)))
+    return simd.scalar(simd.popcount(convert("int64", word)))
 
 
 @inline
 def _append_by_compress(end: int, word: Any, first: int, bit_numbers: int) -> int:
     """Append the numbers of a word's set bits to a list of uint16, and return its new end."""
     numbers = load(WORD_ENTRIES, bit_numbers + 256 * 16) + first
-    store(end, compress(numbers, view("bool", word)))
+    store(end, simd.compress(numbers, view("bool", word)))
     return end + 2 * _ones(word)
 
 
 @inline
 def _append_by_table(end: int, word: Any, first: int, bit_numbers: int) -> int:
-    bytes_ = row_numbers(FOUR)
+    bytes_ = simd.row_numbers(FOUR)
     bits = convert("int64", word)
-    ends = end + 2 * popcount(bits & (1 << 8 * bytes_) - 1)
+    ends = end + 2 * simd.popcount(bits & (1 << 8 * bytes_) - 1)
     numbers = load(BYTE_ENTRIES, bit_numbers + 16 * (bits >> 8 * bytes_ & 255))
     store(ends, numbers + first + convert("uint16", 8 * bytes_))
     return end + 2 * _ones(word)
@@ -98,9 +81,9 @@ def _sweep_lister(target: Target) -> Any:
 @inline
 def _exchange(planes: Any, distance: int, mask: int) -> Any:
     """One of the four rounds that transpose each 16x16 square of bits."""
-    upper, lower = half(planes, 0), half(planes, 1)
+    upper, lower = simd.half(planes, 0), simd.half(planes, 1)
     moved = (upper >> distance ^ lower) & mask
-    return interleave(upper ^ moved << distance, lower ^ moved)
+    return simd.interleave(upper ^ moved << distance, lower ^ moved)
 
 
 @inline
@@ -121,7 +104,7 @@ def _finish_stack(
             sums = 4 * convert("int32", load(SUMS, counters + 2 * channel)) - 2 * ones
             sums += load(INTEGERS, biases + 4 * channel)
             if destination.pooled:
-                sums = maximum(sums, load(INTEGERS, cells + 4 * channel))
+                sums = simd.maximum(sums, load(INTEGERS, cells + 4 * channel))
             store(cells + 4 * channel, sums)
 
 
@@ -138,17 +121,17 @@ def select(target: Target) -> Kernel:
         # Rows are added 16 at a time, so pad the list with the row of zeros, and restore it after.
         beyond = load(ENTRIES, stop)
         store(stop, full(ENTRIES, zeros))
-        which, slots = row_numbers(ROWS), scratch + size * row_numbers(CARRIES)
+        which, slots = simd.row_numbers(ROWS), scratch + size * simd.row_numbers(CARRIES)
         while start < stop:
             # The high digits change seldom, so they take their carries several at a time.
             store(slots, full(carry_rows, 0))
             slot, pause = scratch, min(stop, start + 2 * AT_ONCE * CARRIES_AT_ONCE)
             while start < pause:
                 entries = load(NUMBER, start + 8 * (which >> 2)) >> 16 * (which & 3) & 0xFFFF
-                low, carry = count_bits(low, load(row, weights + size * entries))
+                low, carry = simd.count_bits(low, load(row, weights + size * entries))
                 store(slot, carry)
                 slot, start = slot + size, start + 2 * AT_ONCE
-            high, _ = count_bits(high, load(row, slots))
+            high, _ = simd.count_bits(high, load(row, slots))
         store(stop, beyond)
         return low, high
 
@@ -176,9 +159,9 @@ def select(target: Target) -> Kernel:
                         low, high = low ^ 0xFFFF, high ^ 0xFFFF  # ~(~x + y) is x - y
                     if window < 0:
                         continue
-                    numbers = _exchange(_exchange(stack(low, high), 8, 0x00FF), 4, 0x0F0F)
+                    numbers = _exchange(_exchange(simd.stack(low, high), 8, 0x00FF), 4, 0x0F0F)
                     numbers = _exchange(_exchange(numbers, 2, 0x3333), 1, 0x5555)
-                    store(block.scratch + size * row_numbers(ROWS), numbers)
+                    store(block.scratch + size * simd.row_numbers(ROWS), numbers)
                     index, pixel = (first + window, 0) if dot.windows else (0, window)
                     _finish_stack(dot, block, index * dot.stack, left, pixel, lane)
 

@@ -4,26 +4,11 @@ import math
 import operator
 
 from bnn.expressions import Expression, as_function
-from bnn.kernels.cpu.arguments import (
-    EvenLevelsArguments,
-    ExpressionArguments,
-    LevelsArguments,
-    NoArguments,
-    SoftmaxArguments,
-)
+from bnn.kernels.cpu.arguments import ExpressionArguments, LevelsArguments, SoftmaxArguments
+from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.elements import FLOATS, INTEGERS, cell, place, reader
-from bnn.kernels.cpu.jit.primitives import (
-    Tile,
-    convert,
-    full,
-    load,
-    maximum,
-    row_numbers,
-    scalar,
-    store,
-    where,
-)
+from bnn.kernels.cpu.jit.primitives import Tile, convert, full, load, store, where
 from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
@@ -33,23 +18,11 @@ _PRIMITIVES = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
-    "maximum": maximum,
+    "maximum": simd.maximum,
     "minimum": inline(lambda a, b: where(a >= b, b, a)),
     "prelu": inline(lambda x, slope: where(x > 0, x, x * slope)),
     "bit": inline(lambda x, k: convert("float32", convert("int32", x) >> convert("int32", k) & 1)),
 }
-
-
-def cast(target: Target, dtype: str, result: str) -> Kernel:
-    held = Tile(dtype, LANES)
-
-    def kernel(_: NoArguments, block: CacheBlock) -> None:
-        for lane in range(0, block.channels, LANES):
-            for pixel in range(block.pixels):
-                address = cell(block, pixel, lane)
-                store(address, convert(result, load(held, address)))
-
-    return kernel
 
 
 def elementwise(target: Target, formula: Expression, rows: int, dtype: str, other: str) -> Kernel:
@@ -60,7 +33,7 @@ def elementwise(target: Target, formula: Expression, rows: int, dtype: str, othe
     def kernel(stage: ExpressionArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
             channel, count = block.channel + lane, block.channels - lane
-            starts = stage.rows + 4 * channel + stage.row_bytes * row_numbers(column)
+            starts = stage.rows + 4 * channel + stage.row_bytes * simd.row_numbers(column)
             constants = load(FLOATS, starts) if rows else full(FLOATS, 0)
             for pixel in range(block.pixels):
                 address = cell(block, pixel, lane)
@@ -72,34 +45,38 @@ def elementwise(target: Target, formula: Expression, rows: int, dtype: str, othe
     return kernel
 
 
-def levels(target: Target) -> Kernel:
-    """Count the bounds that each float passes. The result is an integer."""
+def levels(target: Target, dtype: str) -> Kernel:
+    """Count the bounds that each number passes. A row of signs comes before the rows of bounds."""
+    held = Tile(dtype, LANES)
 
     def kernel(stage: LevelsArguments, block: CacheBlock) -> None:
         for lane in range(0, block.channels, LANES):
-            distance = 4 * (block.channel + lane)
-            sign = load(FLOATS, stage.signs + distance)
+            signs = stage.rows + 4 * (block.channel + lane)
+            sign, bounds = load(FLOATS, signs), signs + stage.row_bytes
             for pixel in range(block.pixels):
-                x = load(FLOATS, cell(block, pixel, lane)) * sign
+                x = convert("float32", load(held, cell(block, pixel, lane))) * sign
                 level = full(INTEGERS, stage.low)
                 for row in range(stage.bound_count):
-                    bounds = load(FLOATS, stage.bounds + row * stage.row_bytes + distance)
-                    level += convert("int32", x >= bounds)
+                    level += convert("int32", x >= load(FLOATS, bounds + row * stage.row_bytes))
                 store(cell(block, pixel, lane), level)
 
     return kernel
 
 
-def even_levels(target: Target) -> Kernel:
-    """The same for many bounds at nearly even steps: guess the level, and correct it by one."""
+def even_levels(target: Target, dtype: str) -> Kernel:
+    """The same for many evenly spaced bounds: guess the level, and correct it by one.
 
-    def kernel(stage: EvenLevelsArguments, block: CacheBlock) -> None:
+    Each channel has a row: its sign, its guess's origin and slope, and its bounds.
+    """
+    held = Tile(dtype)
+
+    def kernel(stage: LevelsArguments, block: CacheBlock) -> None:
         highest = stage.bound_count - 2
         for lane in range(block.channels):
             row = stage.rows + (block.channel + lane) * stage.row_bytes
             sign, origin, slope = load(FLOAT, row), load(FLOAT, row + 4), load(FLOAT, row + 8)
             for pixel in range(block.pixels):
-                x = load(FLOAT, cell(block, pixel, lane)) * sign
+                x = convert("float32", load(held, cell(block, pixel, lane))) * sign
                 guess = (x - origin) * slope
                 guess = where(guess > 0, guess, 0)
                 guess = convert("int32", where(guess < highest, guess, highest))
@@ -119,15 +96,15 @@ def softmax(target: Target) -> Kernel:
             cells = range(cell(block, pixel, 0), cell(block, pixel, block.channels), 4)
             largest, total = -math.inf, 0.0
             for address in cells:
-                largest = max(largest, scalar(load(FLOAT, address)))
+                largest = max(largest, simd.scalar(load(FLOAT, address)))
             for address in cells:
-                power = math.exp(scalar(load(FLOAT, address)) - largest)
+                power = math.exp(simd.scalar(load(FLOAT, address)) - largest)
                 total += power
                 if not stage.log:
                     store(address, full(FLOAT, power))
             log_total, share = math.log(total), 1 / total
             for address in cells:
-                x = scalar(load(FLOAT, address))
+                x = simd.scalar(load(FLOAT, address))
                 store(address, full(FLOAT, x - largest - log_total if stage.log else x * share))
 
     return kernel

@@ -5,48 +5,32 @@ can start at once are open, so a thread that is late, or has lost its core, hold
 cannot end while a claim is held, and only then does a thread read the job's memory.
 """
 
-from bnn.kernels.alignment import CACHE_LINE
+from bnn.kernels.cpu import records
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.primitives import atomic, atomic_load, call, entry, pause, record
-from bnn.kernels.cpu.records import (
-    ASLEEP,
-    IN_USE,
-    JOB,
-    LOCKS,
-    OPEN,
-    PHASE,
-    STAMP,
-    THREADS,
-    UNFINISHED,
-    Job,
-    Phase,
-    PoolThread,
-    Request,
-    Task,
-    ThreadMemory,
-)
+from bnn.kernels.cpu.records import CACHE_LINE, Job, Phase, PoolThread, Request, Task, ThreadMemory
 from bnn.kernels.cpu.targets import Target
 
 SPINS = 4096  # about 0.1 ms: longer than the gap between two calls in a loop
 YIELD_BETWEEN_JOBS, YIELD_IN_A_JOB = 64, 1024  # spins; powers of two
-PHASE_BYTES = 8 * len(Phase._fields)
+PHASE_BYTES = records.record_bytes(Phase)
 
 
 @inline
 def _wake(me: PoolThread, number: int) -> bool:
-    flag = me.board + ASLEEP + 8 * number
+    flag = me.board + records.ASLEEP + 8 * number
     woken = atomic_load(flag) != 0 and atomic("xchg", flag, 0) != 0
     if woken:
-        call(me.release, entry(me.board + LOCKS, number))
+        call(me.release, entry(me.board + records.LOCKS, number))
     return woken
 
 
 @inline
 def _open(board: int, phase: int) -> None:
     count = record(Phase, phase, 0).task_count
-    atomic("xchg", board + PHASE, phase)
-    atomic("xchg", board + UNFINISHED, count)
-    atomic("add", board + OPEN, count)
+    atomic("xchg", board + records.PHASE, phase)
+    atomic("xchg", board + records.UNFINISHED, count)
+    atomic("add", board + records.OPEN, count)
 
 
 @inline
@@ -61,23 +45,21 @@ def _take(phase: Phase, stamp: int, index: int) -> int:
 
 @inline
 def _run_claimed(me: PoolThread, threads: int, still_open: int) -> None:
-    job, current = record(Job, atomic_load(me.board + JOB), 0), atomic_load(me.board + PHASE)
-    phase = record(Phase, current, 0)
+    current = atomic_load(me.board + records.PHASE)
+    job, phase = record(Job, atomic_load(me.board + records.JOB), 0), record(Phase, current, 0)
     # Each thread wakes two more at most, so that none spends long on it.
     wanted = min(2, still_open)
     for number in range(threads):
         if wanted > 0:
             wanted -= _wake(me, number)
     # Each thread starts its search at its own share, whose data it may still have in cache.
-    index = _take(phase, atomic_load(me.board + STAMP), me.number * phase.task_count // threads)
-    call(
-        job.run_task,
-        record(Task, phase.tasks, index),
-        record(ThreadMemory, job.memories, me.number),
-    )
-    if atomic("add", me.board + UNFINISHED, -1) == 1:
+    start = me.number * phase.task_count // threads
+    index = _take(phase, atomic_load(me.board + records.STAMP), start)
+    memory = record(ThreadMemory, job.memories, me.number)
+    call(job.run_task, record(Task, phase.tasks, index), memory)
+    if atomic("add", me.board + records.UNFINISHED, -1) == 1:
         if current == job.last_phase:
-            atomic("xchg", me.board + PHASE, 0)
+            atomic("xchg", me.board + records.PHASE, 0)
             _wake(me, 0)
         else:
             _open(me.board, current + PHASE_BYTES)
@@ -86,11 +68,11 @@ def _run_claimed(me: PoolThread, threads: int, still_open: int) -> None:
 @inline
 def _claim_and_run(me: PoolThread) -> None:
     # Unlike compare-and-swap, subtracting and undoing a failure needs no retry when threads race.
-    still_open = atomic("add", me.board + OPEN, -1) - 1
-    threads = atomic_load(me.board + THREADS)
+    still_open = atomic("add", me.board + records.OPEN, -1) - 1
+    threads = atomic_load(me.board + records.THREADS)
     if still_open >= 0 and me.number < threads:
         _run_claimed(me, threads, still_open)
-    elif atomic("add", me.board + OPEN, 1) >= 0:
+    elif atomic("add", me.board + records.OPEN, 1) >= 0:
         _wake(me, 0)  # OPEN was briefly too low, so the others may have slept with a task left
 
 
@@ -100,24 +82,25 @@ def work(target: Target) -> Kernel:
     def kernel(me: PoolThread, request: Request) -> None:
         board = me.board
         if me.number == 0:
-            if atomic("xchg", board + IN_USE, 1):
+            if atomic("xchg", board + records.IN_USE, 1):
                 return
             atomic("xchg", request.address, 0)
-            atomic("xchg", board + JOB, request.job)
-            atomic("xchg", board + THREADS, request.threads)
-            atomic("add", board + STAMP, 1)
+            atomic("xchg", board + records.JOB, request.job)
+            atomic("xchg", board + records.THREADS, request.threads)
+            atomic("add", board + records.STAMP, 1)
             _open(board, record(Job, request.job, 0).first_phase)
-        flag, idle = board + ASLEEP + 8 * me.number, 0
+        flag, idle = board + records.ASLEEP + 8 * me.number, 0
         while True:
-            wanted = atomic_load(board + OPEN) > 0 and me.number < atomic_load(board + THREADS)
-            over = me.number == 0 and atomic_load(board + PHASE) == 0
+            is_open = atomic_load(board + records.OPEN) > 0
+            wanted = is_open and me.number < atomic_load(board + records.THREADS)
+            over = me.number == 0 and atomic_load(board + records.PHASE) == 0
             if idle > SPINS:
                 # ASLEEP was set before the checks above, so no wake-up can be lost.
                 if not ((wanted or over) and atomic("xchg", flag, 0)):
-                    call(me.acquire, entry(board + LOCKS, me.number), 1)
+                    call(me.acquire, entry(board + records.LOCKS, me.number), 1)
                 idle = 0
             elif over:
-                atomic("xchg", board + IN_USE, 0)
+                atomic("xchg", board + records.IN_USE, 0)
                 return
             elif wanted:
                 _claim_and_run(me)
@@ -126,7 +109,8 @@ def work(target: Target) -> Kernel:
                 pause()
                 idle += 1
                 # Yield while idle, so that the system is less likely to preempt a task.
-                patience = YIELD_IN_A_JOB if atomic_load(board + PHASE) else YIELD_BETWEEN_JOBS
+                in_a_job = atomic_load(board + records.PHASE)
+                patience = YIELD_IN_A_JOB if in_a_job else YIELD_BETWEEN_JOBS
                 if me.number and idle & patience - 1 == 0:
                     call(me.yield_core)
                 if idle > SPINS:
