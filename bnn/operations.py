@@ -7,6 +7,8 @@ import numpy as np
 from bnn.expressions import Expression
 from bnn.values import Window
 
+_FEW_BOUNDS = 7  # comparing with this many costs no more than a guess
+
 
 @dataclass(frozen=True, eq=False)
 class Dot:
@@ -43,17 +45,50 @@ class Softmax:
     log: bool
 
 
+@dataclass(frozen=True, eq=False)
+class Gather:
+    """Each element from elsewhere in the source, or else `fill`.
+
+    The tables have a (row, column, channel) for each row, column and channel of the result. An
+    element's three add up to its place in the source, unless one of them is -1 throughout.
+    """
+
+    rows: np.ndarray
+    columns: np.ndarray
+    channels: np.ndarray
+    fill: float
+
+
+@dataclass(frozen=True, eq=False)
+class Interpolate:
+    """Bilinear samples at these float32 coordinates, which lie within the source."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+
+
+@dataclass(frozen=True)
+class ChannelPool:
+    """The maximum or the float32 mean of each pixel's channels."""
+
+    mean: bool
+
+
 @dataclass(frozen=True)
 class Copy:
     """The source's bytes, between the host and a GPU. The GPU's back end runs it."""
 
 
-Operation = Dot | Pool | Map | Softmax | Copy
+Computation = Dot | Pool | Softmax | Gather | Interpolate | ChannelPool
+Operation = Computation | Map | Copy
 
 
 @dataclass(frozen=True, eq=False)
 class Elementwise:
-    """Arithmetic on each element. In an epilogue, X is the number so far."""
+    """Arithmetic on each element. In an epilogue, X is the number so far.
+
+    Another input may have size 1 along any axes, and then repeats along them.
+    """
 
     expression: Expression
 
@@ -65,6 +100,25 @@ class Levels:
     bounds: np.ndarray
     sign: np.ndarray
     low: int
+
+    def guess(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Each channel's origin and slope, if the bounds are many and nearly evenly spaced.
+
+        With y = x * sign, let g be (y - origin) * slope in float32, clamped to 0..count - 2 and
+        rounded down. Then y passes all bounds before g and none after g + 1, so a kernel need
+        compare only with those two.
+        """
+        bounds, count = self.bounds, self.bounds.shape[1]
+        if count <= _FEW_BOUNDS:
+            return None
+        with np.errstate(all="ignore"):
+            slope = (count - 1) / (bounds[:, -1:] - bounds[:, :1])
+            origin = bounds[:, :1] + 0.5 / slope
+            at, below = ((x - origin) * slope for x in (bounds, np.nextafter(bounds, -np.inf)))
+        # Guesses rise with y, so all are good if those on either side of each bound are.
+        numbers = np.arange(count)
+        is_good = (at >= numbers - 1) & (below < numbers + 1) & np.isfinite(slope)
+        return (origin[:, 0], slope[:, 0]) if is_good.all() else None
 
 
 Stage = Elementwise | Levels
@@ -88,4 +142,4 @@ class Concatenate:
     """The inputs' channels, one input after another."""
 
 
-Lowered = Dot | Pool | Softmax | Stage | Binarize | Reshape | Concatenate
+Lowered = Computation | Stage | Binarize | Reshape | Concatenate

@@ -3,15 +3,24 @@
 Values are NHWC arrays: int64 for bits and integers, float32 for floats.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from bnn import layers, pixels
 from bnn.network import INPUT, Input, Network
-from bnn.values import Window
+from bnn.values import Window, is_small_integer
 
 _CHUNK_ELEMENTS = 1 << 24
+_FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "erf": np.frompyfunc(math.erf, 1, 1),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
 
 
 def scores(network: Network, images: np.ndarray) -> np.ndarray:
@@ -83,8 +92,21 @@ def evaluate(layer: layers.Layer, inputs: Sequence[np.ndarray]) -> np.ndarray:
             return np.where(x > 0, x, x * layer.slope)
         case layers.Clip():
             return np.clip(x.astype(np.float32), layer.low, layer.high)
-        case layers.Add():
-            return x.astype(np.float32) + inputs[1].astype(np.float32)
+        case layers.Arithmetic():
+            with np.errstate(all="ignore"):
+                return getattr(np, layer.type)(*(each.astype(np.float32) for each in inputs))
+        case layers.Function():
+            with np.errstate(all="ignore"):
+                return _FUNCTIONS[layer.type](x.astype(np.float64)).astype(np.float32)
+        case layers.ChannelMean():
+            return x.mean(axis=3, keepdims=True, dtype=np.float64).astype(np.float32)
+        case layers.ChannelMax():
+            return x.max(axis=3, keepdims=True)
+        case layers.Gather():
+            return _gather(x, layer)
+        case layers.Resize():
+            down = _interpolate(x.astype(np.float64), layer.rows, 1)
+            return _interpolate(down, layer.columns, 2).astype(np.float32)
         case layers.Concat():
             joined = np.concatenate(inputs, axis=-1)
             return joined.astype(np.float32) if joined.dtype.kind == "f" else joined
@@ -117,6 +139,22 @@ def _convolve(x: np.ndarray, layer: layers.Conv) -> np.ndarray:
     )
     sums = [part.reshape(-1, w[0].size) @ w.reshape(len(w), -1).T for part, w in groups]
     return np.concatenate(sums, axis=-1).reshape(*seen.shape[:3], -1)
+
+
+def _gather(x: np.ndarray, layer: layers.Gather) -> np.ndarray:
+    rows, columns, channels = np.ix_(layer.rows, layer.columns, layer.channels)
+    is_filled = (rows < 0) | (columns < 0) | (channels < 0)
+    found = x.reshape(len(x), -1)[:, np.where(is_filled, 0, rows + columns + channels)]
+    if is_filled.any() and not is_small_integer(layer.fill):
+        found = found.astype(np.float32)
+    found[:, is_filled] = layer.fill if is_filled.any() else 0
+    return found
+
+
+def _interpolate(x: np.ndarray, coordinates: np.ndarray, axis: int) -> np.ndarray:
+    before, after = (x.take(end(coordinates).astype(int), axis) for end in (np.floor, np.ceil))
+    share = (coordinates % 1).reshape(-1, *[1] * (3 - axis))
+    return before + share * (after - before)
 
 
 def _as_sums(sums: np.ndarray, x: np.ndarray, layer: layers.Weighted) -> np.ndarray:

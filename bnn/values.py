@@ -104,6 +104,10 @@ def whole_numbers(given: object, name: str, count: int | None = None) -> tuple[i
     return tuple(map(int, array)) * ((count or len(array)) // len(array))
 
 
+def is_small_integer(number: float) -> bool:
+    return float(number).is_integer() and abs(number) <= MAX_SUM
+
+
 def shape_text(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
 

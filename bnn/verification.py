@@ -5,9 +5,10 @@ layer is judged on the engine's own inputs, and gets the range of results that t
 a bit may then go either way only where its sum lies within the tolerance of the threshold.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,11 @@ from bnn.scheduler.workspace import Workspace
 
 # As a share of the largest magnitude that the layer handles for that image.
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3}
-_SUMMING = (layers.Weighted, layers.AvgPool, layers.GlobalAvgPool, layers.Softmax)
-_MONOTONIC = (  # on either side of zero
-    *(layers.Pointwise, layers.Thresholded, layers.Pooling, layers.GlobalAvgPool),
-    *(layers.Flatten, layers.Concat),
+_MEANS = layers.AvgPool, layers.GlobalAvgPool, layers.ChannelMean, layers.Resize
+_ROUNDING = *_MEANS, layers.Weighted, layers.Softmax, layers.Function
+_MONOTONIC = (  # in each input, on either side of zero
+    *(*_MEANS, layers.MaxPool, layers.ChannelMax, layers.Pointwise, layers.Thresholded),
+    *(layers.Flatten, layers.Concat, layers.Gather),
 )
 _KEPT_BYTES = 1 << 30
 
@@ -175,7 +177,7 @@ def is_exact(network: Network, precision: str) -> bool:
 
 def _is_rounded(network: Network, layer: layers.Layer, precision: str) -> bool:
     is_float = network.values[layer.name].kind == "float"
-    return is_float and (precision == "fp16" or isinstance(layer, _SUMMING))
+    return is_float and (precision == "fp16" or isinstance(layer, _ROUNDING))
 
 
 def _allowed(layer: layers.Layer, sources: Sequence[Range]) -> Range:
@@ -198,8 +200,11 @@ def _allowed(layer: layers.Layer, sources: Sequence[Range]) -> Range:
     if not isinstance(layer, _MONOTONIC):
         raise NotImplementedError(f"the range of a {layer.type} layer's results is unknown")
     bends = [np.clip(0, low, high) for low, high in sources]
-    results = [reference.evaluate(layer, corner) for corner in (lows, highs, bends)]
-    return np.min(results, axis=0), np.max(results, axis=0)
+    corners: Iterable[Sequence[np.ndarray]] = lows, highs, bends
+    if isinstance(layer, layers.Arithmetic):  # one input may rise as the other falls
+        corners = product(*zip(*corners, strict=True))
+    results = [reference.evaluate(layer, corner) for corner in corners]
+    return np.fmin.reduce(results), np.fmax.reduce(results)
 
 
 def magnitude(layer: layers.Layer, source: np.ndarray, result: np.ndarray) -> np.ndarray:
@@ -210,7 +215,7 @@ def magnitude(layer: layers.Layer, source: np.ndarray, result: np.ndarray) -> np
     if isinstance(layer, layers.Weighted):
         rows = layer.weights.reshape(len(layer.weights), -1).astype(np.float32)
         largest_out = np.maximum(largest_out, largest_in * np.linalg.norm(rows, axis=1).max())
-    elif isinstance(layer, layers.AvgPool | layers.GlobalAvgPool):
+    elif isinstance(layer, _MEANS):
         largest_out = largest_in
     return np.asarray(largest_out, np.float32)
 

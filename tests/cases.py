@@ -1,5 +1,7 @@
 """Seeded random networks, with thresholds that sit on values which really occur."""
 
+import functools
+
 import numpy as np
 
 from bnn import layers, reference
@@ -109,6 +111,26 @@ class Builder:
             except ModelError:
                 continue
             return self.conv(channels, size, kind, **options)
+
+    def random_view(self):
+        height, width, depth = self.shape()
+        y, x, c = np.arange(height) * width * depth, np.arange(width) * depth, np.arange(depth)
+        first, gap = self.pick([0, 1, 8, 32]) % depth, np.full(self.pick([1, 8, 32]), -1)
+        views = [
+            (y[::2], x[::-1], c[first:]),
+            (np.r_[-1, y], np.r_[x, -1, -1], c),
+            (np.pad(y, 1, "edge"), np.pad(x, (1, 0), "wrap"), np.r_[gap, c, gap]),
+            (x, y, self.rng.permutation(c)),
+            (y.repeat(2), x.repeat(2), c),
+            (c[:16], y, x),
+        ]
+        if depth % 4 == 0:  # a pixel shuffle
+            views.append((np.add.outer(y, (0, 2)).ravel(), np.add.outer(x, (0, 1)).ravel(), c[::4]))
+        if self.rng.random() < 0.2:
+            sizes = self.rng.integers(1, 12, 2)
+            ends = zip((height - 1, width - 1), sizes, strict=True)
+            return self.add(layers.Resize, *(np.linspace(0, end, size) for end, size in ends))
+        return self.add(layers.Gather, *self.pick(views), fill=self.pick([0, 0, 1, -1, 0.5, 300]))
 
     def random_pool(self, kind=layers.MaxPool, **options):
         size = self.pick([(2, 2), (2, 2), (2, 2), (3, 3), (2, 1), (2, 3)])
@@ -253,6 +275,46 @@ def pointwise_case(seed, tiny=False, count=3):
         build.add(layers.Add, inputs=build.pick([(build.last, other), (other, build.last)]))
         build.pick([build.clip, build.prelu, build.scale, lambda: build.add(layers.Relu)])()
     return build.clip().done()
+
+
+def gating_case(seed, tiny=False, count=3):
+    """Gates for channels, pixels, rows and whole images, with every function and arithmetic."""
+    build = _start(seed, tiny, count)
+    build.conv(build.pick(TINY_CHANNELS[:4] if tiny else CHANNELS)).scale()
+    functions = [layers.Sigmoid, layers.Tanh, layers.Erf, layers.Exp, layers.Sqrt, layers.Log]
+    joins = [layers.Multiply, layers.Subtract, layers.Maximum, layers.Minimum, layers.Divide]
+    for turn in range(3 * seed, 3 * seed + (3 if tiny else 6)):
+        trunk, (height, _, channels) = build.last, build.shape()
+        if turn % 2:
+            trunk = build.step().conv(channels).last
+        for reduction in [
+            [layers.GlobalAvgPool],
+            [layers.ChannelMean],
+            [layers.ChannelMax],
+            [layers.GlobalAvgPool, layers.ChannelMean],
+            [functools.partial(layers.MaxPool, (height, 1))],
+        ][turn % 5]:
+            build.add(reduction)
+        function, join = functions[turn % 6], joins[turn % 5]
+        build.scale()
+        if function in (layers.Exp, layers.Sqrt, layers.Log) or join is layers.Divide:
+            build.add(layers.Clip, *np.full((build.shape()[2], 2), (1.5, 4)).T)
+        build.add(function)
+        build.add(join, inputs=(trunk, build.last)[:: 1 if turn % 5 == 4 else build.pick([1, -1])])
+        build.scale()
+    return build.done()
+
+
+def view_case(seed, tiny=False, count=3):
+    """Slices, padding, shuffles, transposes and resizes of pixels, bits, sums and floats."""
+    build = _start(seed, tiny, count)
+    for turn in range(seed, seed + (2 if tiny else 4)):
+        if turn % 5:
+            build.conv(build.pick([4, 8, 36] if tiny else [4, 12, 32, 64, 100, 132]))
+            [build.step, build.scale, build.quantize, lambda: build][turn % 4]()
+        build.random_view()
+        build.pick([build.random_view, lambda: build.add(layers.ChannelMax), lambda: build])()
+    return build.done()
 
 
 def scaled_case(seed, tiny=False, count=3):

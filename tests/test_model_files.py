@@ -59,7 +59,9 @@ def test_a_stored_version_1_model_keeps_its_meaning():
 
 @pytest.mark.parametrize("kind", layers.LAYER_TYPES)
 def test_every_field_of_a_layer_has_a_key_or_a_tensor(kind):
-    known = [*load_model(STORED).layers, *cases.pointwise_case(0)[0].layers]
+    makers = cases.pointwise_case, cases.gating_case, cases.view_case
+    networks = [load_model(STORED), *(make(seed, True)[0] for make in makers for seed in range(9))]
+    known = (layer for network in networks for layer in network.layers)
     layer = next(layer for layer in known if layer.type == kind)
     arrays = {name for name, value in vars(layer).items() if isinstance(value, np.ndarray)}
     names = {field.name for field in dataclasses.fields(layer)}

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bnn import operations as ops
 from bnn.kernels.layout import Layout
-from bnn.operations import Operation, Pool, Softmax, Stage
 from bnn.profiles import Placement
-from bnn.values import Shape
+from bnn.values import Shape, is_small_integer
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +55,12 @@ class Launch:
     `layers` are the network's layers that it computes: none for a copy or a repack.
     """
 
-    operation: Operation
+    operation: ops.Operation
     placement: Placement
     inputs: tuple[Tensor, ...]
     value: Tensor | None = None
     bits: Tensor | None = None
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[ops.Stage, ...] = ()
     threshold: Threshold | None = None
     layers: tuple[str, ...] = ()
 
@@ -87,8 +87,12 @@ class Launch:
     @property
     def yields_floats(self) -> bool:
         """Whether the operation's numbers, before any stage, are floats and not integers."""
-        is_mean = isinstance(self.operation, Pool) and self.operation.mean
-        return self.source.layout.is_float or is_mean or isinstance(self.operation, Softmax)
+        match self.operation:
+            case ops.Softmax() | ops.Interpolate() | ops.Pool(mean=True) | ops.ChannelPool(True):
+                return True
+            case ops.Gather():
+                return self.source.layout.is_float or not is_small_integer(self.operation.fill)
+        return self.source.layout.is_float
 
     def comparison(self, of_floats: bool) -> Threshold:
         """What sets the launch's bits: its `threshold`, or else being positive."""

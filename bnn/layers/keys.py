@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from bnn.values import MAX_ELEMENTS, MAX_REACH, Pair
 from bnn.yaml_files import Schema
 
-Storage = Literal["binary", "integer", "float", "number", "flag"]
+Storage = Literal["binary", "integer", "float", "number", "flag", "index"]
 
 
 @dataclass(frozen=True)

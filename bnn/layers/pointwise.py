@@ -34,8 +34,6 @@ class Pointwise(Layer):
     def expression(self) -> Expression: ...
 
     def output(self, sources: Sequence[Value]) -> Value:
-        if self.joins and (len(sources) != 2 or sources[0].shape != sources[1].shape):
-            raise ModelError(f"needs two inputs of one shape, not {shapes_text(sources)}")
         self._check_channels(sources[0], *self._constants())
         return Value(sources[0].shape, "float")
 
@@ -81,17 +79,6 @@ class Prelu(Pointwise):
 
 
 @dataclass(frozen=True, eq=False)
-class Add(Pointwise):
-    """The float32 sum of two inputs of one shape."""
-
-    type = "add"
-    joins = True
-
-    def expression(self) -> Expression:
-        return "add", X, Operand(1)
-
-
-@dataclass(frozen=True, eq=False)
 class Clip(Pointwise):
     """x, raised to its channel's `low` and then lowered to its `high`, as float32."""
 
@@ -101,3 +88,82 @@ class Clip(Pointwise):
 
     def expression(self) -> Expression:
         return "minimum", ("maximum", X, self.low), self.high
+
+
+@dataclass(frozen=True, eq=False)
+class Arithmetic(Pointwise):
+    """Of two inputs. One of them may have size 1 along any axes, and then repeats along them."""
+
+    joins = True
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        whole = max(sources, key=lambda source: source.size).shape
+        sizes = (pair for source in sources for pair in zip(source.shape, whole, strict=True))
+        if len(sources) != 2 or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ModelError(
+                "needs two inputs of one shape, or one with size 1 where they differ, "
+                f"not {shapes_text(sources)}"
+            )
+        return Value(whole, "float")
+
+    def expression(self) -> Expression:
+        return self.type, X, Operand(1)
+
+
+class Add(Arithmetic):
+    type = "add"
+
+
+class Subtract(Arithmetic):
+    type = "subtract"
+
+
+class Multiply(Arithmetic):
+    type = "multiply"
+
+
+class Divide(Arithmetic):
+    type = "divide"
+
+
+class Maximum(Arithmetic):
+    type = "maximum"
+
+
+class Minimum(Arithmetic):
+    type = "minimum"
+
+
+@dataclass(frozen=True, eq=False)
+class Function(Pointwise):
+    """A rising function, whose result is within the tolerance that float sums have."""
+
+    def expression(self) -> Expression:
+        return self.type, X
+
+
+class Sqrt(Function):
+    type = "sqrt"
+
+
+class Exp(Function):
+    type = "exp"
+
+
+class Log(Function):
+    type = "log"
+
+
+class Tanh(Function):
+    type = "tanh"
+
+
+class Erf(Function):
+    type = "erf"
+
+
+class Sigmoid(Function):
+    type = "sigmoid"
+
+    def expression(self) -> Expression:
+        return "divide", 1, ("add", ("exp", ("multiply", X, -1)), 1)

@@ -100,3 +100,35 @@ class Softmax(Layer):
 
     def lower(self, source: Value) -> operations.Softmax:
         return operations.Softmax(self.log)
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelMean(Layer):
+    """The float32 mean of each pixel's channels."""
+
+    type = "channelmean"
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        return Value((*sources[0].shape[:2], 1), "float")
+
+    def operation_count(self, source: Value, result: Value) -> int:
+        return source.size
+
+    def lower(self, source: Value) -> operations.ChannelPool:
+        return operations.ChannelPool(mean=True)
+
+
+@dataclass(frozen=True, eq=False)
+class ChannelMax(Layer):
+    """The largest of each pixel's channels."""
+
+    type = "channelmax"
+
+    def output(self, sources: Sequence[Value]) -> Value:
+        return replace(sources[0], shape=(*sources[0].shape[:2], 1))
+
+    def operation_count(self, source: Value, result: Value) -> int:
+        return source.size
+
+    def lower(self, source: Value) -> operations.ChannelPool:
+        return operations.ChannelPool(mean=False)

@@ -148,7 +148,10 @@ def layer_keys(layer: Layer) -> dict[str, Any]:
             keys[key] = value
     if keys.get("stride") == keys.get("size") and layer.type != "conv":
         keys.pop("stride", None)
-    return {key: _short(value) if key != "range" else value for key, value in keys.items()}
+    return {
+        key: _short(value) if key not in ("range", "shape") else value
+        for key, value in keys.items()
+    }
 
 
 def _short(value: Any) -> Any:

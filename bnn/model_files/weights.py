@@ -27,6 +27,7 @@ _DTYPES: dict[Storage, tuple[str, ...]] = {
     "float": ("float32",),
     "number": ("int32", "float32"),
     "flag": ("bool",),
+    "index": ("int32",),
 }
 
 

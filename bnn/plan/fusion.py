@@ -69,7 +69,8 @@ def fits(network: Network, group: Group, layer: Layer, placement: Placement) -> 
             # The partial sums of planes arrive as one more input.
             inputs = 1 + by_planes + sum(len(each.inputs) - 1 for each in (*group.members, layer))
             within_limit = inputs <= backend(group.placement.device).most_inputs
-            return has_room and source.kind != "bits" and within_limit
+            is_whole = source.shape == network.values[layer.name].shape
+            return has_room and source.kind != "bits" and within_limit and is_whole
         case ops.Reshape():
             moves_nothing = source.channels % WORD_BITS == 0 or source.shape[:2] == (1, 1)
             return has_room and (source.kind != "bits" or moves_nothing)
@@ -78,6 +79,6 @@ def fits(network: Network, group: Group, layer: Layer, placement: Placement) -> 
             on_sums = list(map(type, rest)) in ([], [ops.Binarize]) and not by_planes
             alone = len(network.readers[first.name]) == 1
             return has_room and isinstance(head, ops.Dot) and tiles and on_sums and alone
-        case ops.Dot() | ops.Softmax() | ops.Concatenate():
-            return False
+    if isinstance(lowered, ops.Computation | ops.Concatenate):
+        return False
     assert_never(lowered)

@@ -82,15 +82,15 @@ class Planner:
         return Plan(tuple(self.launches), {INPUT: given.buffer}, outputs, self.results)
 
     def _add(self, group: Group) -> None:
-        match head := self.network.lowered(group.members[0]):
-            case ops.Concatenate():
-                self._add_concat(group)
-            case ops.Dot() | ops.Pool() | ops.Softmax():
-                self._add_fused(group, head)
-            case ops.Elementwise() | ops.Levels() | ops.Binarize() | ops.Reshape():
-                self._add_fused(group, ops.Map())
-            case _:
-                assert_never(head)
+        head = self.network.lowered(group.members[0])
+        if isinstance(head, ops.Concatenate):
+            self._add_concat(group)
+        elif isinstance(head, ops.Computation):
+            self._add_fused(group, head)
+        elif isinstance(head, ops.Stage | ops.Binarize | ops.Reshape):
+            self._add_fused(group, ops.Map())
+        else:
+            assert_never(head)
 
     def _floats(self, placement: Placement) -> Element:
         return backend(placement.device).floats[self.precision]
@@ -176,8 +176,8 @@ class Planner:
             raise ConfigError(
                 f"{device_label(placement.device)} can't run layer {head.name} ({head.type})"
             )
-        source = self.network.values[head.inputs[0]]
-        tensor = self._fetched(head.inputs[0], placement, isinstance(operation, ops.Dot | ops.Map))
+        source = self.network.values[name := self._largest_input(head)]
+        tensor = self._fetched(name, placement, isinstance(operation, ops.Dot | ops.Map))
         names = tuple(layer.name for layer in group.members)
         launch = Launch(operation, placement, (tensor,), layers=names)
         if isinstance(operation, ops.Dot) and bitplanes.needs_planes(operation, source):
@@ -192,6 +192,10 @@ class Planner:
         if isinstance(operation, ops.Dot):
             launch = self._with_operand(launch, source)
         self._add_with_results(launch, group)
+
+    def _largest_input(self, layer: Layer) -> str:
+        """The one that a launch walks over. The others may repeat to match it."""
+        return max(layer.inputs, key=lambda name: self.network.values[name].size)
 
     def _is_reshape(self, layer: Layer) -> bool:
         return isinstance(self.network.lowered(layer), ops.Reshape)
@@ -219,16 +223,16 @@ class Planner:
                     bounds = threshold(step, values[before.inputs[0]], as_float=False)
                     dot, launch = replace(dot, weights=weights), replace(launch, threshold=bounds)
                 return replace(launch, operation=replace(dot, pool=window.size))
-            case ops.Dot() | ops.Pool() | ops.Softmax() | ops.Reshape() | ops.Concatenate():
-                return launch  # its operation, or a view of its result
+        if isinstance(lowered, ops.Computation | ops.Reshape | ops.Concatenate):
+            return launch  # its operation, or a view of its result
         assert_never(lowered)
 
     def _with_expression(
         self, launch: Launch, layer: Layer, stage: ops.Elementwise, before: Layer | None
     ) -> Launch:
         """The input that the launch has just computed becomes X, and it fetches the others."""
-        own, inputs = layer.inputs.index(before.name) if before else 0, list(launch.inputs)
-        operands = {own: X}
+        own = layer.inputs.index(before.name if before else self._largest_input(layer))
+        operands, inputs = {own: X}, list(launch.inputs)
         for index, name in enumerate(layer.inputs):
             if index != own:
                 operands[index] = Operand(len(inputs))
