@@ -275,7 +275,7 @@ def test_pixel_scale_and_classes_survive_an_export():
 
 REFUSALS = {
     "Resize.*isn't supported": lambda g: g.op("Resize", "", np.array([1, 1, 2, 2.0])),
-    "Sigmoid.*ahead of a binariser": lambda g: g.op("Sigmoid"),
+    "Atan.*ahead of a binariser": lambda g: g.op("Atan"),
     "Mul.*NaN": lambda g: g.op("Mul", np.nan).compare(),
     "Mul.*one computed input": lambda g: g.op("Mul", "x"),
     "Conv.*must be constants": lambda g: g.op("Conv", "x"),

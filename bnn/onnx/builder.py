@@ -1,11 +1,12 @@
 """The layers made so far, and the source's tensors as views of them."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from bnn import layers
+from bnn.expressions import Operand, fold
 from bnn.network import INPUT, Input
 from bnn.onnx.formulas import Formula, Operation, affine
 from bnn.onnx.graph import Node
@@ -143,10 +144,8 @@ class Builder:
         for operation in x.formula.operations:
             node, parameters = operation.node, operation.parameters
             if operation.kind == "curve":
-                raise node.refusal(
-                    "it is supported only ahead of a binariser or a quantiser; "
-                    "if it ends the network, export the scores before it"
-                )
+                result, waiting = self._curved(operation, self._applied(result, waiting)), [node]
+                continue
             if operation.kind == "affine":
                 scale, shift = parameters
                 result = Scaled(result.layer, result.scale * scale, result.shift * scale + shift)
@@ -165,6 +164,34 @@ class Builder:
             result = self._plain(self.add(layer, [source], *nodes))
             waiting = []
         return result
+
+    def _curved(self, curve: Operation, source: str) -> Scaled:
+        if curve.spelling is None:
+            raise curve.node.refusal("it is supported only ahead of a binariser or a quantiser")
+        result: Scaled = fold(
+            curve.spelling,
+            lambda leaf: self._plain(source) if isinstance(leaf, Operand) else leaf,
+            lambda kind, *arguments: self._pointwise(curve.node, kind, *arguments),
+        )
+        return result
+
+    def _pointwise(self, node: Node, kind: str, *arguments: Any) -> Scaled:
+        """One step of a spelling. Arithmetic with a constant waits, as a scale."""
+        x, *constants = arguments
+        if not isinstance(x, Scaled):  # a constant is divided, and layers take it as a value
+            ones = self._plain(constants[0].layer)
+            return self._pointwise(
+                node, kind, replace(ones, scale=0 * ones.scale, shift=x * ones.scale), *constants
+            )
+        if constants and not isinstance(constant := constants[0], Scaled):
+            if kind in ("add", "subtract"):
+                return replace(x, shift=getattr(np, kind)(x.shift, constant))
+            if kind in ("multiply", "divide"):
+                return Scaled(x.layer, *getattr(np, kind)([x.scale, x.shift], constant))
+        inputs = [self._applied(each, [node]) for each in arguments if isinstance(each, Scaled)]
+        rows = [np.broadcast_to(each, x.scale.shape) for each in arguments[len(inputs) :]]
+        layer_type: Any = layers.LAYER_TYPES[kind]
+        return self._plain(self.add(layer_type(*rows), inputs, node))
 
     def _thresholded(self, x: Activation) -> Scaled:
         operations, domain = x.formula.operations, self.domain(x.layer)

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from bnn.errors import ModelError
+from bnn.onnx import curves
 from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula, Kind, Operation
 from bnn.onnx.graph import Node
@@ -20,14 +21,13 @@ STAIRS = {
     *("Sign", "Round", "Floor", "Ceil"),
     *("BipolarQuant", "Quant", "IntQuant", "MultiThreshold", "QuantizeLinear", "Trunc"),
 }
-_CURVES = {"Tanh", "Sigmoid", "HardSigmoid", "Softsign", "Erf", "Atan"}
 _OF_LEVELS = {"Where", "Not", "And", "Or", "Xor", "Pow"}
 OPERATORS = {
     *("Neg", "BatchNormalization", "DequantizeLinear", "Cast"),
     *("CastLike", "Relu", "LeakyRelu", "PRelu", "Abs", "Clip", "Min", "Max"),
     *ARITHMETIC,
     *STAIRS,
-    *_CURVES,
+    *curves.CURVES,
     *_OF_LEVELS,
 }
 _ORDER_KEEPING_TYPES = {
@@ -167,8 +167,9 @@ def _extended(node: Node, arguments: list[Any]) -> Formula:
     ]
     if not all(branch.discrete or branch.monotone for branch in branches):
         raise ModelError("it follows a masked assignment, and both rises and falls")
+    spelling = curves.spelled(node, _with_operand(arguments, None))
     return replace(formula, unassigned=()).then(
-        Operation(node, kind, run, wide, monotone), *branches
+        Operation(node, kind, run, wide, monotone, spelling), *branches
     )
 
 
@@ -218,8 +219,8 @@ def _meaning(node: Node, inputs: list[Any], discrete: bool) -> tuple[Kind, Seque
             return "clip", (-np.inf, constants[0]), True
     if node.op in STAIRS and (inputs[0] is None or node.op in _COMPARISONS):
         return "stairs", (), node.op != "Equal"
-    if node.op in _CURVES:
-        return "curve", (), True
+    if node.op in curves.CURVES or curves.spelled(node, inputs):
+        return "curve", (), node.op in curves.RISING
     if discrete:
         # A choice between two constants keeps the order; anything else is judged level by level.
         choice = node.op == "Where" and inputs[0] is None

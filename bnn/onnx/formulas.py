@@ -5,10 +5,11 @@ A formula evaluates the source's own float32 operations, in their order, on [row
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from bnn.expressions import Expression, with_leaves
 from bnn.onnx.graph import Node
 
 Kind = Literal["affine", "prelu", "clip", "curve", "stairs"]
@@ -20,7 +21,7 @@ class Operation:
     """`apply` takes the result so far, and the formula's own argument.
 
     `parameters` are an affine's scale and shift, a PReLU's slope, or a clip's limits.
-    A curve, such as Tanh, has no layer of its own. Stairs, such as Sign, give discrete levels.
+    A curve, such as Tanh, becomes the layers of its `spelling`. Stairs, such as Sign, give levels.
     """
 
     node: Node
@@ -28,6 +29,7 @@ class Operation:
     apply: Apply
     parameters: tuple[np.ndarray, ...] = ()
     monotone: bool = True
+    spelling: Expression | None = None
 
 
 @np.errstate(over="ignore")
@@ -85,13 +87,17 @@ class Formula:
     def tiled(self, channels: int, copies: int) -> "Formula":
         """The formula for a flattened value, whose channels repeat."""
 
+        def repeated(constant: Any) -> Any:
+            return np.tile(constant, copies) if np.size(constant) > 1 else constant
+
         def tile(operation: Operation) -> Operation:
             def apply(y: np.ndarray, x: np.ndarray) -> np.ndarray:
                 result = operation.apply(y.reshape(-1, channels), x.reshape(-1, channels))
                 return result.reshape(y.shape)
 
-            parameters = (np.tile(p, copies) if p.size > 1 else p for p in operation.parameters)
-            return replace(operation, apply=apply, parameters=tuple(parameters))
+            parameters = tuple(map(repeated, operation.parameters))
+            spelling = operation.spelling and with_leaves(operation.spelling, repeated)
+            return replace(operation, apply=apply, parameters=parameters, spelling=spelling)
 
         parts, unassigned = (
             tuple(formula.tiled(channels, copies) for formula in group)

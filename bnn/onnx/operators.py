@@ -22,6 +22,7 @@ _SPREADING = ("ConstantOfShape", "Expand", "Tile")
 # The last bit of these depends on the library, and can tip a sign, as in sign(w - mean(w)).
 _LIBRARY_ROUNDED = {
     *("Tanh", "Sigmoid", "HardSigmoid", "Softsign", "Erf", "Atan", "Exp", "Log", "Pow"),
+    *("Elu", "Selu", "Celu", "Gelu", "Mish", "HardSwish"),
     *("Sin", "Cos", "Softplus", "Softmax", "LogSoftmax", "Conv", "Gemm", "MatMul", "Einsum"),
     *("ReduceMean", "ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2"),
     *("AveragePool", "GlobalAveragePool", "InstanceNormalization", "LayerNormalization"),
