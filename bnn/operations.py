@@ -25,6 +25,11 @@ class Dot:
     pad_value: int = 0
     pool: tuple[int, int] = (1, 1)  # pools lie side by side; a ragged edge is dropped
 
+    @property
+    def heaviest(self) -> float:
+        """The largest magnitude of a weight. As an int8, that of -128 would wrap."""
+        return max(-float(self.weights.min()), float(self.weights.max()))
+
 
 @dataclass(frozen=True)
 class Pool:

@@ -188,7 +188,7 @@ def _allowed(layer: layers.Layer, sources: Sequence[Range]) -> Range:
         return result, result
     if isinstance(layer, layers.Conv | layers.Gemm):
         middle = reference.evaluate(layer, [(lows[0] + highs[0]) / 2])
-        unsigned: layers.Layer = replace(layer, weights=np.abs(layer.weights))
+        unsigned: layers.Layer = replace(layer, weights=np.abs(layer.weights, dtype=float))
         if isinstance(unsigned, layers.Conv):
             unsigned = replace(unsigned, pad_value=0)
         reach = reference.evaluate(unsigned, [(highs[0] - lows[0]) / 2])

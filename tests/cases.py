@@ -185,6 +185,19 @@ def quantized_case(seed, tiny=False, count=3):
     return activate().flatten().gemm(10, build.pick(kinds)).done()
 
 
+def wide_case(seed, tiny=False, count=3):
+    """Weights of 5 to 8 bits, on pixels, levels, bits and sums, with pools around the steps."""
+    build = _start(seed, tiny, count)
+    sizes = TINY_CHANNELS[:4] if tiny else CHANNELS[:9]
+    kinds = [(-128, 127), (-128, -120), (-16, 15), (-64, 63), (0, 127)]
+    build.random_conv(build.pick(sizes), kinds[seed % 5])
+    build.step().random_pool() if seed % 2 else build.random_pool().quantize(255, -128)
+    build.random_conv(build.pick(sizes), build.pick(kinds))
+    if seed % 4 == 1:
+        build.conv(1, (1, 1), (0, 1)).conv(3, (1, 1), (-20, 20))
+    return build.quantize(15).flatten().gemm(10, build.pick(kinds)).done()
+
+
 def branching_case(seed, tiny=False, count=3):
     """A float stem, then residual and dense blocks around binary convolutions."""
     build = _start(seed, tiny, count, "float32" if seed % 2 else "uint8")
@@ -335,6 +348,7 @@ def scaled_case(seed, tiny=False, count=3):
 CASES = {
     "binary": binary_case,
     "quantized": quantized_case,
+    "wide": wide_case,
     "branching": branching_case,
     "dense": dense_case,
     "joining": joining_case,

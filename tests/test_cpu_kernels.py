@@ -128,11 +128,12 @@ def test_weights_that_are_all_zero(target):
     assert check(network, np.full((1, 1, 1, 2), 9, np.uint8))
 
 
-def test_the_largest_byte_products_do_not_overflow(target):
-    weights = np.array([15, -15, 1]).repeat(3000).reshape(3, 3000)
+@pytest.mark.parametrize("extremes", [(15, -15), (16, -16), (17, -17), (65, -65), (127, -128)])
+def test_the_largest_byte_products_do_not_overflow(target, extremes):
+    weights = np.array([*extremes, 1]).repeat(3000).reshape(3, 3000)
     network = Network(Input((3000,)), [layers.Gemm(weights)])
     scores = bnn.load(network, "cpu").predict(np.full((4, 3000), 255, np.uint8))
-    assert scores.tolist() == [[11_475_000, -11_475_000, 765_000]] * 4
+    assert scores.tolist() == [np.float32(255 * weights.sum(axis=1)).tolist()] * 4
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])

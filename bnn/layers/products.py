@@ -14,14 +14,15 @@ from bnn.layers.keys import Array, Count, LayerKeys, Padding, Sizes
 from bnn.values import NO_MARGINS, Margins, Pair, Shape, Value, Window, shape_text
 from bnn.yaml_files import one_of
 
-MAX_WEIGHT = 15  # integer weights take 1 to 4 bits
-_Weight = Annotated[int, Field(ge=-MAX_WEIGHT, le=MAX_WEIGHT)]
+MIN_WEIGHT, MAX_WEIGHT = -128, 127  # integer weights take 1 to 8 bits
+_MAX_WHOLE_FLOAT = 15  # larger floats stay floats, whose sums have no limit
+_Weight = Annotated[int, Field(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
 _WeightKind = Literal["binary", "integer", "float"]
 
 
 @dataclass(frozen=True, eq=False)
 class Weighted(Layer):
-    """Dot products with weights, which are kept as int8 if all are small whole numbers."""
+    """Dot products with weights, kept as int8 if they are such integers or small whole floats."""
 
     weights: np.ndarray
 
@@ -51,11 +52,11 @@ class Weighted(Layer):
         given = np.asarray(self.weights)
         if given.dtype == bool:
             raise ModelError(f"{self.type} weights are booleans; use numpy.where(weights, 1, -1)")
-        whole = given.dtype.kind in "iu" or (
-            given.dtype.kind == "f" and (given == given.round()).all()
-        )
-        small = whole and given.size and given.min() >= -MAX_WEIGHT and given.max() <= MAX_WEIGHT
-        self._keep("weights", np.int8 if small else np.float32, dimensions)
+        if given.dtype.kind == "f":
+            fits = ((given == given.round()) & (np.abs(given) <= _MAX_WHOLE_FLOAT)).all()
+        else:
+            fits = given.dtype.kind in "iu" and (given.astype(np.int8) == given).all()
+        self._keep("weights", np.int8 if fits else np.float32, dimensions)
 
     @property
     def binary(self) -> bool:

@@ -70,7 +70,7 @@ def _max_pool(builder: Builder, node: Node, x: Activation, window: Window) -> tu
         x = builder.reduced(x, node)
     domain = builder.domain(x.layer)
     first, last = x.formula(domain.numbers(domain.ends))
-    source, formula, sign = x.layer, x.formula, np.where(first > last, -1, 1).astype(np.int8)
+    source, formula, sign = x.layer, x.formula, np.where(first > last, -1, 1).astype(np.int16)
     if (sign < 0).any():
         maker = builder.layers.get(source)
         if isinstance(maker, layers.Conv):

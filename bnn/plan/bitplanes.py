@@ -37,7 +37,7 @@ def needs_planes(dot: Dot, source: Value) -> bool:
     if padding is not None and not source.low <= padding <= source.high:
         return False
     largest_activation = 2 * source.magnitude + 2 * (source.high - source.low)
-    largest_weight = 2 * int(np.abs(dot.weights).max())
+    largest_weight = 2 * dot.heaviest
     exact = dot.weights[0].size * largest_activation * largest_weight < _EXACT_SUMS
     planes = 1 if source.kind == "bits" else (source.high - source.low).bit_length()
     if not exact or not 0 < planes <= _MOST_TERMS:
@@ -74,11 +74,11 @@ def _plane_sizes(weights: np.ndarray) -> list[int]:
 
 def _weight_planes(weights: np.ndarray) -> list[tuple[float, np.ndarray]]:
     low, high = int(weights.min()), int(weights.max())
-    rest, sizes = weights - np.int8(low), _plane_sizes(weights)
+    rest, sizes = weights - np.int16(low), _plane_sizes(weights)
     planes = []
     for index in reversed(range(len(sizes))):
         taken = rest > sum(sizes[:index])
-        rest = rest - taken * np.int8(sizes[index])
+        rest = rest - taken * np.int16(sizes[index])
         planes.append((sizes[index] / 2, np.where(taken, 1, -1).astype(np.int8)))
     if low + high:
         planes.append(((low + high) / 2, np.ones_like(weights)))

@@ -7,7 +7,7 @@ from typing import assert_never
 
 from bnn import operations as ops
 from bnn.kernels.devices import backend
-from bnn.layers import Layer
+from bnn.layers import MIN_WEIGHT, Layer
 from bnn.network import Network
 from bnn.packing import WORD_BITS
 from bnn.plan.bitplanes import needs_planes
@@ -78,7 +78,9 @@ def fits(network: Network, group: Group, layer: Layer, placement: Placement) -> 
             tiles = not mean and window.size == window.stride and not any(window.padding)
             on_sums = list(map(type, rest)) in ([], [ops.Binarize]) and not by_planes
             alone = len(network.readers[first.name]) == 1
-            return has_room and isinstance(head, ops.Dot) and tiles and on_sums and alone
+            # Pooling before a step may negate weights, and no int8 is the opposite of -128.
+            can_pool = isinstance(head, ops.Dot) and not (rest and head.heaviest == -MIN_WEIGHT)
+            return has_room and can_pool and tiles and on_sums and alone
     if isinstance(lowered, ops.Computation | ops.Concatenate):
         return False
     assert_never(lowered)

@@ -165,13 +165,31 @@ class Vnni(Microkernel):
 class BytePairs(Microkernel):
     name, body = "byte pairs", "number_products.byte_pairs"
 
+    def allows(self, problem: Problem) -> bool:
+        """Widening the sums more often than this would cost more than `WidePairs` does."""
+        return super().allows(problem) and self.words_at_once(problem.dot) >= 4
+
     def words_at_once(self, dot: Dot) -> int:
         """Each word adds two products of bytes to an int16."""
-        return 0x7FFF // (2 * 255 * max(1, int(np.abs(dot.weights).max())))
+        return 0x7FFF // (2 * 255 * max(1, int(dot.heaviest)))
 
 
 class PortableBytePairs(BytePairs):
     name, body = "bytes", "number_products.portable_byte_pairs"
+
+
+class WidePairs(Microkernel):
+    name, body = "wide pairs", "number_products.wide_pairs"
+
+    def pack(self, problem: Problem) -> TiledWeights:
+        """A word's weights become int16: those of bytes 0 and 2, then those of bytes 1 and 3."""
+        offsets, words = self._tiles(problem)
+        halves = words[..., None].view(np.int8).reshape(*words.shape, 2, 2).astype(np.int16)
+        return TiledWeights(offsets, halves.transpose(0, 2, 4, 1, 3))
+
+
+class PortableWidePairs(WidePairs):
+    name, body = "wide bytes", "number_products.portable_wide_pairs"
 
 
 class PixelTables(Microkernel):
@@ -233,7 +251,12 @@ _CHOICES: dict[str, dict[str, list[Microkernel]]] = {
     "avx2": {
         "bit": [ByteCounts(2, 16, 15), NibbleTables(4, 32, 20), NibbleTables(4, 64, 25)],
         "masked": [MaskedByteCounts(2, 16, 12)],
-        "uint8": [BytePairs(4, 16, 50), BytePairs(1, 32, 40, overhead=1), PixelTables(4, 32, 85)],
+        "uint8": [
+            BytePairs(4, 16, 50),
+            BytePairs(1, 32, 40, overhead=1),
+            PixelTables(4, 32, 85),
+            WidePairs(4, 16, 28),
+        ],
         "int32": [Int32(4, 16, 30)],
         "float32": [Float(6, 16, 60)],
         "depthwise": [FloatDepthwise(8, 8, 18)],
@@ -241,7 +264,7 @@ _CHOICES: dict[str, dict[str, list[Microkernel]]] = {
     "portable": {
         "bit": [ByteCounts(2, 16, 6)],
         "masked": [MaskedByteCounts(2, 16, 5)],
-        "uint8": [PortableBytePairs(2, 16, 12)],
+        "uint8": [PortableBytePairs(2, 16, 12), PortableWidePairs(2, 16, 6)],
         "int32": [Int32(2, 16, 8)],
         "float32": [Float(3, 16, 24)],
         "depthwise": [FloatDepthwise(8, 8, 18)],

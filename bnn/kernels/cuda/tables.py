@@ -106,7 +106,7 @@ def make_product(launch: Launch, tables: Tables) -> tuple[Product, np.ndarray]:
     (rows, row_classes), (columns, column_classes) = _edges(found.rows), _edges(found.columns)
     bias = found.bias[row_classes][:, column_classes]
     largest_input = 1 if source.element == "bit" else max(-source.offset, source.offset + 255)
-    largest_sum = dot.weights[0].size * float(np.abs(dot.weights).max()) * largest_input
+    largest_sum = dot.weights[0].size * dot.heaviest * largest_input
     short_signs = (
         folds_threshold(launch) and 2 * max(largest_sum, dot.weights[0].size) + 1 < 1 << 15
     )

@@ -57,6 +57,22 @@ def _byte_pairs(pair_products: Any, widen: Any, sums: Tile) -> Any:
     return in_parts(part)
 
 
+def _wide_pairs(half_products: Any, sums: Tile) -> Any:
+    """Multiply bytes as int16 and add up in 32 bits, which is exact for any int8 weights."""
+    halves, size = Tile("int16", 2 * sums.lanes), 4 * sums.lanes
+
+    def products(windows: Any, work: TileWork) -> Any:
+        total = full(sums, 0)
+        for word in range(work.start, work.stop):
+            pixels = view("uint16", full(sums, load(WORD, windows + entry(work.offsets, word))))
+            weights = work.weights + 2 * word * size
+            total += half_products(view("int16", pixels & 255), load(halves, weights))
+            total += half_products(view("int16", pixels >> 8), load(halves, weights + size))
+        return total
+
+    return products
+
+
 def pixel_tables(sums: Tile) -> Any:
     """The signs of three weights pick their pixels' sum from a table that `copies` has made."""
     indices = Tile("uint8", 2 * sums.lanes)
@@ -92,3 +108,5 @@ multiply_adds = partial(_one_instruction, simd.multiply_add)
 depthwise = partial(multiply_adds, depthwise=True)
 byte_pairs = partial(_byte_pairs, simd.byte_pair_products, _add_halves_at_once)
 portable_byte_pairs = partial(_byte_pairs, _portable_pair_products, add_halves)
+wide_pairs = partial(_wide_pairs, simd.half_products)
+portable_wide_pairs = partial(_wide_pairs, inline(lambda a, b: add_halves(a * b)))
