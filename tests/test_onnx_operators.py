@@ -283,8 +283,6 @@ REFUSALS = {
     "Conv.*NaN": lambda g: g.op("Conv", np.full((2, 3, 1, 1), np.nan)),
     r"Conv.*one of 0, \+1 and -1": lambda g: g.op("Pad", PAD, 0.3).conv(2),
     "Pad.*'reflect'": lambda g: g.op("Pad", PAD, mode="reflect").conv(2),
-    "Conv.*mirrored": lambda g: g.op("Gather", np.arange(6)[::-1], axis=3).conv(2),
-    "Conv.*mean image": lambda g: g.op("Sub", g.rng.normal(size=(3, 6, 6))).conv(2),
     "Dropout.*training mode": lambda g: g.op("Dropout", 0.5, np.True_),
     "MaxPool.*dilated": lambda g: g.pool(dilations=[2, 2]),
     "ReduceMean.*not the batch": lambda g: g.op("ReduceMean", axes=[0, 2, 3]),

@@ -1,17 +1,18 @@
 """Matching a tensor's arrangement to the pictures and rows that layers work on."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bnn import layers
 from bnn.errors import ModelError
+from bnn.onnx import gathers
 from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula
+from bnn.onnx.gathers import places
 from bnn.onnx.graph import Node
-from bnn.values import NO_MARGINS, Margins, Shape, shape_text
-
-_MAX_SELECTING_WEIGHTS = 1 << 26
+from bnn.values import NO_MARGINS, Margins
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,11 +26,6 @@ class Picture:
     order: np.ndarray
     margins: Margins
     fill: np.ndarray
-
-
-def places(shape: Shape) -> np.ndarray:
-    """Each element's flat position in a layer's result: [height, width, channels]."""
-    return np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
 
 
 def channels_first(
@@ -52,18 +48,26 @@ def unpadded(index: np.ndarray) -> tuple[np.ndarray, Margins]:
 
 
 def picture(builder: Builder, node: Node, x: Activation, any_order: bool = True) -> Picture:
+    """The border is left to the reader, whose own padding costs nothing and keeps bits binary."""
     planes, margins = unpadded(x.index)
-    if planes.shape[1:] == (1, 1):
-        x = builder.flattened(x, node)
+    fill = np.full(len(planes), gathers.fill_of(x))
     whole, order = places(builder.values[x.layer].shape).transpose(2, 0, 1), planes[:, 0, 0]
-    fill = _fill(x, len(planes))
-    if (
-        np.array_equal(np.sort(order) if any_order else order, whole[:, 0, 0])
-        and np.array_equal(planes, whole[order])
-        and fill is not None
+    if np.array_equal(np.sort(order) if any_order else order, whole[:, 0, 0]) and np.array_equal(
+        planes, whole[order]
     ):
         return Picture(x, order, margins, fill)
-    return without_border(builder, node, x)
+    inside = gathers.gathered(builder, node, x, planes.transpose(1, 2, 0))
+    widths = (0, 0), margins[::2], margins[1::2]
+    index = np.pad(inside.index.transpose(2, 0, 1), widths, constant_values=PADDING)
+    x = replace(inside, index=index.reshape(x.index.shape), fill=x.fill if any(margins) else None)
+    return Picture(x, np.arange(len(planes)), margins, fill)
+
+
+def without_border(builder: Builder, node: Node, x: Activation) -> Picture:
+    """The tensor as a picture whose pixels include its border."""
+    channels = x.index.shape[1]
+    x = along(builder, node, x, 1)
+    return Picture(x, np.arange(channels), NO_MARGINS, np.zeros(channels))
 
 
 def is_transposed(builder: Builder, x: Activation) -> bool:
@@ -80,87 +84,78 @@ def mirrored(x: Activation) -> Activation:
     return replace(x, index=x.index.swapaxes(2, 3), fill=fill)
 
 
-def without_border(builder: Builder, node: Node, x: Activation) -> Picture:
-    """Compute a slice, a shuffle or a border, with a convolution whose weights select values."""
-    planes, margins = unpadded(x.index)
-    x = builder.computed(x)
-    height, width, channels = shape = builder.values[x.layer].shape
-    real = planes[:, 0, 0] != PADDING
-    rows, columns, chosen = np.unravel_index(planes[real].clip(0), shape)
-    top, left = rows[0, 0, 0], columns[0, 0, 0]
-    down = int(rows[0, 1, 0] - top) if rows.shape[1] > 1 else 1
-    across = int(columns[0, 0, 1] - left) if rows.shape[2] > 1 else 1
-    expected = places(shape)[top :: max(down, 1), left :: max(across, 1), chosen[:, 0, 0]]
-    expected = expected[: rows.shape[1], : rows.shape[2]].transpose(2, 0, 1)
-    if not np.array_equal(planes[real], expected):
-        if height * width == 1:
-            raise ModelError(
-                "its input comes from a dense layer, or from constants that differ from pixel to "
-                "pixel (such as a mean image), and only a dense layer can read those"
-            )
-        raise ModelError(
-            f"its input is a {shape_text(shape)} picture (height, width, channels) rearranged or "
-            "mirrored across rows and columns, which only a dense layer can read"
-        )
-    kernel_height = max(top, height - rows.shape[1] * down) + 1
-    kernel_width = max(left, width - rows.shape[2] * across) + 1
-    weights = _zero_weights(len(planes), kernel_height, kernel_width, channels)
-    weights[np.flatnonzero(real), top, left, chosen[:, 0, 0]] = 1
-    fill = _fill(x, len(planes))
-    if fill is None or fill[0] not in (-1, 0, 1) or (fill != fill[0] * real).any():
-        raise ModelError("its input may be padded with one of 0, +1 and -1 only")
-    if any(margins) and max(kernel_height, kernel_width, down, across) > 1:
-        raise ModelError("its input is both cropped and padded")
-    conv = layers.Conv(weights, (down, across), margins, pad_value=int(fill[0]))
-    layer = builder.add(conv, [x.layer], node)
-    if builder.values[x.layer].kind == "bits" and real.all() and (fill[0] or not any(margins)):
-        layer = builder.add(layers.Step(np.zeros(len(planes), np.int32)), [layer], node)
-    result = channels_first(builder, layer, x.index.ndim)
-    return Picture(result, np.arange(len(planes)), NO_MARGINS, np.zeros(len(planes)))
+def is_whole(builder: Builder, x: Activation) -> bool:
+    """Whether the tensor holds each value of its layer once, and nothing else."""
+    size = builder.values[x.layer].size
+    return x.index.size == size and np.array_equal(np.sort(x.index, axis=None), np.arange(size))
 
 
-def _fill(x: Activation, channels: int) -> np.ndarray | None:
-    """Each channel's padding, if it is the same all round."""
-    if x.fill is None:
-        return np.zeros(channels)
-    padding = (x.index == PADDING).reshape(channels, -1)
-    fill = x.fill.reshape(channels, -1).astype(np.float64)
-    first = np.where(padding.any(axis=1), fill[np.arange(channels), padding.argmax(axis=1)], 0)
-    return first if ((fill == first[:, None]) | ~padding).all() else None
+def is_settled(builder: Builder, x: Activation) -> bool:
+    """Whether the tensor is whole, and is a row or has its layer's channels as one of its axes."""
+    channels = builder.values[x.layer].channels
+    axes = (axis for axis, size in enumerate(x.index.shape) if size == channels)
+    return is_whole(builder, x) and (
+        x.index.ndim <= 2 or any(not np.ptp(x.index // channels, axis).any() for axis in axes)
+    )
+
+
+def settled(builder: Builder, node: Node, x: Activation) -> Activation:
+    """The tensor over a layer that holds just it."""
+    return x if is_settled(builder, x) else along(builder, node, x, channel_axis(builder, x))
+
+
+def channel_axis(builder: Builder, x: Activation) -> int:
+    """Axis 1, unless only the last axis runs along the channels of the layer's pixels."""
+
+    def runs_along_channels(axis: int) -> bool:
+        lines = np.moveaxis(x.index, axis, -1).reshape(-1, x.index.shape[axis])
+        line = lines[lines.max(axis=1).argmax()]
+        line = line[line != PADDING]
+        return bool(np.ptp(line) and not np.ptp(line // builder.values[x.layer].channels))
+
+    last = x.index.ndim - 1
+    return last if last < 2 or (runs_along_channels(last) and not runs_along_channels(1)) else 1
+
+
+def along(builder: Builder, node: Node, x: Activation, axis: int) -> Activation:
+    """The tensor over a layer whose channels are this axis, and whose pixels are the others."""
+    index = np.moveaxis(np.atleast_1d(x.index), axis, -1)
+    *pixels, channels = index.shape
+    shapes = [(*pair, channels) for pair in _groupings(pixels, 2)]
+    own = builder.values[x.layer].shape
+    if len(pixels) != 3 and own[2] == channels and np.prod(own) == index.size:
+        shapes.insert(0, own)
+    # Windows need rows and columns as they are.
+    result = _in_best_shape(builder, node, x, index, shapes[:1] if x.index.ndim == 4 else shapes)
+    return replace(result, index=np.moveaxis(result.index, -1, axis).reshape(x.index.shape))
 
 
 def in_order(builder: Builder, node: Node, x: Activation) -> str:
     """A layer whose flattened result is the flattened tensor."""
     x = builder.computed(x)
-    value, wanted = builder.values[x.layer], x.index.ravel()
-    whole = places(value.shape)
-    if np.array_equal(wanted, whole.ravel()):
-        return x.layer
-    if x.fill is not None and x.fill[x.index == PADDING].any():
-        raise ModelError("padding other than 0 is supported only ahead of a convolution or a pool")
-    if np.array_equal(wanted, whole.transpose(2, 0, 1).ravel()):
-        return _planes_in_a_row(builder, node, x.layer)
-    weights = _zero_weights(len(wanted), value.size)
-    weights[np.arange(len(wanted)), wanted] = wanted != PADDING
-    flat = builder.flattened(x, node)
-    return builder.add(layers.Gemm(weights), [flat.layer], node)
+    own = builder.values[x.layer].shape
+    shapes = [own, *_groupings(x.index.shape, 3), *itertools.permutations(own)]
+    fitting = [shape for shape in shapes if np.prod(shape) == x.index.size]
+    return _in_best_shape(builder, node, x, x.index, fitting).layer
 
 
-def _planes_in_a_row(builder: Builder, node: Node, layer: str) -> str:
-    """Make each row of each channel a channel, and then each column: NCHW order, in few weights."""
-    height, width, _ = builder.values[layer].shape
-    for kernel in ((height, 1), (1, width)):
-        if (taps := max(kernel)) > 1:
-            groups = builder.values[layer].channels
-            weights = _zero_weights(groups, taps, taps) + np.eye(taps, dtype=np.int8)
-            conv = layers.Conv(weights.reshape(-1, *kernel, 1), groups=groups)
-            layer = builder.add(conv, [layer], node)
-    return layer
+def _groupings(sizes: Iterable[int], count: int) -> list[tuple[int, ...]]:
+    """Each way to merge neighbouring axes into `count` axes. The last axes stay apart at first."""
+    sizes = [*[1] * count, *sizes]
+    cuts = itertools.combinations(range(len(sizes) - 1, 0, -1), count - 1)
+    return [tuple(int(part.prod()) for part in np.split(sizes, cut[::-1])) for cut in cuts]
 
 
-def _zero_weights(*shape: int) -> np.ndarray:
-    if np.prod(shape) > _MAX_SELECTING_WEIGHTS:
-        raise ModelError(
-            "the tensor is too large to reorder; transpose it to NHWC in the source model"
-        )
-    return np.zeros(shape, np.int8)
+def _in_best_shape(
+    builder: Builder, node: Node, x: Activation, index: np.ndarray, shapes: list[tuple[int, ...]]
+) -> Activation:
+    """Gather `index` in the first of the shapes that takes one pass, if any does."""
+    own = builder.values[x.layer].shape
+    easy = (
+        shape
+        for source in (own, (1, 1, int(np.prod(own))))
+        for shape in shapes
+        if gathers.tables(index.reshape(shape), source)
+    )
+    result = gathers.gathered(builder, node, x, index.reshape(next(easy, shapes[0])))
+    return replace(result, index=result.index.reshape(index.shape))
