@@ -353,6 +353,8 @@ CASES = {
     "dense": dense_case,
     "joining": joining_case,
     "pointwise": pointwise_case,
+    "gating": gating_case,
+    "view": view_case,
     "scaled": scaled_case,
 }
 

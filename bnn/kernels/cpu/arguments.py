@@ -14,8 +14,26 @@ class AccessArguments(NamedTuple):
 
 
 class GatherArguments(NamedTuple):
-    distances: Table  # for each channel, int64 elements from its pixel; -1 yields `blank`
-    blank: int
+    """Where a pixel's shift or a channel's distance is -1, the element is the fill."""
+
+    shifts: Table  # for each pixel, the int64 bits from its place to its start; 0 for numbers
+    distances: Table  # for each channel, int64 elements from its pixel's start
+    runs: Table  # the same distances, as a Run for each stretch of neighbours
+    first_runs: Table  # for each row of lanes, the int64 number of its first run
+    fill: Table  # one number
+    offset: int
+
+
+class Run(NamedTuple):
+    channel: int
+    size: int
+    distance: int
+
+
+class InterpolateArguments(NamedTuple):
+    shares: Table  # for each pixel, the float32 weights of the next row and of the next column
+    row_step: int
+    column_step: int
     offset: int
 
 
@@ -57,6 +75,12 @@ class PoolArguments(NamedTuple):
     windows: Table  # a PoolWindow for each pixel
     row_step: int
     column_step: int
+    offset: int
+
+
+class ChannelPoolArguments(NamedTuple):
+    channels: int
+    column_step: int  # to the next of the source's pixels, whose result is the block's next lane
     offset: int
 
 

@@ -65,10 +65,12 @@ def _expression_pass(launch: Launch, formula: Expression, dtype: str) -> PassPla
     kernel, table = ("stages.elementwise", expression, len(rows), dtype), channel_row(rows)
     given = arguments.ExpressionArguments(table, 4 * table.shape[1], 0)
     if not (index := other_input(expression)):
-        return PassPlan((*kernel, ""), given)
+        return PassPlan((*kernel, "", False), given)
     buffer, layout = launch.inputs[index].buffer, launch.inputs[index].layout
     given = given._replace(offset=layout.offset)
-    return PassPlan((*kernel, layout.element), given, buffer, pixel_places(layout))
+    places = np.broadcast_to(pixel_places(layout).reshape(layout.shape[:2]), launch.shape[:2])
+    repeats = layout.shape[2] < launch.shape[2]
+    return PassPlan((*kernel, layout.element, repeats), given, buffer, places.ravel())
 
 
 def _levels_pass(stage: operations.Levels, dtype: str) -> PassPlan:

@@ -6,18 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from bnn import operations
-from bnn.expressions import with_leaves
-from bnn.kernels.cpu.arguments import GatherArguments, JoinArguments, SpreadArguments
+from bnn.kernels.cpu.arguments import JoinArguments, SpreadArguments
 from bnn.kernels.cpu.epilogue import access, routine
+from bnn.kernels.cpu.gathers import ELEMENT_COST, gathering
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, channel_row, grid, pixel_places
 from bnn.kernels.cpu.records import CACHE_LINE, LANES
+from bnn.kernels.cpu.regrouping import as_rows, in_rows, in_words, is_dense, repeated, seen
 from bnn.kernels.launch import Launch, Tensor
-from bnn.kernels.layout import Layout
-from bnn.packing import ceil_div
 from bnn.values import NO_MARGINS
-
-_ELEMENT_COST = 0.4  # nanoseconds for what is fetched one at a time
 
 
 def map_routine(launch: Launch) -> RoutinePlan:
@@ -27,69 +23,42 @@ def map_routine(launch: Launch) -> RoutinePlan:
     only_bits = launch.bits and not (launch.stages or launch.threshold or launch.value)
     if only_bits and source.element == "bit":
         return _fetching(in_words(launch))
+    if is_dense(source) and (rows := in_rows(launch)):
+        return _fetching(rows.reading(as_rows(launch.source)))
     owns_pixels = launch.writes[0].buffer.layout == result
     if owns_pixels and result.slots < LANES // 2 and not (launch.bits or launch.inputs[1:]):
         return _row_routine(launch)
     return _fetching(launch)
 
 
-def in_words(launch: Launch) -> Launch:
-    """A launch from bits to bits, which takes each word as one number."""
-    assert launch.bits
-    return replace(launch.reading(_words(launch.source)), value=_words(launch.bits), bits=None)
-
-
-def _words(tensor: Tensor) -> Tensor:
-    bits = tensor.layout
-    shape = (*bits.shape[:2], ceil_div(bits.shape[2], LANES))
-    first = bits.first_slot // LANES
-    return _seen(tensor, shape=shape, element="int32", slots=bits.pixel_words, first_slot=first)
-
-
-def _seen(tensor: Tensor, **changes: Any) -> Tensor:
-    return Tensor(tensor.buffer, replace(tensor.layout, **changes))
-
-
 def _fetching(launch: Launch) -> RoutinePlan:
     source = launch.source.layout
     if source.planar:
-        distances = np.arange(source.shape[2]) * source.strides[3]
-        return _gathering(launch, pixel_places(source), distances)
+        pixels, channels = np.arange(source.strides[3]), np.arange(source.shape[2])
+        return gathering("map", launch, pixels, channels * len(pixels))
     dtype = "float32" if source.is_float else "int32"
     return routine("map", launch, [access("elements.fetch", launch.source, dtype)])
-
-
-def _gathering(launch: Launch, places: np.ndarray, distances: np.ndarray) -> RoutinePlan:
-    source = launch.source.layout
-    arguments = GatherArguments(distances, launch.writes[0].layout.offset, source.offset)
-    return _one_by_one(launch, ("elements.gather", source.element), arguments, places)
-
-
-def _one_by_one(launch: Launch, kernel: Any, arguments: Any, places: np.ndarray) -> RoutinePlan:
-    reader = PassPlan(kernel, arguments, launch.source.buffer, places)
-    return routine("map", launch, [reader], _ELEMENT_COST * launch.shape[2])
-
-
-def _is_dense(layout: Layout) -> bool:
-    """Whether elements follow one another in NHWC order."""
-    return layout.stored_shape == layout.shape and not layout.planar
 
 
 def _flatten_routine(launch: Launch) -> RoutinePlan:
     source, (flat,) = launch.source.layout, launch.writes
     places, channels = pixel_places(source), source.shape[2]
-    if _is_dense(source):
+    if is_dense(source):
         size = math.prod(source.shape)
-        return map_routine(launch.reading(_seen(launch.source, shape=(1, 1, size), slots=size)))
+        return map_routine(launch.reading(seen(launch.source, shape=(1, 1, size), slots=size)))
     if source.element == "bit":
         arguments = JoinArguments(places, len(places), channels)
-        return _one_by_one(in_words(launch), ("elements.join_bits",), arguments, np.zeros(1, int))
+        reader = PassPlan(
+            ("elements.join_bits",), arguments, launch.source.buffer, np.zeros(1, int)
+        )
+        words = in_words(launch)
+        return routine("map", words, [reader], ELEMENT_COST * words.shape[2])
     if source.planar or launch.bits:
         _, _, pixel, channel = source.strides
         distances = grid(pixel * np.arange(len(places)), channel * np.arange(channels))
-        return _gathering(launch, places[:1], distances)
+        return gathering("map", launch, np.zeros(1, int), distances)
     pixels = {"shape": source.shape, "slots": channels, "first_slot": flat.layout.origin}
-    return _fetching(replace(launch, value=_seen(flat, halo=NO_MARGINS, **pixels)))
+    return _fetching(replace(launch, value=seen(flat, halo=NO_MARGINS, **pixels)))
 
 
 def _row_routine(launch: Launch) -> RoutinePlan:
@@ -100,30 +69,31 @@ def _row_routine(launch: Launch) -> RoutinePlan:
     _, stored_width, slots = result.stored_shape
     places = pixel_places(source)[::width]
 
-    def as_rows(tensor: Tensor, length: int, **changes: Any) -> Tensor:
+    def whole_rows(tensor: Tensor, length: int, **changes: Any) -> Tensor:
         top, _, bottom, _ = tensor.layout.halo
         halo = (top, 0, bottom, 0)
-        return _seen(tensor, shape=(height, 1, length), slots=length, halo=halo, **changes)
+        return seen(tensor, shape=(height, 1, length), slots=length, halo=halo, **changes)
 
     neighbour, channel = np.divmod(np.arange(slots), channels)
     column = np.add.outer(np.arange(stored_width) - result.halo[1], neighbour)
     used = (column >= 0) & (column < width) & (neighbour < result.span)
     same_bytes = source.element == result.element == "uint8" and source.offset == result.offset
-    if same_bytes and _is_dense(source) and slots == 4 and not launch.stages:
-        words = replace(launch, value=as_rows(launch.value, stored_width, element="int32"))
+    if same_bytes and is_dense(source) and slots == 4 and not launch.stages:
+        words = replace(launch, value=whole_rows(launch.value, stored_width, element="int32"))
         return _spreading(words, places, result.halo[1], used)
 
-    stages = tuple(_repeated(stage, width) for stage in launch.stages)
-    if _is_dense(source) and source.element != "bit" and slots == channels:
+    stages = tuple(repeated(stage, width) for stage in launch.stages)
+    if is_dense(source) and source.element != "bit" and slots == channels:
         length, margin = width * channels, result.halo[1] * slots
-        value = as_rows(launch.value, stored_width * slots, first_slot=margin)
-        value = _seen(value, shape=(height, 1, length))
+        value = whole_rows(launch.value, stored_width * slots, first_slot=margin)
+        value = seen(value, shape=(height, 1, length))
         return _fetching(
-            replace(launch.reading(as_rows(launch.source, length)), value=value, stages=stages)
+            replace(launch.reading(as_rows(launch.source)), value=value, stages=stages)
         )
-    launch = replace(launch, value=as_rows(launch.value, stored_width * slots), stages=stages)
+    launch = replace(launch, value=whole_rows(launch.value, stored_width * slots), stages=stages)
     distances = np.where(used, column * source.strides[2] + channel * source.strides[3], -1)
-    return _gathering(launch, places, distances.ravel())
+    rows = source.strides[1] * np.arange(height)
+    return gathering("map", launch, rows, distances.ravel(), result.offset)
 
 
 def _spreading(launch: Launch, places: np.ndarray, margin: int, used: np.ndarray) -> RoutinePlan:
@@ -139,14 +109,3 @@ def _spreading(launch: Launch, places: np.ndarray, margin: int, used: np.ndarray
     rows = pixels if words >= len(used) else 1
     scratch = channels * (rows * width + len(masks) + margin) + 2 * CACHE_LINE
     return replace(usual, block_shape=(rows, words), scratch_bytes=scratch)
-
-
-def _repeated(stage: operations.Stage, times: int) -> operations.Stage:
-    """The stage for `times` pixels side by side."""
-
-    def repeat(leaf: Any) -> Any:
-        return np.concatenate([leaf] * times) if isinstance(leaf, np.ndarray) else leaf
-
-    if isinstance(stage, operations.Elementwise):
-        return operations.Elementwise(with_leaves(stage.expression, repeat))
-    return replace(stage, bounds=repeat(stage.bounds), sign=repeat(stage.sign))

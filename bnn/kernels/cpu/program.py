@@ -13,7 +13,7 @@ from bnn.kernels.cores import available_cores
 from bnn.kernels.cpu import records
 from bnn.kernels.cpu.loader import kernel_address
 from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, wrapped
-from bnn.kernels.cpu.records import CACHE_LINE, MAX_THREADS, Store
+from bnn.kernels.cpu.records import CACHE_LINE, LANES, MAX_THREADS, Store
 from bnn.kernels.cpu.routines import plan_routine
 from bnn.kernels.cpu.schedule import TaskPlan, schedule, split_launch
 from bnn.kernels.cpu.targets import PORTABLE, chosen_target
@@ -190,7 +190,8 @@ class CpuRunner:
             )
 
         threads = min(self._program.threads, max(map(len, phases)))
-        needs = [(4 * math.prod(plan.block_shape), plan.scratch_bytes) for _, plan in routines]
+        # A gather's last run may spill a row of lanes beyond its block.
+        needs = [(4 * (math.prod(p.block_shape) + LANES), p.scratch_bytes) for _, p in routines]
         sizes = [max(each) + _APART for each in zip(*needs, strict=True)]
         own = [records.ThreadMemory(a, *map(store.zeros, sizes)) for a in self._arenas[:threads]]
         memories = store.records(*own)

@@ -3,12 +3,14 @@
 import numpy as np
 
 from bnn import operations
-from bnn.kernels.cpu.arguments import PoolArguments, SoftmaxArguments
+from bnn.kernels.cpu.arguments import ChannelPoolArguments, PoolArguments, SoftmaxArguments
 from bnn.kernels.cpu.dots import plan_dot
 from bnn.kernels.cpu.epilogue import PASS_COST, access, routine
-from bnn.kernels.cpu.maps import in_words, map_routine
-from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, in_bytes, wrapped
+from bnn.kernels.cpu.gathers import gather_routine, interpolate_routine
+from bnn.kernels.cpu.maps import map_routine
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, in_bytes, pixel_places, wrapped
 from bnn.kernels.cpu.records import BLOCK_VALUES, LANES, MAX_BLOCK_PIXELS
+from bnn.kernels.cpu.regrouping import in_rows, in_words
 from bnn.kernels.cpu.targets import Target
 from bnn.kernels.launch import Launch
 from bnn.packing import ceil_div, round_up
@@ -21,6 +23,12 @@ def plan_routine(launch: Launch, target: Target, few_pixels: bool = False) -> Ro
             return plan_dot(launch, launch.operation, target, few_pixels)
         case operations.Pool():
             return _pool_routine(launch, launch.operation)
+        case operations.ChannelPool(mean):
+            return _channel_pool_routine(launch, "mean" if mean else "max")
+        case operations.Gather():
+            return gather_routine(launch, launch.operation)
+        case operations.Interpolate():
+            return interpolate_routine(launch, launch.operation)
         case operations.Softmax(log):
             return _softmax_routine(launch, log)
         case operations.Map():
@@ -49,6 +57,19 @@ def _pool_routine(launch: Launch, pool: operations.Pool) -> RoutinePlan:
         in_bytes(layout, layout.origin) + grid(firsts[0] * row_step, firsts[1] * column_step),
     )
     return routine("pool", launch, [reader], PASS_COST * window.taps * ceil_div(channels, LANES))
+
+
+def _channel_pool_routine(launch: Launch, kind: str) -> RoutinePlan:
+    layout, launch = launch.source.layout, in_rows(launch) or launch
+    channels, side_by_side = layout.shape[2], launch.shape[2]
+    reader = PassPlan(
+        ("pools.channel_pool", layout.element, kind),
+        ChannelPoolArguments(channels, in_bytes(layout, layout.slots), layout.offset),
+        launch.source.buffer,
+        pixel_places(layout)[::side_by_side],
+    )
+    cost = PASS_COST * side_by_side * (1 + ceil_div(channels, LANES))
+    return routine("channel pool", launch, [reader], cost)
 
 
 def _softmax_routine(launch: Launch, log: bool) -> RoutinePlan:

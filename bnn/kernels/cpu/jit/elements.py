@@ -10,6 +10,7 @@ from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
 BYTE, WORD, TABLE = Tile("uint8"), Tile("uint32"), Tile("uint8", 16)
+FLOAT = Tile("float32")
 INTEGERS, FLOATS = Tile("int32", LANES), Tile("float32", LANES)
 
 
@@ -30,12 +31,38 @@ def place(block: CacheBlock, pixel: int) -> int:
     return block.data + entry(block.places, pixel)
 
 
+@inline
+def signs(word: Any) -> Any:
+    """A word's bits, as a row of +1 and -1."""
+    return 2 * convert("int32", view("bool", word)) - 1
+
+
+def number_reader(element: str) -> Any:
+    """A function that reads one of a pixel's channels."""
+    if element == "bit":
+
+        def read_bit(pixel: int, channel: int, offset: int) -> Any:
+            octet = convert("int32", load(BYTE, pixel + (channel >> 3)))
+            return 2 * (octet >> (channel & 7) & 1) - 1
+
+        return inline(read_bit)
+
+    stored, held = Tile(element), held_as(element)
+    size, shifted = stored.itemsize, element == "uint8"
+
+    def read_number(pixel: int, channel: int, offset: int) -> Any:
+        number = convert(held, load(stored, pixel + size * channel))
+        return number + offset if shifted else number
+
+    return inline(read_number)
+
+
 def reader(element: str) -> Any:
     """A function that reads a pixel's next LANES channels, of which `count` may exist."""
     if element == "bit":
 
         def read_bits(pixel: int, channel: int, count: int, offset: int) -> Any:
-            return 2 * convert("int32", view("bool", load(WORD, pixel + (channel >> 3)))) - 1
+            return signs(load(WORD, pixel + (channel >> 3)))
 
         return inline(read_bits)
 
@@ -59,29 +86,6 @@ def fetch(target: Target, element: str, dtype: str) -> Kernel:
             for pixel in range(block.pixels):
                 row = read(place(block, pixel), channel, count, source.offset)
                 store(cell(block, pixel, lane), convert(dtype, row))
-
-    return kernel
-
-
-def gather(target: Target, element: str) -> Kernel:
-    """Fetch scattered channels, one by one."""
-    held, is_bit = held_as(element), element == "bit"
-    stored, number = Tile("uint8" if is_bit else element), Tile(held)
-    size = stored.itemsize
-
-    def kernel(source: arguments.GatherArguments, block: CacheBlock) -> None:
-        for pixel in range(block.pixels):
-            start = place(block, pixel)
-            for lane in range(block.channels):
-                distance = entry(source.distances, block.channel + lane)
-                if distance < 0:
-                    value = full(number, source.blank)
-                elif is_bit:
-                    octet = convert(held, load(stored, start + (distance >> 3)))
-                    value = (octet >> (distance & 7) & 1) * 2 - 1
-                else:
-                    value = convert(held, load(stored, start + size * distance)) + source.offset
-                store(cell(block, pixel, lane), value)
 
     return kernel
 

@@ -1,25 +1,33 @@
-"""The pass that fills a block with the maximum or the mean of each window."""
+"""The passes that fill a block with the maximum or the mean of each window or pixel."""
 
 import operator
+from typing import Any
 
 import numpy as np
 
-from bnn.kernels.cpu.arguments import PoolArguments, PoolWindow
-from bnn.kernels.cpu.jit.compiler import Kernel
+from bnn.kernels.cpu.arguments import ChannelPoolArguments, PoolArguments, PoolWindow
+from bnn.kernels.cpu.jit import primitives as simd
+from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.elements import cell, held_as, place, reader
 from bnn.kernels.cpu.jit.primitives import Tile, convert, full, maximum, record, store
 from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
 
+def _reduction(element: str, kind: str) -> tuple[str, Any, float]:
+    """The type of the totals, how two combine, and where they start."""
+    if kind == "mean":
+        return "float64", operator.add, 0  # a float32 sum would lose digits over a large image
+    if kind == "or":
+        return "int32", operator.or_, 0
+    return held_as(element), maximum, -np.inf if element == "float32" else np.iinfo(np.int32).min
+
+
 def pool(target: Target, element: str, kind: str) -> Kernel:
     """`kind` is "mean", "max", or "or": the maximum of bits, a word at a time."""
     read, is_mean = reader(element), kind == "mean"
-    # A float32 sum would lose digits over a large image.
-    dtype = "float64" if is_mean else held_as(element)
+    dtype, combine, start = _reduction(element, kind)
     totals = Tile(dtype, LANES)
-    combine = {"mean": operator.add, "max": maximum, "or": operator.or_}[kind]
-    start = 0 if kind != "max" else -np.inf if element == "float32" else np.iinfo(np.int32).min
 
     def kernel(pool: PoolArguments, block: CacheBlock) -> None:
         for pixel in range(block.pixels):
@@ -37,5 +45,39 @@ def pool(target: Target, element: str, kind: str) -> Kernel:
                     store(cell(block, pixel, lane), convert("float32", total / window.divisor))
                 else:
                     store(cell(block, pixel, lane), total)
+
+    return kernel
+
+
+def _across_lanes(combine: Any, lanes: int) -> Any:
+    """A function that combines a row's halves until one number is left."""
+    if lanes == 1:
+        return inline(lambda row: row)
+    low, high = simd.permutation(range(lanes // 2)), simd.permutation(range(lanes // 2, lanes))
+    rest = _across_lanes(combine, lanes // 2)
+    return inline(lambda row: rest(combine(low(row), high(row))))
+
+
+def channel_pool(target: Target, element: str, kind: str) -> Kernel:
+    read, is_mean = reader(element), kind == "mean"
+    dtype, combine, start = _reduction(element, kind)
+    totals, finish = Tile(dtype, LANES), _across_lanes(combine, LANES)
+
+    def kernel(pool: ChannelPoolArguments, block: CacheBlock) -> None:
+        for pixel in range(block.pixels):
+            for lane in range(block.channels):
+                source = place(block, pixel) + (block.channel + lane) * pool.column_step
+                total = full(totals, start)
+                for channel in range(0, pool.channels, LANES):
+                    count = pool.channels - channel
+                    numbers = convert(dtype, read(source, channel, count, pool.offset))
+                    if count < LANES:
+                        numbers = simd.where(simd.first_lanes(totals, count), numbers, start)
+                    total = combine(total, numbers)
+                result = finish(total)
+                if is_mean:
+                    store(cell(block, pixel, lane), convert("float32", result / pool.channels))
+                else:
+                    store(cell(block, pixel, lane), result)
 
     return kernel

@@ -236,6 +236,8 @@ def permutation(lanes: Sequence[int]) -> Callable[..., Any]:
 
     def rule(tile: Tile) -> Rule:
         result = Tile(tile.dtype, len(lanes), tile.rows)
+        if len(lanes) == 1:
+            return _by_row(lambda b, x: b.extract_element(x, INT32(lanes[0])), tile, result=result)
         return _by_row(lambda builder, row: _shuffle(builder, row, row, lanes), tile, result=result)
 
     return primitive(rule)
@@ -246,17 +248,22 @@ def where(condition: Tile, a: types.Type, b: types.Type) -> Rule:
     return _by_row(ir.IRBuilder.select, condition, a, b)
 
 
-@primitive
-def maximum(a: Tile, b: Tile) -> Rule:
-    """The larger of each pair; NaN wins, as in NumPy."""
+def _extreme(comparison: str) -> Callable[..., Any]:
+    """The larger or the smaller of each pair; NaN wins, as in NumPy."""
 
-    def emit_row(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-        if a.kind != "f":
-            return builder.select(builder.icmp_signed(">", x, y), x, y)
-        larger = builder.select(builder.fcmp_ordered(">", x, y), x, y)
-        return builder.select(builder.fcmp_unordered("uno", x, x), x, larger)
+    def rule(a: Tile, b: Tile) -> Rule:
+        def emit_row(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+            if a.kind != "f":
+                return builder.select(builder.icmp_signed(comparison, x, y), x, y)
+            winner = builder.select(builder.fcmp_ordered(comparison, x, y), x, y)
+            return builder.select(builder.fcmp_unordered("uno", x, x), x, winner)
 
-    return _by_row(emit_row, a, b)
+        return _by_row(emit_row, a, b)
+
+    return primitive(rule)
+
+
+maximum, minimum = _extreme(">"), _extreme("<")
 
 
 @primitive
@@ -270,6 +277,28 @@ def multiply_add(a: Tile, b: Tile, total: Tile) -> Rule:
         return _call(builder, f"llvm.fmuladd.{_suffix(joint)}", joint.vector, x, y, z)
 
     return _by_row(emit_row, a, b, total)
+
+
+def polynomial(coefficients: Sequence[float]) -> Callable[..., Any]:
+    """A primitive that evaluates a polynomial of floats. Its constant term comes first."""
+
+    def rule(tile: Tile) -> Rule:
+        def emit_row(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+            name = f"llvm.fmuladd.{_suffix(tile)}"
+            total, *terms = (ir.Constant(x.type, float(each)) for each in coefficients[::-1])
+            for term in terms:
+                total = _call(builder, name, x.type, total, x, term)
+            return total
+
+        return _by_row(emit_row, tile)
+
+    return primitive(rule)
+
+
+@primitive
+def sqrt(tile: Tile) -> Rule:
+    name = f"llvm.sqrt.{_suffix(tile)}"
+    return _by_row(lambda builder, row: _call(builder, name, row.type, row), tile)
 
 
 @primitive
@@ -428,6 +457,16 @@ def _first_lanes(builder: ir.IRBuilder, row: Tile, kind: types.Type, count: ir.V
     numbers = row.of("int32")
     (limit,) = _rows(builder, kind, count, numbers)
     return builder.icmp_signed("<", ir.Constant(numbers.vector, list(range(row.lanes))), limit)
+
+
+@primitive
+def first_lanes(row: Tile, count: types.Integer) -> Rule:
+    """Whether each of a row's lanes is among the first `count`."""
+
+    def emit(builder: ir.IRBuilder, _: ir.Value, lanes: ir.Value) -> ir.Value:
+        return cgutils.pack_array(builder, [_first_lanes(builder, row, count, lanes)])
+
+    return row.of("bool"), emit
 
 
 @primitive

@@ -5,28 +5,39 @@ import operator
 
 from bnn.expressions import Expression, as_function
 from bnn.kernels.cpu.arguments import ExpressionArguments, LevelsArguments, SoftmaxArguments
+from bnn.kernels.cpu.jit import functions
 from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
-from bnn.kernels.cpu.jit.elements import FLOATS, INTEGERS, cell, place, reader
+from bnn.kernels.cpu.jit.elements import FLOAT, FLOATS, INTEGERS, cell, number_reader, place, reader
 from bnn.kernels.cpu.jit.primitives import Tile, convert, full, load, store, where
 from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
-FLOAT = Tile("float32")
 _PRIMITIVES = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
     "maximum": simd.maximum,
-    "minimum": inline(lambda a, b: where(a >= b, b, a)),
+    "minimum": simd.minimum,
     "prelu": inline(lambda x, slope: where(x > 0, x, x * slope)),
     "bit": inline(lambda x, k: convert("float32", convert("int32", x) >> convert("int32", k) & 1)),
+    "sqrt": simd.sqrt,
+    "exp": functions.exp,
+    "log": functions.log,
+    "tanh": functions.tanh,
+    "erf": functions.erf,
 }
 
 
-def elementwise(target: Target, formula: Expression, rows: int, dtype: str, other: str) -> Kernel:
-    """It takes a block of `dtype`, `rows` constants, and perhaps an input of element `other`."""
+def elementwise(
+    target: Target, formula: Expression, rows: int, dtype: str, other: str, repeats: bool
+) -> Kernel:
+    """It takes a block of `dtype`, `rows` constants, and perhaps an input of element `other`.
+
+    That input `repeats` if it has one channel for all of the block's.
+    """
+    read_one = number_reader(other or "float32")
     evaluate, read = inline(as_function(formula, _PRIMITIVES)), reader(other or "float32")
     held, column, has_other = Tile(dtype, LANES), Tile("int64", 1, max(rows, 1)), bool(other)
 
@@ -38,7 +49,10 @@ def elementwise(target: Target, formula: Expression, rows: int, dtype: str, othe
             for pixel in range(block.pixels):
                 address = cell(block, pixel, lane)
                 x = y = convert("float32", load(held, address))
-                if has_other:
+                if repeats:
+                    one = read_one(place(block, pixel), 0, stage.offset)
+                    y = full(FLOATS, convert("float32", one))
+                elif has_other:
                     y = convert("float32", read(place(block, pixel), channel, count, stage.offset))
                 store(address, evaluate(x, y, constants))
 

@@ -1,0 +1,74 @@
+"""Routines that fetch each element from a place that tables name."""
+
+import numpy as np
+
+from bnn.kernels.cpu.arguments import GatherArguments, InterpolateArguments
+from bnn.kernels.cpu.epilogue import PASS_COST, routine
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, in_bytes, wrapped
+from bnn.kernels.cpu.records import LANES
+from bnn.kernels.cpu.regrouping import in_rows, in_words
+from bnn.kernels.launch import Launch
+from bnn.operations import Gather, Interpolate
+from bnn.packing import ceil_div
+
+ELEMENT_COST = 0.4  # nanoseconds for what is fetched one at a time
+_SHORT_RUN = 4  # shorter runs are quicker to fetch one element at a time
+
+
+def gather_routine(launch: Launch, gather: Gather) -> RoutinePlan:
+    strides = launch.source.layout.strides[1:]
+    rows, columns, channels = (
+        np.where(table[:, 0] < 0, -1, table @ strides)
+        for table in (gather.rows, gather.columns, gather.channels)
+    )
+    if regrouped := in_rows(launch):
+        return gathering("gather", regrouped, rows, _sums(columns, channels), gather.fill)
+    return gathering("gather", launch, _sums(rows, columns), channels, gather.fill)
+
+
+def _sums(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
+    return np.where(np.logical_or.outer(outer < 0, inner < 0).ravel(), -1, grid(outer, inner))
+
+
+def gathering(
+    name: str, launch: Launch, pixels: np.ndarray, channels: np.ndarray, fill: float = 0
+) -> RoutinePlan:
+    """An element lies its pixel's plus its channel's number of elements from the source's origin.
+
+    Where either is -1, it is `fill`.
+    """
+    layout, dtype = launch.source.layout, "float32" if launch.yields_floats else "int32"
+    is_bits, starts = layout.element == "bit", layout.origin + pixels.clip(0)
+    shifts = np.where(pixels < 0, -1, starts % LANES * is_bits)
+    runs, first_runs = _runs(channels)
+    kernel: tuple[str, ...] = ("gathers.runs", layout.element, dtype)
+    cost = PASS_COST * len(runs)
+    if len(channels) < _SHORT_RUN * len(runs):
+        kernel, cost = ("gathers.one_by_one", layout.element, dtype), ELEMENT_COST * len(channels)
+    elif is_bits and not (launch.value or launch.stages or launch.threshold):
+        launch, kernel = in_words(launch), ("gathers.bit_runs",)
+    tables = wrapped(shifts), channels.astype(np.int64), runs, first_runs
+    given = GatherArguments(*tables, np.array([fill], dtype), layout.offset)
+    places = in_bytes(layout, starts - shifts.clip(0))
+    return routine(name, launch, [PassPlan(kernel, given, launch.source.buffer, places)], cost)
+
+
+def _runs(distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each `Run`, and for each row of lanes the number of its first. None spans two such rows."""
+    is_first = np.arange(len(distances)) % LANES == 0
+    is_first[1:] |= distances[1:] != distances[:-1] + (distances[:-1] >= 0)
+    firsts = np.flatnonzero(is_first)
+    runs = np.c_[firsts, np.diff(firsts, append=len(distances)), distances[firsts]]
+    return runs, np.searchsorted(firsts, np.arange(0, len(distances) + LANES, LANES))
+
+
+def interpolate_routine(launch: Launch, samples: Interpolate) -> RoutinePlan:
+    layout = launch.source.layout
+    row, column = (in_bytes(layout, stride) for stride in layout.strides[1:3])
+    shares = np.stack(np.meshgrid(samples.rows % 1, samples.columns % 1, indexing="ij"), axis=-1)
+    # Each pixel's two float32 travel as one entry of a table.
+    given = InterpolateArguments(wrapped(shares.view(np.int64).ravel()), row, column, layout.offset)
+    corners = grid(row * samples.rows.astype(int), column * samples.columns.astype(int))
+    places = in_bytes(layout, layout.origin) + corners
+    reader = PassPlan(("gathers.interpolate", layout.element), given, launch.source.buffer, places)
+    return routine("resize", launch, [reader], 4 * PASS_COST * ceil_div(launch.shape[2], LANES))

@@ -1,0 +1,100 @@
+"""The passes that fill a block from places that tables name."""
+
+from bnn.kernels.cpu.arguments import GatherArguments, InterpolateArguments, Run
+from bnn.kernels.cpu.jit import primitives as simd
+from bnn.kernels.cpu.jit.compiler import Kernel, inline
+from bnn.kernels.cpu.jit.elements import FLOAT, WORD, cell, number_reader, place, reader, signs
+from bnn.kernels.cpu.jit.primitives import Tile, convert, entry, full, load, record, scalar, store
+from bnn.kernels.cpu.records import LANES, CacheBlock
+from bnn.kernels.cpu.targets import Target
+
+INTEGER = Tile("int32")
+
+
+def one_by_one(target: Target, element: str, dtype: str) -> Kernel:
+    read, number = number_reader(element), Tile(dtype)
+
+    def kernel(source: GatherArguments, block: CacheBlock) -> None:
+        fill = load(number, source.fill)
+        for pixel in range(block.pixels):
+            start, shift = place(block, pixel), entry(source.shifts, block.position + pixel)
+            for lane in range(block.channels):
+                distance, value = entry(source.distances, block.channel + lane), fill
+                if distance | shift >= 0:
+                    value = convert(dtype, read(start, distance + shift, source.offset))
+                store(cell(block, pixel, lane), value)
+
+    return kernel
+
+
+@inline
+def _bits_from(start: int, bit: int, count: int) -> int:
+    """A number whose lowest `count` bits are those from `bit` on. They span at most two words."""
+    low = scalar(convert("int64", load(WORD, start + 4 * (bit >> 5))))
+    high = scalar(convert("int64", load(WORD, start + 4 * (bit + count - 1 >> 5))))
+    return (low | high << 32) >> (bit & 31)
+
+
+def runs(target: Target, element: str, dtype: str) -> Kernel:
+    """Each run is stored as a whole row of lanes, whose surplus the next run overwrites."""
+    numbers, number, read = Tile(dtype, LANES), Tile(dtype), reader(element)
+    if element == "bit":
+        read = inline(lambda start, bit, count, _: signs(full(WORD, _bits_from(start, bit, count))))
+
+    def kernel(source: GatherArguments, block: CacheBlock) -> None:
+        fill = full(numbers, load(number, source.fill))
+        first = entry(source.first_runs, block.channel // LANES)
+        stop = entry(source.first_runs, (block.channel + block.channels - 1) // LANES + 1)
+        for pixel in range(block.pixels):
+            start, shift = place(block, pixel), entry(source.shifts, block.position + pixel)
+            for index in range(first, stop):
+                run, row = record(Run, source.runs, index), fill
+                if run.distance | shift >= 0:
+                    row = convert(dtype, read(start, run.distance + shift, run.size, source.offset))
+                store(cell(block, pixel, run.channel - block.channel), row)
+
+    return kernel
+
+
+def bit_runs(target: Target) -> Kernel:
+    """From bits to bits. Each of the block's numbers is a word, joined from its runs."""
+
+    def kernel(source: GatherArguments, block: CacheBlock) -> None:
+        fill = -1 if scalar(load(INTEGER, source.fill)) > 0 else 0
+        for lane in range(block.channels):
+            first = entry(source.first_runs, block.channel + lane)
+            stop = entry(source.first_runs, block.channel + lane + 1)
+            for pixel in range(block.pixels):
+                word, shift = 0, entry(source.shifts, block.position + pixel)
+                for index in range(first, stop):
+                    run, bits = record(Run, source.runs, index), fill
+                    if run.distance | shift >= 0:
+                        bits = _bits_from(place(block, pixel), run.distance + shift, run.size)
+                    word |= (bits & (1 << run.size) - 1) << (run.channel & 31)
+                store(cell(block, pixel, lane), full(WORD, word))
+
+    return kernel
+
+
+def interpolate(target: Target, element: str) -> Kernel:
+    read = reader(element)
+
+    @inline
+    def column(top: int, down: int, share: Tile, channel: int, count: int, offset: int) -> Tile:
+        above = convert("float32", read(top, channel, count, offset))
+        below = convert("float32", read(top + down, channel, count, offset))
+        return simd.multiply_add(share, below - above, above)
+
+    def kernel(source: InterpolateArguments, block: CacheBlock) -> None:
+        for pixel in range(block.pixels):
+            corner, shares = place(block, pixel), source.shares + 8 * (block.position + pixel)
+            y, x = load(FLOAT, shares), load(FLOAT, shares + 4)
+            # A neighbour that has no share may lie outside the image.
+            down, across = source.row_step * (scalar(y) > 0), source.column_step * (scalar(x) > 0)
+            for lane in range(0, block.channels, LANES):
+                channel, count = block.channel + lane, block.channels - lane
+                left = column(corner, down, y, channel, count, source.offset)
+                right = column(corner + across, down, y, channel, count, source.offset)
+                store(cell(block, pixel, lane), simd.multiply_add(x, right - left, left))
+
+    return kernel
