@@ -274,15 +274,11 @@ def test_pixel_scale_and_classes_survive_an_export():
 
 
 REFUSALS = {
-    "Resize.*isn't supported": lambda g: g.op("Resize", "", np.array([1, 1, 2, 2.0])),
     "Atan.*ahead of a binariser": lambda g: g.op("Atan"),
     "Mul.*NaN": lambda g: g.op("Mul", np.nan).compare(),
-    "Mul.*one computed input": lambda g: g.op("Mul", "x"),
     "Conv.*must be constants": lambda g: g.op("Conv", "x"),
     "Conv.*don't fit": lambda g: g.op("Conv", g.signs(2, 4, 1, 1)),
     "Conv.*NaN": lambda g: g.op("Conv", np.full((2, 3, 1, 1), np.nan)),
-    r"Conv.*one of 0, \+1 and -1": lambda g: g.op("Pad", PAD, 0.3).conv(2),
-    "Pad.*'reflect'": lambda g: g.op("Pad", PAD, mode="reflect").conv(2),
     "Dropout.*training mode": lambda g: g.op("Dropout", 0.5, np.True_),
     "MaxPool.*dilated": lambda g: g.pool(dilations=[2, 2]),
     "ReduceMean.*not the batch": lambda g: g.op("ReduceMean", axes=[0, 2, 3]),

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from bnn.errors import ModelError
-from bnn.onnx import curves
+from bnn.onnx import curves, gathers, moves, pictures
 from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula, Kind, Operation
 from bnn.onnx.graph import Node
@@ -64,6 +64,13 @@ def apply(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     x = _broadcast(node, x, inputs)
     channels = builder.values[x.layer].channels
     arguments = _for_each_channel(node, x, inputs, channels)
+    fill = None
+    if x.fill is not None:
+        fill = evaluate(node, [i.fill if isinstance(i, Activation) else i for i in inputs])[0]
+    is_uneven = arguments is None or len(gathers.fills(x.index, fill)) > 1
+    if is_uneven and len(operands) == 1 and not pictures.is_settled(builder, x):
+        own = replace(pictures.settled(builder, node, x), tensor=None)
+        return apply(builder, node, _with_operand(inputs, own))
     if arguments is None:
         flat = builder.flattened(x, node)
         if flat is x:
@@ -76,9 +83,6 @@ def apply(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
             for i in inputs
         ]
         return apply(builder, node, moved)
-    fill = None
-    if x.fill is not None:
-        fill = evaluate(node, [i.fill if isinstance(i, Activation) else i for i in inputs])[0]
     return replace(x, formula=_extended(_over_rows(node), arguments), fill=fill)
 
 
@@ -91,9 +95,7 @@ def _broadcast(node: Node, x: Activation, inputs: Sequence[Any]) -> Activation:
         return x
     shapes = [given.shape for given in inputs if isinstance(given, np.ndarray)]
     shape = np.broadcast_shapes(x.index.shape, *shapes)
-    if np.prod(shape) != x.index.size:
-        raise ModelError(f"it spreads its input of shape {list(x.index.shape)} to {list(shape)}")
-    return replace(x, index=x.index.reshape(shape))
+    return x if shape == x.index.shape else moves.spread(x, shape)
 
 
 def _for_each_channel(

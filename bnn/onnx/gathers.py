@@ -60,10 +60,14 @@ def _unscaled(
     if any((real & (each[channels] != each[chosen])).any() for each in (scale, shift)):
         return None
     scale, shift = scale[chosen], shift[chosen]
-    if fill is None:
-        return scale, shift, 0
-    fitting = (level for level in (1, -1, 0) if np.allclose(level * scale + shift, fill, 1e-6, 0))
-    return next(((scale, shift, level) for level in fitting), None)
+    found = 0 if fill is None else level(scale, shift, fill)
+    return None if found is None else (scale, shift, found)
+
+
+def level(scale: np.ndarray, shift: np.ndarray, fill: float) -> int | None:
+    """The one of +1, -1 and 0 that scales to `fill` in every channel."""
+    fitting = (n for n in (1, -1, 0) if (abs(n * scale + shift - fill) <= 1e-6 * abs(scale)).all())
+    return next(fitting, None)
 
 
 def _copy(builder: Builder, node: Node, source: str, index: np.ndarray, fill: float) -> str:

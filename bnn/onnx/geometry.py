@@ -1,7 +1,9 @@
 """The window of an ONNX Conv or pool, with `auto_pad` and `ceil_mode` spelled out as padding."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from bnn.errors import ModelError
 from bnn.onnx.graph import Node
@@ -41,6 +43,24 @@ def with_overhang(node: Node, window: Window, sizes: Sequence[int]) -> Window:
     return replace(window, padding=(*window.padding[:2], *pair(after, 0)))
 
 
+def transposed(
+    node: Node, kernel: Sequence[int], sizes: Sequence[int]
+) -> tuple[Window, Pair, Pair]:
+    """A ConvTranspose's window, and the start and the size of what it keeps of the full result."""
+    mode, wanted = node.get("auto_pad", "NOTSET"), node.get("output_shape", ())[-len(sizes) :]
+    plain = window(replace(node, attributes={**node.attributes, "auto_pad": ""}), kernel, sizes)
+    stride, inputs = np.array(plain.stride), np.array(pair(sizes, 1))
+    full = stride * (inputs - 1) + [plain.reach(0), plain.reach(1)]
+    full += pair(node.get("output_padding", ()), 0)
+    start, kept = np.array(plain.padding[:2]), full - plain.padding[:2] - plain.padding[2:]
+    if wanted or mode.startswith("SAME"):
+        kept = np.array(pair(wanted, 1)) if wanted else np.minimum(inputs * stride, full)
+        start = ((full - kept).clip(0) + (mode != "SAME_UPPER")) // 2
+    if kept.min() < 1:
+        raise ModelError("its pads leave none of its result")
+    return plain, pair(start, 0), pair(kept, 0)
+
+
 def mirrored(node: Node) -> Node:
     """The node for an input whose rows and columns are exchanged."""
     attributes = dict(node.attributes)
@@ -49,6 +69,6 @@ def mirrored(node: Node) -> Node:
     return replace(node, attributes=attributes)
 
 
-def pair(numbers: Sequence[int], default: int) -> Pair:
+def pair(numbers: Iterable[int], default: int) -> Pair:
     *_, down, across = default, default, *numbers
     return int(down), int(across)

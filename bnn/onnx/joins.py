@@ -1,4 +1,4 @@
-"""Where branches meet: sums and concatenations."""
+"""Where branches meet: arithmetic and concatenations."""
 
 from dataclasses import replace
 from functools import reduce
@@ -8,74 +8,93 @@ import numpy as np
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.onnx import pictures
-from bnn.onnx.builder import Activation, Builder
+from bnn.onnx import elementwise, gathers, moves, pictures
+from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula, affine
 from bnn.onnx.graph import Node
 
-
-def add(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
-    """Add, Sum or Sub of computed tensors."""
-    if not all(isinstance(x, Activation) for x in inputs):
-        raise ModelError("it mixes a constant with several computed inputs; use Add for each")
-    if node.op == "Sub":
-        negated = inputs[1].formula.then(affine(node, -1))
-        fill = None if inputs[1].fill is None else -inputs[1].fill
-        inputs = [inputs[0], replace(inputs[1], formula=negated, fill=fill, tensor=None)]
-    return reduce(lambda total, x: _add_two(builder, node, total, x), inputs)
-
-
-def _add_two(builder: Builder, node: Node, *both: Activation) -> Activation:
-    if len({x.index.shape for x in both}) > 1:
-        shapes = " and ".join(str(list(x.index.shape)) for x in both)
-        raise ModelError(f"its computed inputs must have one shape, not {shapes}")
-    first, second = (builder.computed(x) for x in both)
-    if not _alike(builder, first, second):
-        first, second = (_rearranged(builder, node, x, first, second) for x in (first, second))
-    return Activation(
-        builder.add(layers.Add(), [first.layer, second.layer], node), first.index, Formula()
-    )
+_COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+ARITHMETIC: dict[str, type[layers.Layer]] = {
+    **dict.fromkeys(("Add", "Sum"), layers.Add),
+    **dict.fromkeys(("Sub", *_COMPARISONS), layers.Subtract),
+    "Mul": layers.Multiply,
+    "Div": layers.Divide,
+    "Max": layers.Maximum,
+    "Min": layers.Minimum,
+}
 
 
-def _alike(builder: Builder, first: Activation, second: Activation) -> bool:
-    same_shape = builder.values[first.layer].shape == builder.values[second.layer].shape
-    padded = first.fill is not None or second.fill is not None
-    return same_shape and not padded and np.array_equal(first.index, second.index)
+def combine(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
+    """Arithmetic between computed tensors. A comparison is that of their difference with 0."""
+    operands = [x for x in inputs if isinstance(x, Activation)]
+    constants = [x for x in inputs if not isinstance(x, Activation)]
+    result = reduce(lambda total, x: _combine_two(builder, node, total, x), operands)
+    for constant in [np.zeros((), np.float32)] if node.op in _COMPARISONS else constants:
+        result = elementwise.apply(builder, replace(node), [result, constant])
+    return result
 
 
-def _is_whole(builder: Builder, x: Activation) -> bool:
-    return np.array_equal(np.sort(x.index, axis=None), np.arange(builder.values[x.layer].size))
+def _combine_two(builder: Builder, node: Node, *both: Activation) -> Activation:
+    """One operand's layer gives the result its arrangement, and the other is made to match."""
+    shape = np.broadcast_shapes(*(x.index.shape for x in both))
+    spread = [moves.spread(builder.computed(x), shape) for x in both]
+
+    def merit(x: Activation) -> tuple[bool, bool, int]:
+        value = builder.values[x.layer]
+        return pictures.is_whole(builder, x), pictures.is_settled(builder, x), value.size
+
+    lead = max(spread, key=merit)
+    frame = lead if pictures.is_whole(builder, lead) else pictures.settled(builder, node, lead)
+    sources = [frame.layer if x is lead else _matched(builder, node, x, frame) for x in spread]
+    layer = builder.add(ARITHMETIC[node.op](), sources, node)
+    if node.op in ("Mul", "Max", "Min") and all(builder.values[x].kind == "bits" for x in sources):
+        step = layers.Step(np.zeros(builder.values[layer].channels, np.float32))
+        layer = builder.add(step, [layer], node)
+    return Activation(layer, frame.index, Formula())
 
 
-def _rearranged(builder: Builder, node: Node, x: Activation, *group: Activation) -> Activation:
-    """The tensor over a layer that holds just it, arranged as the others of its group will be."""
-    if x.index.ndim != 4:
-        flat = Activation(pictures.in_order(builder, node, x), x.index, Formula())
-        index = np.arange(x.index.size).reshape(x.index.shape)
-        return replace(builder.flattened(flat, node), index=index)
-    channels_last = any(
-        other.index.shape[1:] == builder.values[other.layer].shape
-        and np.array_equal(other.index[0], pictures.places(other.index.shape[1:]))
-        for other in group
-    )
-    axes = (0, 3, 1, 2) if channels_last else (0, 1, 2, 3)
-    fill = None if x.fill is None else x.fill.transpose(axes)
-    turned = replace(x, index=x.index.transpose(axes), fill=fill)
-    found = pictures.picture(builder, node, turned, any_order=False)
-    if any(found.margins):
-        found = pictures.without_border(builder, node, found.x)
-    return replace(found.x, index=found.x.index.transpose(np.argsort(axes)), fill=None)
+def _matched(builder: Builder, node: Node, x: Activation, frame: Activation) -> str:
+    """A layer that holds x as the frame's layer holds the frame, less the axes x repeats on."""
+    index = np.empty(builder.values[frame.layer].shape, np.int32)
+    index.flat[frame.index] = x.index
+    for axis in range(3):
+        if not np.ptp(index, axis).any():
+            index = index.take([0], axis)
+    return gathers.gathered(builder, node, x, index).layer
 
 
 def concat(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
-    if not all(isinstance(x, Activation) for x in inputs):
-        raise ModelError("it joins a constant to computed values")
-    if node.attributes["axis"] % inputs[0].index.ndim == 0:
+    axis = node.attributes["axis"]
+    parts = [x for x in inputs if isinstance(x, Activation)]
+    if axis % parts[0].index.ndim == 0:
         raise ModelError("it joins along the batch axis")
-    parts = [x if _is_whole(builder, x) else _rearranged(builder, node, x, *inputs) for x in inputs]
+    constants = [x.ravel() for x in inputs if not isinstance(x, Activation)]
+    fill = np.unique(np.concatenate([np.empty(0), *constants]))
+    if len(fill) > 1:
+        raise ModelError("it joins computed values to constants that are not all equal")
+    views = iter(_side_by_side(builder, node, parts, axis))
+    inputs = [next(views) if isinstance(x, Activation) else x for x in inputs]
+    indices = [x.index if isinstance(x, Activation) else np.full(x.shape, PADDING) for x in inputs]
+    joined = next(x for x in inputs if isinstance(x, Activation))
+    return moves.viewed(joined, np.concatenate(indices, axis, dtype=np.int32), fill.sum())
+
+
+def _side_by_side(
+    builder: Builder, node: Node, parts: list[Activation], axis: int
+) -> list[Activation]:
+    """The same tensors, without padding, as views of one layer."""
+    is_whole = [pictures.is_whole(builder, x) for x in parts]
+    one_source = len({(x.layer, x.formula) for x in parts}) == 1
+    # Whole copies of one layer do become a Concat, which the planner fuses better than a Gather.
+    if one_source and all(x.fill is None for x in parts) and (len(parts) == 1 or not all(is_whole)):
+        return parts
+    if not all(is_whole) or len({builder.values[x.layer].shape[:2] for x in parts}) > 1:
+        parts = _aligned(builder, node, parts, axis)
     # Bits and whole numbers are joined as they are, and their scales wait for the next reader.
     whole = all(builder.values[builder.scaled(x).layer].kind != "float" for x in parts)
     parts = [builder.reduced(x, node) if whole else builder.computed(x) for x in parts]
+    if len(parts) == 1:
+        return parts
     if len({builder.values[x.layer].shape[:2] for x in parts}) > 1:
         parts = [builder.flattened(x, node) for x in parts]
     layer = builder.add(layers.Concat(), [x.layer for x in parts], node)
@@ -87,5 +106,16 @@ def concat(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     scaled = [builder.scaled(x) for x in parts]
     scale = np.concatenate([part.scale for part in scaled])
     shift = np.concatenate([part.shift for part in scaled])
-    index = np.concatenate(indices, axis=node.attributes["axis"])
-    return builder.reduced(Activation(layer, index, Formula((affine(node, scale, shift),))), node)
+    joined = Activation(layer, indices[0], Formula((affine(node, scale, shift),)))
+    joined = builder.reduced(joined, node)
+    return [replace(joined, index=index) for index in indices]
+
+
+def _aligned(builder: Builder, node: Node, parts: list[Activation], axis: int) -> list[Activation]:
+    """Each part over a layer that holds just it. Pictures joined by channels share their pixels."""
+    rank = parts[0].index.ndim
+    if rank > 2 and any(pictures.channel_axis(builder, x) == axis % rank for x in parts):
+        return [pictures.along(builder, node, x, axis) for x in parts]
+    return [
+        x if pictures.is_whole(builder, x) else pictures.settled(builder, node, x) for x in parts
+    ]

@@ -63,6 +63,14 @@ def picture(builder: Builder, node: Node, x: Activation, any_order: bool = True)
     return Picture(x, np.arange(len(planes)), margins, fill)
 
 
+def is_padding_of_conv(builder: Builder, source: Picture) -> bool:
+    """Whether a border other than 0 is +1 or -1, or a level next to 0 of whole numbers."""
+    scaled = builder.scaled(source.x)
+    is_whole = builder.values[scaled.layer].kind != "float"
+    level = gathers.level(scaled.scale, scaled.shift, source.fill[0])
+    return abs(source.fill[0]) == 1 or (is_whole and level is not None)
+
+
 def without_border(builder: Builder, node: Node, x: Activation) -> Picture:
     """The tensor as a picture whose pixels include its border."""
     channels = x.index.shape[1]

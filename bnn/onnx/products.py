@@ -27,7 +27,9 @@ def conv(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     if weights.shape[1] * groups != x.index.shape[1]:
         raise ModelError(f"its weights don't fit the input's {x.index.shape[1]} channels")
     source = pictures.picture(builder, node, x, any_order=groups == 1)
-    if any(window.padding) and source.fill.any():  # an earlier Pad's value isn't the conv's 0
+    if source.fill.any() and (
+        any(window.padding) or not pictures.is_padding_of_conv(builder, source)
+    ):
         source = pictures.without_border(builder, node, source.x)
     weights = weights.reshape(*weights.shape[:2], *window.size).transpose(0, 2, 3, 1)
     back = np.argsort(source.order)

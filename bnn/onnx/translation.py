@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,30 +11,48 @@ from onnx import helper
 from bnn import layers
 from bnn.errors import ModelError
 from bnn.network import INPUT, MOST_COLOURS, AxisOrder, Input
-from bnn.onnx import elementwise, geometry, joins, pictures, pooling, products
-from bnn.onnx.builder import PADDING, Activation, Builder, Side, SourceTensor
+from bnn.onnx import (
+    composites,
+    elementwise,
+    geometry,
+    joins,
+    moves,
+    pictures,
+    pooling,
+    products,
+    reductions,
+    refusals,
+    resizing,
+    transposed,
+)
+from bnn.onnx.builder import Activation, Builder, Side, SourceTensor
 from bnn.onnx.formulas import Formula
-from bnn.onnx.graph import Graph, Node
+from bnn.onnx.graph import Graph, Node, UnsupportedNode
 from bnn.onnx.operators import evaluate
-from bnn.values import MAX_ELEMENTS
 
-_MOVES = {
-    *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
-    *("Slice", "Split", "Gather", "Pad", "Expand", "SpaceToDepth"),
-}
 _BINARISERS = {"Where", *elementwise.STAIRS}
 _RETYPING = {"CastLike", "DequantizeLinear", *_BINARISERS}
-_WINDOWED = {"Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
+_WINDOWED = {
+    "Conv",
+    "ConvTranspose",
+    "MaxPool",
+    "AveragePool",
+    "GlobalAveragePool",
+    "GlobalMaxPool",
+}
 _MAKERS: dict[str, Callable[[Builder, Node, list[Any]], Activation]] = {
     "Conv": products.conv,
+    "ConvTranspose": transposed.conv_transpose,
     "Concat": joins.concat,
+    **dict.fromkeys(("Resize", "Upsample"), resizing.resize),
     **dict.fromkeys(("Gemm", "MatMul", "XnorPopcountMatMul"), products.matrix_product),
     **dict.fromkeys(("MaxPool", "AveragePool"), pooling.pool),
-    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), pooling.reduce),
-    **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax"), pooling.reduce),
-    **dict.fromkeys(("Softmax", "LogSoftmax"), pooling.softmax),
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), reductions.reduce),
+    **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax"), reductions.reduce),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), reductions.softmax),
     **dict.fromkeys(elementwise.OPERATORS, elementwise.apply),
 }
+_SUPPORTED = {"Shape", "Size", *moves.OPERATORS, *composites.OPERATORS, *_MAKERS}
 
 
 def translate(
@@ -44,8 +63,7 @@ def translate(
     `in_source` names the tensors that the file has too, as rewrites add others.
     """
     walk = _Walk(graph, given, sign_zero, in_source)
-    for node in graph.nodes:
-        walk.visit(node)
+    walk.visit_all()
     (output,) = graph.outputs
     scores = walk.tensors[output]
     if not isinstance(scores, Activation) or output == graph.input.name:
@@ -68,18 +86,21 @@ def find_input(graph: Graph, stated: AxisOrder | None, usual: AxisOrder) -> Inpu
     walk = _Walk(graph, Input((guess.value.size,), declared.dtype), sign_zero=1)
     for node in graph.nodes:
         x = walk.tensors.get(node.inputs[0])
-        if isinstance(x, Activation) and node.op in _WINDOWED:
-            with node.blamed():
+        try:
+            if isinstance(x, Activation) and x.layer == INPUT and node.op in _WINDOWED:
                 return _as_read(guess, pictures.unpadded(x.index)[0])
-        if walk.makes_layers(node):
+            if walk.makes_layers(node):
+                break
+            walk.visit(node)
+        except ModelError:  # the translation will list this with the other refusals
             break
-        walk.visit(node)
     return guess
 
 
 def _as_read(guess: Input, planes: np.ndarray) -> Input:
     channels, height, width = planes.shape
-    if planes.size != guess.value.size:
+    is_even = all(len(np.unique(np.diff(planes, axis=axis))) <= 1 for axis in range(3))
+    if planes.size != guess.value.size or not is_even:  # a crop or a shuffle shows no layout
         return guess
     if min(height, width) > 1 and abs(planes[0, 1, 0] - planes[0, 0, 0]) < np.ptp(planes[0, 0]):
         height, width = width, height  # the graph transposes its pictures
@@ -106,8 +127,19 @@ class _Walk:
 
     def makes_layers(self, node: Node) -> bool:
         computed = any(isinstance(self.tensors.get(name), Activation) for name in node.inputs)
-        passive = node.op in _MOVES | elementwise.OPERATORS | {"Shape"}
+        passive = node.op in moves.OPERATORS | elementwise.OPERATORS | {"Shape"}
         return bool(self.builder.layers) or (computed and not passive)
+
+    def visit_all(self) -> None:
+        """Go on past a refusal, so that one error lists them all."""
+        refused = refusals.Refusals(self.builder, self.tensors, self.dtypes)
+        for node in self.graph.nodes:
+            if not refused.hides(node, node.op in _SUPPORTED):
+                try:
+                    self.visit(node)
+                except UnsupportedNode as error:
+                    refused.add(node, error)
+        refused.raise_any(self.graph.outputs)
 
     def visit(self, node: Node) -> None:
         with node.blamed():
@@ -116,7 +148,7 @@ class _Walk:
                 if isinstance(result, Activation):
                     self._note_type(node, name, result)
                     # A move changes no values, so the check can use the tensor before it.
-                    earlier = result.tensor if node.op in _MOVES else None
+                    earlier = result.tensor if node.op in moves.OPERATORS else None
                     tensor = SourceTensor(name, result.index) if name in self.in_source else earlier
                     result = self._shared(name, replace(result, tensor=tensor))
                 self.tensors[name] = result
@@ -145,22 +177,29 @@ class _Walk:
             return evaluate(node, inputs)
         if node.op in ("Shape", "Size"):
             return evaluate(node, [operands[0].index])
-        if node.op in _MOVES and len(operands) == 1 and operands[0] is inputs[0]:
-            return _moved(node, operands[0], inputs[1:])
-        if node.op not in _MAKERS:
-            raise ModelError("this operator isn't supported")
+        if node.op in moves.OPERATORS:
+            return moves.move(self.builder, node, inputs)
+        if node.op not in _SUPPORTED:
+            raise refusals.unsupported(node)
         if any(self.graph.is_used(name) for name in node.outputs[1:] if name):
             raise ModelError("only its first output is supported")
+        if node.op in composites.OPERATORS:
+            return [composites.OPERATORS[node.op](partial(self._emit, node), node, *inputs)]
         sliding = node.op in ("Conv", "MaxPool", "AveragePool") and operands[0] is inputs[0]
         if sliding and pictures.is_transposed(self.builder, inputs[0]):
             rest = [w.swapaxes(2, 3) if np.ndim(w) == 4 else w for w in inputs[1:]]
             upright = [pictures.mirrored(inputs[0]), *rest]
             result = _MAKERS[node.op](self.builder, geometry.mirrored(node), upright)
             return [pictures.mirrored(result)]
-        is_sum = len(operands) > 1 and node.op in ("Add", "Sub", "Sum")
-        if is_sum and not elementwise.share_levels(node, operands):
-            return [joins.add(self.builder, node, inputs)]
+        is_join = len(operands) > 1 and node.op in joins.ARITHMETIC
+        if is_join and not elementwise.share_levels(node, operands):
+            return [joins.combine(self.builder, node, inputs)]
         return [_MAKERS[node.op](self.builder, node, inputs)]
+
+    def _emit(self, node: Node, op: str, *inputs: Any, **attributes: Any) -> Activation:
+        """One step of a composite node. The source has no tensor for its result."""
+        (result,) = self._results(node.becoming(op, **attributes), list(inputs))
+        return replace(result, tensor=None)
 
     def _shared(self, name: str, x: Activation) -> Activation:
         """Make layers now for floats that several nodes read, so that they are computed once."""
@@ -170,27 +209,3 @@ class _Walk:
         if floats and wanted and not x.formula.has("stairs", "curve"):
             return self.builder.computed(x)
         return x
-
-
-def _moved(node: Node, x: Activation, constants: list[Any]) -> list[Activation]:
-    """Let the operator itself rearrange the index."""
-    fill = x.fill
-    if node.op == "Pad":
-        if (mode := node.get("mode", "constant")) != "constant":
-            raise ModelError(f"its mode is {mode!r}; only padding with 0, +1 or -1 is supported")
-        pads = np.abs(node.setting("pads", constants, 0, ()))
-        if np.prod(np.add(x.index.shape[-2:], pads.max()), dtype=float) > MAX_ELEMENTS:
-            raise ModelError(f"the padded input holds more than {MAX_ELEMENTS:,} values")
-        # Pad two different inputs: the elements that come out equal are the padding.
-        once, again = (evaluate(node, [x.index + step, *constants])[0] for step in (0.0, 1.0))
-        indices = [np.where((once == again) | np.isnan(once), PADDING, once).astype(np.int32)]
-        fill = np.zeros(x.index.shape, np.float32) if fill is None else fill
-    else:
-        indices = evaluate(node, [x.index, *constants])
-    fills = [None] * len(indices) if fill is None else evaluate(node, [fill, *constants])
-    if not all((index != PADDING).any() for index in indices):
-        raise ModelError("it leaves none of its input")
-    return [
-        replace(x, index=index, fill=moved if (index == PADDING).any() else None)
-        for index, moved in zip(indices, fills, strict=True)
-    ]

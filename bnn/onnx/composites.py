@@ -1,0 +1,68 @@
+"""Operators that ONNX defines by simpler ones, such as norms, spelled out in those."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bnn.errors import ModelError
+from bnn.onnx.builder import Activation
+from bnn.onnx.graph import Node
+
+# It takes an operator's name, its inputs and its attributes, and returns its result.
+Emit = Callable[..., Activation]
+
+
+def _reduced(emit: Emit, node: Node, x: Activation, *axes: Any) -> Activation:
+    if node.op == "ReduceMin":
+        return emit("Neg", emit("ReduceMax", emit("Neg", x), *axes, **node.attributes))
+    terms = emit("Abs", x) if node.op == "ReduceL1" else emit("Mul", x, x)
+    total = emit("ReduceSum", terms, *axes, **node.attributes)
+    return emit("Sqrt", total) if node.op == "ReduceL2" else total
+
+
+def _lp_norm(emit: Emit, node: Node, x: Activation) -> Activation:
+    if node.get("p", 2) not in (1, 2):
+        raise ModelError(f"its p must be 1 or 2, not {node.get('p')}")
+    norm = emit(f"ReduceL{node.get('p', 2)}", x, axes=[node.get("axis", -1)])
+    return emit("Div", x, emit("Max", norm, np.array(np.finfo(np.float32).tiny)))  # 0 / 0 gives 0
+
+
+def _standardised(emit: Emit, node: Node, x: Activation, first_axis: int) -> Activation:
+    """Mean 0 and variance 1, over this axis and the later ones."""
+    axes = list(range(first_axis % x.index.ndim, x.index.ndim))
+    centred = emit("Sub", x, emit("ReduceMean", x, axes=axes))
+    variance = emit("ReduceMean", emit("Mul", centred, centred), axes=axes)
+    epsilon = np.array(node.get("epsilon", 1e-5), np.float32)
+    return emit("Div", centred, emit("Sqrt", emit("Add", variance, epsilon)))
+
+
+def _layer_norm(emit: Emit, node: Node, x: Activation, scale: Any, bias: Any = None) -> Activation:
+    scaled = emit("Mul", _standardised(emit, node, x, node.get("axis", -1)), scale)
+    return scaled if bias is None else emit("Add", scaled, bias)
+
+
+def _group_norm(emit: Emit, node: Node, x: Activation, scale: Any, bias: Any) -> Activation:
+    """An instance norm has a group for each channel. Opset 18 has a scale for each group."""
+    if isinstance(scale, Activation) or isinstance(bias, Activation):
+        raise ModelError("its scale and bias must be constants")
+    batch, channels, *pixels = x.index.shape
+    groups = emit("Reshape", x, np.array([batch, node.get("num_groups", channels), -1]))
+    normal = emit("Reshape", _standardised(emit, node, groups, 2), np.array(x.index.shape))
+    scale, bias = (
+        each.repeat(channels // len(each)).reshape(-1, *[1] * len(pixels)) for each in (scale, bias)
+    )
+    return emit("Add", emit("Mul", normal, scale), bias)
+
+
+def _mean(emit: Emit, _: Node, *inputs: Any) -> Activation:
+    return emit("Div", emit("Sum", *inputs), np.array(len(inputs), np.float32))
+
+
+OPERATORS: dict[str, Callable[..., Activation]] = {
+    **dict.fromkeys(("ReduceMin", "ReduceL1", "ReduceL2", "ReduceSumSquare"), _reduced),
+    **dict.fromkeys(("InstanceNormalization", "GroupNormalization"), _group_norm),
+    "LayerNormalization": _layer_norm,
+    "LpNormalization": _lp_norm,
+    "Mean": _mean,
+}
