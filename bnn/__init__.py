@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bnn.model_files import save_model as save_model
     from bnn.network import Input as Input
     from bnn.network import Network as Network
+    from bnn.network import Output as Output
     from bnn.network import PixelScale as PixelScale
     from bnn.scheduler.net import Net as Net
     from bnn.verification import verify as verify
@@ -20,6 +21,7 @@ _HOMES = {
     "Input": "network",
     "Net": "scheduler.net",
     "Network": "network",
+    "Output": "network",
     "PixelScale": "network",
     "load": "api",
     "load_model": "model_files",

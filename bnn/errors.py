@@ -26,6 +26,10 @@ class LayerError(ModelError):
         self.index = index
 
 
+class OutputError(LayerError):
+    """The same for one of the outputs."""
+
+
 class DataError(BnnError):
     """Images or labels can't be used."""
 

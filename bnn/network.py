@@ -1,25 +1,30 @@
-"""A network says what is computed: an input, and checked layers in topological order."""
+"""A network says what is computed: inputs, checked layers in topological order, and outputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, get_args
+from itertools import compress
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from bnn.errors import LayerError, ModelError
+from bnn.batches import Batch, batch_of
+from bnn.errors import LayerError, ModelError, OutputError
 from bnn.layers import Layer
 from bnn.operations import Lowered
 from bnn.ordering import fusing_order
-from bnn.values import INPUT, MAX_OPERATIONS, Shape, Value, whole_numbers
+from bnn.values import INPUT, MAX_OPERATIONS, Shape, Value, shape_text, whole_numbers
 
 MAX_LAYERS = 4096
+_MOST_AXES = 8  # of an output
 MOST_COLOURS = 4  # an axis that is longer is not a picture's channels
 WHITE = (255, 255, 255)
+SCORES = "scores"  # the output of a network that names none
 
 InputType = Literal["uint8", "float32"]
 AxisOrder = Literal["NHWC", "NCHW"]
+TakesBytes = bool | tuple[bool, ...]  # whether the arrays are uint8: all of them, or each
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Input:
     single channel, or one for a flat row (where `layout` says how a picture is flattened).
     The first layer sees it reshaped to `view`, if that gives three sizes in the order of `layout`.
     `background` is the colour behind the transparent parts of picture files.
+    Layers read it by its `name`, which is also its key in the dict that `predict` takes.
     """
 
     shape: tuple[int, ...]
@@ -48,6 +54,7 @@ class Input:
     pixels: PixelScale | None = None
     view: tuple[int, ...] = ()
     background: tuple[int, ...] = WHITE
+    name: str = INPUT
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", whole_numbers(self.shape, "the input's shape"))
@@ -101,27 +108,44 @@ class Input:
         return images.reshape(len(images), *self.image_shape)
 
 
+@dataclass(frozen=True)
+class Output:
+    """A layer's result as `predict` returns it: its values, in their order, in `shape`.
+
+    The shape is for one image. By default it is the layer's own, or a row if that has one pixel.
+    `pixels` is the scale of a picture, where it isn't that of the input.
+    """
+
+    name: str
+    layer: str
+    shape: tuple[int, ...] | None = None
+    pixels: PixelScale | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
     """Making one checks it, names its layers L1, L2 and so on, and spells out their inputs.
 
-    The scores are the last layer's output, flattened.
+    With no `outputs`, it gives scores: the last layer's result, flattened.
     """
 
     input: Input
     layers: Sequence[Layer]
     classes: Sequence[str] = ()
+    outputs: Sequence[Output] = ()
+    other_inputs: Sequence[Input] = ()
     values: dict[str, Value] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.layers) <= MAX_LAYERS:
             raise ModelError(f"a network has 1 to {MAX_LAYERS} layers, not {len(self.layers)}")
-        values = {INPUT: self.input.value}
+        object.__setattr__(self, "other_inputs", tuple(self.other_inputs))
+        values = values_of(self.inputs)
         layers: list[Layer] = []
         for index, given in enumerate(self.layers):
             name = given.name or f"L{index + 1}"
             named = (given.inputs,) if isinstance(given.inputs, str) else tuple(given.inputs)
-            inputs = named or (layers[-1].name if layers else INPUT,)
+            inputs = named or (layers[-1].name if layers else self.input.name,)
             unchanged = (name, inputs) == (given.name, given.inputs)
             layers.append(given if unchanged else replace(given, name=name, inputs=inputs))
             try:
@@ -131,15 +155,85 @@ class Network:
         object.__setattr__(self, "layers", tuple(layers))
         object.__setattr__(self, "classes", tuple(self.classes))
         object.__setattr__(self, "values", values)
-        for index, layer in enumerate(layers[:-1]):
-            if not self.readers[layer.name]:
+        object.__setattr__(self, "outputs", tuple(self.outputs))
+        self._check_outputs()
+        for index, layer in enumerate(layers):
+            if not self.uses(layer.name):
                 raise LayerError(f"no layer reads {layer.name}; remove it or use it", index)
+        if self.classes and not self.gives_scores:
+            raise ModelError(f"class names need a row of scores, not {self.outputs_text}")
         if self.classes and len(self.classes) not in (self.score_count, self.class_count):
             raise ModelError(f"{len(self.classes)} class names for {self.score_count} scores")
 
+    def _check_outputs(self) -> None:
+        names, taken, free = set(), set(), {layer.name for layer in self.layers}
+        for index, output in enumerate(self.outputs):
+            fault = ""
+            if output.name in names:
+                fault = "its name is taken; give each output its own"
+            elif output.layer in taken:
+                fault = f"{output.layer} is an output already; put a flatten after it, and use that"
+            elif output.layer not in free:
+                fault = f"{output.layer!r} is not the name of a layer"
+            elif math.prod(shape := self._shape(output)) != self.values[output.layer].size:
+                held = shape_text(self.values[output.layer].shape)
+                fault = f"its shape {list(shape)} doesn't hold the {held} values of {output.layer}"
+            elif min(shape, default=1) < 1 or len(shape) > _MOST_AXES:
+                fault = f"its shape {list(shape)} must be at most {_MOST_AXES} positive sizes"
+            if fault:
+                raise OutputError(f"output {output.name!r}: {fault}", index)
+            names.add(output.name)
+            taken.add(output.layer)
+
+    def _shape(self, output: Output) -> tuple[int, ...]:
+        if output.shape is None:
+            shape = self.values[output.layer].shape
+            return shape[2:] if shape[:2] == (1, 1) else shape
+        return whole_numbers(output.shape, "an output's shape") if np.size(output.shape) else ()
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.input, *self.other_inputs
+
+    @property
+    def output_names(self) -> list[str]:
+        return [output.name for output in self.outputs] or [SCORES]
+
+    @cached_property
+    def output_shapes(self) -> dict[str, tuple[int, ...]]:
+        """For one image, in the outputs' order, by the name of the layer that gives each."""
+        last = self.layers[-1].name
+        named = {output.layer: self._shape(output) for output in self.outputs}
+        return named or {last: (self.values[last].size,)}
+
+    @property
+    def outputs_text(self) -> str:
+        shapes = zip(self.output_names, self.output_shapes.values(), strict=True)
+        return ", ".join(f"{name} [{', '.join(['N', *map(str, shape)])}]" for name, shape in shapes)
+
+    def empty_outputs(self, count: int) -> Batch:
+        return batch_of(np.empty((count, *shape), "f") for shape in self.output_shapes.values())
+
+    def returned(self, outputs: Sequence[Any]) -> Any:
+        """What `predict` returns: the one output, or a dict of several."""
+        return dict(zip(self.output_names, outputs, strict=True)) if outputs[1:] else outputs[0]
+
+    def input_batch(self, images: Batch | Mapping[str, np.ndarray]) -> Batch:
+        """Arrays by name, put in the inputs' order."""
+        if isinstance(images, Mapping):
+            return batch_of(images[taken.name] for taken in self.inputs)
+        return images
+
+    @property
+    def gives_scores(self) -> bool:
+        """Whether there is one output, a row of numbers, which then stand for classes."""
+        first, *others = self.output_shapes.values()
+        return not others and max(first, default=1) == self.score_count
+
     @property
     def score_count(self) -> int:
-        return self.values[self.layers[-1].name].size
+        """The size of the first output."""
+        return math.prod(next(iter(self.output_shapes.values())))
 
     @property
     def class_count(self) -> int:
@@ -157,7 +251,7 @@ class Network:
     def run_order(self) -> tuple[Layer, ...]:
         """The layers in the order in which they run, however they are listed."""
         named = {layer.name: layer for layer in self.layers}
-        return tuple(map(named.__getitem__, fusing_order(named, self.values, self.layers[-1].name)))
+        return tuple(map(named.__getitem__, fusing_order(named, self.values, self.output_shapes)))
 
     @cached_property
     def readers(self) -> dict[str, list[Layer]]:
@@ -167,6 +261,10 @@ class Network:
                 found[name].append(layer)
         return found
 
+    def uses(self, name: str) -> int:
+        """How many times a value is read: by layers, and by the caller if it is an output."""
+        return len(self.readers[name]) + (name in self.output_shapes)
+
     def lowered(self, layer: Layer) -> Lowered:
         return layer.lower(self.values[layer.inputs[0]])
 
@@ -174,10 +272,17 @@ class Network:
         """The layer's arithmetic operations for one image."""
         return layer.operation_count(self.values[layer.inputs[0]], self.values[layer.name])
 
-    def taking_bytes(self) -> "Network":
-        """The same network for uint8 input, unless its sums could then overflow as integers."""
+    def byte_inputs(self, takes_bytes: TakesBytes) -> list[Input]:
+        return list(compress(self.inputs, np.broadcast_to(takes_bytes, len(self.inputs))))
+
+    def taking_bytes(self, only: Collection[Input] | None = None) -> "Network":
+        """The same network for uint8 inputs, unless its sums could then overflow as integers."""
+        first, *others = (
+            replace(taken, dtype="uint8") if only is None or taken in only else taken
+            for taken in self.inputs
+        )
         try:
-            return replace(self, input=replace(self.input, dtype="uint8"))
+            return replace(self, input=first, other_inputs=others)
         except ModelError:
             return self
 
@@ -193,7 +298,15 @@ class Network:
 
 def best_classes(scores: np.ndarray) -> np.ndarray:
     """Each row's class: the first of its highest scores or, for a single score, 1 if positive."""
+    scores = scores.reshape(len(scores), math.prod(scores.shape[1:]))
     return scores.argmax(axis=1) if scores.shape[1] > 1 else (scores[:, 0] > 0).astype(np.intp)
+
+
+def values_of(inputs: Sequence[Input]) -> dict[str, Value]:
+    values = {taken.name: taken.value for taken in inputs}
+    if len(values) < len(inputs):
+        raise ModelError("two inputs have one name; give each its own")
+    return values
 
 
 def checked_output(layer: Layer, values: dict[str, Value]) -> Value:

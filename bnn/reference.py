@@ -4,12 +4,14 @@ Values are NHWC arrays: int64 for bits and integers, float32 for floats.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from bnn import layers, pixels
-from bnn.network import INPUT, Input, Network
+from bnn.batches import Batch, parts_of
+from bnn.network import Input, Network
 from bnn.values import Window, is_small_integer
 
 _CHUNK_ELEMENTS = 1 << 24
@@ -23,14 +25,15 @@ _FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def scores(network: Network, images: np.ndarray) -> np.ndarray:
+def scores(network: Network, images: Batch | Mapping[str, np.ndarray]) -> Any:
     """What `predict` must return for these images."""
-    result = np.empty((len(images), network.score_count), np.float32)
-    chunk = chunk_size(network)
+    images, chunk = network.input_batch(images), chunk_size(network)
+    outputs = parts_of(network.empty_outputs(len(images)))
     for start in range(0, len(images), chunk):
-        last = activations(network, images[start : start + chunk])[network.layers[-1].name]
-        result[start : start + chunk] = last.reshape(len(last), -1)
-    return result
+        found = activations(network, images[start : start + chunk])
+        for output, (name, shape) in zip(outputs, network.output_shapes.items(), strict=True):
+            output[start : start + chunk] = found[name].reshape(-1, *shape)
+    return network.returned(outputs)
 
 
 def chunk_size(network: Network) -> int:
@@ -51,9 +54,16 @@ def input_values(taken: Input, images: np.ndarray) -> np.ndarray:
     return values.astype(np.int64 if taken.dtype == "uint8" else np.float32)
 
 
-def activations(network: Network, images: np.ndarray) -> dict[str, np.ndarray]:
-    """The input and every layer's output, by name."""
-    found = {INPUT: input_values(network.input, images)}
+def named_inputs(network: Network, images: Batch) -> dict[str, np.ndarray]:
+    pairs = zip(network.inputs, parts_of(images), strict=True)
+    return {taken.name: input_values(taken, part) for taken, part in pairs}
+
+
+def activations(
+    network: Network, images: Batch | Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Every input and every layer's output, by name."""
+    found = named_inputs(network, network.input_batch(images))
     for layer in network.layers:
         found[layer.name] = evaluate(layer, [found[name] for name in layer.inputs])
     return found

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from bnn import layers, reference
+from bnn.batches import Batch, parts_of
 from bnn.errors import DataError
-from bnn.network import INPUT, Network
-from bnn.scheduler import inputs
+from bnn.network import Network
 from bnn.scheduler.executable import Executable
 from bnn.scheduler.net import Net
 from bnn.scheduler.workspace import Workspace
@@ -66,11 +66,10 @@ class Verdict:
 
 
 def verify(net: Net, images: Any, progress: Callable[[int], object] | None = None) -> Verdict:
-    """Check every layer unfused, then the fused plan, then the scores of `predict`."""
-    images = inputs.host_images(images, net.network.input, net.floats)
+    """Check every layer unfused, then the fused plan, then the outputs of `predict`."""
+    images, takes_bytes = net.prepared(images)
     if not len(images):
         raise DataError("verify needs at least one image")
-    takes_bytes = images.dtype == np.uint8
     network = net.network_for(takes_bytes)
     exact = is_exact(network, net.precision)
     verdict = Verdict(len(images), exact, 0 if exact else TOLERANCES[net.precision], None)
@@ -97,25 +96,28 @@ class _Run:
     """One run whose layers' results can be read back."""
 
     def __init__(
-        self, executable: Executable, workspace: Workspace, network: Network, images: np.ndarray
+        self, executable: Executable, workspace: Workspace, network: Network, images: Batch
     ) -> None:
         self.plan, self.workspace = executable.plan, workspace
         self.network, self.images = network, images
-        self.scores = np.empty((len(images), network.score_count), np.float32)
-        workspace.run_on_host(images, self.scores)
+        self.outputs = network.empty_outputs(len(images))
+        workspace.run_on_host(images, self.outputs)
         self.inner = {name for launch in self.plan.launches for name in launch.layers[:-1]}
 
     def results(self, start: int, stop: int) -> dict[str, np.ndarray]:
-        last = self.network.layers[-1].name
         found = {
             name: self.workspace.read(tensor, start, stop)
             for name, tensor in self.plan.results.items()
             if tensor.buffer not in self.plan.ends
         }
-        found[last] = self.scores[start:stop].reshape(-1, *self.network.values[last].shape)
+        found |= _by_layer(self.network, self.outputs[start:stop])
         # The reference's own scaling, so that the first layer shows up any fault in the engine's.
-        found[INPUT] = reference.input_values(self.network.input, self.images[start:stop])
-        return found
+        return found | reference.named_inputs(self.network, self.images[start:stop])
+
+
+def _by_layer(network: Network, outputs: Batch) -> dict[str, np.ndarray]:
+    pairs = zip(network.output_shapes, parts_of(outputs), strict=True)
+    return {name: part.reshape(-1, *network.values[name].shape) for name, part in pairs}
 
 
 def _mismatches(
@@ -133,11 +135,11 @@ def _mismatches(
             yield replace(found, image=start + found.image, plan="fused")
         if progress:
             progress(stop - start)
-    last = network.layers[-1]
-    shape = (count, *network.values[last.name].shape)
-    checked, predicted = fused.scores.reshape(shape), net.predict(fused.images).reshape(shape)
-    if found := _outside(last, (checked, checked), predicted):
-        yield replace(found, plan="through predict")
+    net.predict(fused.images, out := network.empty_outputs(count))
+    checked, predicted = _by_layer(network, fused.outputs), _by_layer(network, out)
+    for layer in (layer for layer in network.layers if layer.name in checked):
+        if found := _outside(layer, (checked[layer.name],) * 2, predicted[layer.name]):
+            yield replace(found, plan="through predict")
 
 
 def first_mismatch(
@@ -147,7 +149,7 @@ def first_mismatch(
     inner: Collection[str] = (),
     only: Sequence[layers.Layer] = (),
 ) -> Mismatch | None:
-    """Judge NHWC results by layer name. They include the input, and may leave layers out.
+    """Judge NHWC results by layer name. They include the inputs, and may leave layers out.
 
     The next layer reads an `inner` result before it is rounded to be stored. To judge `only` some
     layers, include what they read.

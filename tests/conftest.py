@@ -82,5 +82,15 @@ def measurements(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture
+def gpu(monkeypatch):
+    from stand_in_gpu import StandInGpu
+
+    stand_in = StandInGpu()
+    monkeypatch.setattr(devices.backend("gpu"), "count", lambda: 1)
+    monkeypatch.setattr(devices.backend("gpu"), "open", lambda ordinal: stand_in)
+    return stand_in
+
+
+@pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(devices, "gpu_problem", lambda device="gpu": "the cable is out")

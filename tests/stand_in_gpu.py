@@ -96,7 +96,7 @@ class Runner:
     def kernels(self, count):
         return ["stand-in"] * len(self.segment.launches)
 
-    def run(self, addresses, count):
+    def run(self, addresses, count, stream=None):
         places = {buffer: memory.address for buffer, memory in self.memory.items()}
         places |= dict(zip(self.segment.boundary, addresses, strict=True))
         for launch in self.segment.launches:

@@ -10,6 +10,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import cases
+import ends_cases
 import numpy as np
 import pytest
 
@@ -76,6 +77,42 @@ def test_scores_outlive_a_late_reader_on_another_stream(case, net, way):
         net.predict(halves[1])
         torch.cuda.synchronize()
         np.testing.assert_array_equal(copy.cpu(), expected[:140])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_several_inputs_and_outputs(seed):
+    torch = pytest.importorskip("torch")
+    network, images = ends_cases.branching(seed, count=70)
+    expected = reference.scores(network, images)
+    on_gpu = {name: torch.from_numpy(part).cuda() for name, part in images.items()}
+    placements = cases.mixed(network, seed) if seed else cases.everywhere(network)
+    with bnn.Net(network, placements, batch=27) as net:
+        assert bnn.verify(net, images).mismatch is None
+        ends_cases.assert_same(net.predict(images), expected)
+        found = net.predict(on_gpu)
+        ends_cases.assert_same({name: x.cpu() for name, x in found.items()}, expected)
+        # Outputs that start one float into their memory aren't aligned.
+        out = {k: x.new_zeros(x.numel() + 1)[1:].view(x.shape) for k, x in found.items()}
+        net.predict(on_gpu, out)
+        ends_cases.assert_same({name: x.cpu() for name, x in out.items()}, expected)
+        found = net.predict({name: OnlyDlpack(part) for name, part in on_gpu.items()})
+        ends_cases.assert_same({name: x.copy_to_host() for name, x in found.items()}, expected)
+
+
+def test_a_second_input_that_is_still_being_made():
+    torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
+    network, images = ends_cases.branching(0)
+    given = {name: cupy.asarray(part) for name, part in images.items()}
+    source = torch.from_numpy(images["row"]).cuda()
+    with bnn.load(network, device="gpu") as net:
+        net.predict(given)
+        given["row"] = torch.zeros_like(source)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(100_000_000)
+            given["row"].copy_(source)
+            found = {name: x.get() for name, x in net.predict(given).items()}
+    ends_cases.assert_same(found, reference.scores(network, images))
 
 
 class OnlyDlpack:

@@ -124,7 +124,8 @@ def test_kept_graphs_follow_addresses_and_counts():
         for first, to, extra in np.random.default_rng(0).integers(0, (4, 3, 6), (60, 3)).tolist():
             count = 1 + (extra == 0)
             target.write(np.zeros(expected.size * 4, np.uint8))
-            workspace.run_on_device(source.address + 16 * first, target.address + 16 * to, count, 1)
+            ends = source.address + 16 * first, target.address + 16 * to
+            workspace.run_on_device(ends, count, 1)
             wanted = np.zeros_like(expected)
             wanted[to : to + count] = expected[first : first + count]
             scores = target.read(0, expected.size * 4).view(np.float32).reshape(8, 4)
@@ -144,7 +145,7 @@ def test_parts_of_a_gpu_array_need_no_alignment():
     source.write(images.ravel())
     net = Net(network, cases.everywhere(network))
     with net, closing(net.bind(True, "gpu:0")) as bound, bound.borrowed(6) as workspace:
-        workspace.run_on_device(source.address + 9, target.address + 20, 6, stream=1)
+        workspace.run_on_device((source.address + 9, target.address + 20), 6, stream=1)
     scores = target.read(20, 140).view(np.float32).reshape(6, 5)
     np.testing.assert_array_equal(scores, reference.scores(network, images[1:]))
 

@@ -154,7 +154,7 @@ def test_random_weights_are_seeded_and_keep_every_layer_alive():
 @pytest.mark.parametrize(
     ("old", "new", "line", "words"),
     [
-        ("version: 1", "version: 2\nnew_key: 1", 1, "newer than this bnn reads (1); upgrade"),
+        ("version: 1", "version: 3\nnew_key: 1", 1, "newer than this bnn reads (2); upgrade"),
         ("version: 1", "version: 0", 1, "starts with `version: 1`"),
         ("version: 1\n", "", 1, "starts with `version: 1`"),
         ("[8, 8, 1]", "[8, 8, 1, 1]", 2, "one to three sizes"),

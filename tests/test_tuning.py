@@ -8,12 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import CASES, Builder
-from stand_in_gpu import StandInGpu, modelled_ms
+from stand_in_gpu import modelled_ms
 
 import bnn
 from bnn import layers, reference
 from bnn.config import load_config
-from bnn.kernels import devices
 from bnn.model_files import save_model
 from bnn.operations import Copy, Dot
 from bnn.profiles import PROFILES, Placement
@@ -29,14 +28,6 @@ from bnn.tuning.tuner import Finalist, Race, Tuning, tune
 GPU = "gpu:0"
 
 pytestmark = pytest.mark.usefixtures("clock", "measurements")
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    stand_in = StandInGpu()
-    monkeypatch.setattr(devices.backend("gpu"), "count", lambda: 1)
-    monkeypatch.setattr(devices.backend("gpu"), "open", lambda ordinal: stand_in)
-    return stand_in
 
 
 def small(seed=0, classes=10):

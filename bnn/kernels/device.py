@@ -95,21 +95,27 @@ class Device(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Binding:
-    """A net, fitted to one shape and type of array that is already on a device."""
+    """A net, fitted to one shape and type of each input, all of which are already on a device."""
 
-    run: Callable[[int, int, int], None]  # from an address to an address, on a stream
-    input_bytes: int
-    score_shape: tuple[int, int]
-    floats: FloatRange | None  # the range that the input must be checked against
+    run: Callable[[Sequence[int], int], None]  # on the inputs' and outputs' addresses, on a stream
+    input_bytes: tuple[int, ...]
+    floats: tuple[FloatRange | None, ...]  # the range that each input must be checked against
+    output_shapes: tuple[tuple[int, ...], ...]
 
 
-Binder = Callable[[tuple[int, ...], np.dtype, str], Binding]  # a shape, a type and a device
+# Given each input's shape and type, and their device.
+Binder = Callable[[Sequence[tuple[tuple[int, ...], np.dtype]], str], Binding]
 
 
 class ArrayCalls(Protocol):
-    """One net's calls on other libraries' device arrays."""
+    """One net's calls on other libraries' device arrays. An `out` of None asks for a new array."""
 
-    def predict(self, images: Any, out: Any, bind: Binder) -> Any: ...
+    def predict(self, images: Any, out: Any, bind: Binder) -> Any:
+        """`predict_all` for one input and one output, in the least time."""
+
+    def predict_all(
+        self, inputs: Sequence[Any], outs: Sequence[Any], bind: Binder
+    ) -> list[Any]: ...
 
     def close(self) -> None: ...
 

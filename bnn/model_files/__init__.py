@@ -21,7 +21,7 @@ def load_model(folder: PathLike, random_weights: bool = False) -> Network:
     """Read a model. With `random_weights`, only model.yaml is read, and the rest is seeded."""
     architecture = Architecture(Document(Path(folder, DESCRIPTION), ModelError))
     if random_weights:
-        return architecture.build(RandomParameters(architecture.input))
+        return architecture.build(RandomParameters(architecture.inputs))
     stored = StoredParameters(Path(folder, WEIGHTS))
     network = architecture.build(stored)
     stored.check_all_read()

@@ -1,19 +1,30 @@
 """From model.yaml to a network and back. The arrays come from elsewhere."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from bnn.errors import LayerError, ModelError
+from bnn.errors import LayerError, ModelError, OutputError
 from bnn.layers import LAYER_TYPES, Layer
 from bnn.layers.keys import Array, LayerKeys
-from bnn.model_files.schema import FORMAT_VERSION, InputKeys, ModelKeys, PixelKeys
-from bnn.network import INPUT, MAX_LAYERS, WHITE, Input, Network, PixelScale, checked_output
+from bnn.model_files.schema import InputKeys, ModelKeys, OutputKeys, PixelKeys
+from bnn.model_files.versions import NEWEST_VERSION, version_for
+from bnn.network import (
+    INPUT,
+    MAX_LAYERS,
+    WHITE,
+    Input,
+    Network,
+    Output,
+    PixelScale,
+    checked_output,
+    values_of,
+)
 from bnn.values import Value, shape_text
-from bnn.yaml_files import Document, brief, choose, inline
+from bnn.yaml_files import Document, Place, brief, choose, inline
 
 MAX_PARAMETERS = 1 << 28
 
@@ -43,12 +54,14 @@ class Architecture:
     def __init__(self, document: Document) -> None:
         _check_version(document)
         keys = document.parse(ModelKeys)
-        self.input = _read_input(document)
-        self._entries = _read_entries(document, self.input, keys.layers)
+        self.inputs = _read_inputs(document, keys)
+        self._entries = _read_entries(document, self.inputs, keys.layers)
+        names = {entry.name for entry in self._entries}
+        self._outputs = [_read_output(document, at, names) for at in range(len(keys.outputs))]
         self._document, self._classes = document, keys.classes
 
     def build(self, parameters: Parameters) -> Network:
-        values = {INPUT: self.input.value}
+        values = values_of(self.inputs)
         layers: list[Layer] = []
         for index, entry in enumerate(self._entries):
             name, kind = entry.name, entry.kind
@@ -59,37 +72,63 @@ class Architecture:
                 values[name] = checked_output(layers[-1], values)
             parameters.made(layers[-1], values)
         try:
-            return Network(self.input, layers, self._classes)
+            return Network(self.inputs[0], layers, self._classes, self._outputs, self.inputs[1:])
+        except LayerError as error:
+            key = "outputs" if isinstance(error, OutputError) else "layers"
+            raise self._document.error((key, error.index), str(error)) from None
         except ModelError as error:
-            place = ("layers", error.index) if isinstance(error, LayerError) else ("classes",)
-            raise self._document.error(place, str(error)) from None
+            raise self._document.error(("classes",), str(error)) from None
 
 
 def _check_version(document: Document) -> None:
     """The version goes first, since it decides what all else means."""
     version = str(document.data.get("version", ""))
-    if version.isdecimal() and float(version) > FORMAT_VERSION:
+    if version.isdecimal() and float(version) > NEWEST_VERSION:
         raise document.error(
             ("version",),
-            f"format version {brief(version)} is newer than this bnn reads ({FORMAT_VERSION}); "
+            f"format version {brief(version)} is newer than this bnn reads ({NEWEST_VERSION}); "
             "upgrade bnn",
         )
-    if version.removesuffix(".0") != str(FORMAT_VERSION):
-        raise document.error(("version",), f"a model starts with `version: {FORMAT_VERSION}`")
+    if version.removesuffix(".0") not in map(str, range(1, NEWEST_VERSION + 1)):
+        raise document.error(("version",), "a model starts with `version: 1` or `version: 2`")
 
 
-def _read_input(document: Document) -> Input:
-    keys = document.parse(InputKeys, "input")
-    pixels = None
-    if keys.pixels is not None:
-        pixels = PixelScale(**dict(document.parse(PixelKeys, "input", "pixels")))
-    with document.blame("input", "view"):
-        found = Input(keys.shape, keys.dtype, keys.layout, pixels, keys.view or (), keys.background)
-    with document.blame("input", "shape"):
+def _read_inputs(document: Document, keys: ModelKeys) -> list[Input]:
+    if keys.input is None and not keys.inputs:
+        raise document.error((), "key 'input' is missing; add it")
+    if keys.input is not None and keys.inputs:
+        raise document.error(("inputs",), "give `input` or a list of `inputs`, but not both")
+    places: list[Place] = [("inputs", index) for index in range(len(keys.inputs))]
+    inputs = [_read_input(document, *place) for place in places or [("input",)]]
+    with document.blame("inputs"):
+        values_of(inputs)
+    return inputs
+
+
+def _read_pixels(document: Document, given: object, *place: str | int) -> PixelScale | None:
+    if given is None:
+        return None
+    pixels = PixelScale(**dict(document.parse(PixelKeys, *place, "pixels")))
+    if pixels.low == pixels.high or 0 in pixels.std:
+        raise document.error((*place, "pixels"), "low must differ from high, and no std can be 0")
+    return pixels
+
+
+def _read_output(document: Document, index: int, layers: Collection[str]) -> Output:
+    keys = document.parse(OutputKeys, "outputs", index)
+    pixels = _read_pixels(document, keys.pixels, "outputs", index)
+    return Output(keys.name, _spelled(keys.layer, layers), keys.shape, pixels)
+
+
+def _read_input(document: Document, *place: str | int) -> Input:
+    keys = document.parse(InputKeys, *place)
+    pixels = _read_pixels(document, keys.pixels, *place)
+    fields: dict[str, Any] = dict(keys) | {"pixels": pixels, "view": keys.view or ()}
+    with document.blame(*place, "view"):
+        found = Input(**fields)
+    with document.blame(*place, "shape"):
         channels = found.value.channels
-    with document.blame("input", "pixels"):
-        if pixels and (pixels.low == pixels.high or 0 in pixels.std):
-            raise ModelError("low must differ from high, and no std can be 0")
+    with document.blame(*place, "pixels"):
         # A flat input doesn't say how many colours its pictures have.
         counts = {len(pixels.mean), len(pixels.std)} - {1} if pixels else set()
         if (
@@ -100,11 +139,11 @@ def _read_input(document: Document) -> Input:
     return found
 
 
-def _read_entries(document: Document, taken: Input, listed: list[Any]) -> list[_Entry]:
+def _read_entries(document: Document, taken: Sequence[Input], listed: list[Any]) -> list[_Entry]:
     """Follow the shapes through the layers, so that an absurd model is refused unbuilt."""
     if not 1 <= len(listed) <= MAX_LAYERS:
         raise document.error(("layers",), f"list 1 to {MAX_LAYERS} layers, not {len(listed)}")
-    values = {INPUT: Value(taken.image_shape, "float")}
+    values = {each.name: Value(each.image_shape, "float") for each in taken}
     entries: list[_Entry] = []
     parameter_count = 0
     for index, given in enumerate(listed):
@@ -117,8 +156,8 @@ def _read_entries(document: Document, taken: Input, listed: list[Any]) -> list[_
         with document.blame("layers", index, prefix=f"layer {name} ({kind.type}): "):
             if name in values:
                 raise ModelError("its name is taken; give each layer its own")
-            inputs = tuple(_earlier(source, values) for source in keys.inputs)
-            inputs = inputs or (entries[-1].name if entries else INPUT,)
+            inputs = tuple(_earlier(source, values, taken) for source in keys.inputs)
+            inputs = inputs or (entries[-1].name if entries else taken[0].name,)
             arrays = kind.arrays(keys, values[inputs[0]].channels)
             parameter_count += sum(math.prod(array.shape) for array in arrays.values())
             if parameter_count > MAX_PARAMETERS:
@@ -131,13 +170,17 @@ def _read_entries(document: Document, taken: Input, listed: list[Any]) -> list[_
     return entries
 
 
-def _earlier(name: str, values: dict[str, Value]) -> str:
-    if name in values:
-        return name
-    alike = [known for known in values if known.lower() == name.lower()]
-    if len(alike) != 1:
-        raise ModelError(f"input {brief(name)} is not the name of an earlier layer, nor {INPUT!r}")
-    return alike[0]
+def _spelled(name: str, names: Collection[str]) -> str:
+    """The name that this one stands for, in whatever letter case it was typed."""
+    alike = [] if name in names else [known for known in names if known.lower() == name.lower()]
+    return alike[0] if len(alike) == 1 else name
+
+
+def _earlier(name: str, values: dict[str, Value], inputs: Sequence[Input]) -> str:
+    if (found := _spelled(name, values)) not in values:
+        others = " or ".join(repr(taken.name) for taken in inputs)
+        raise ModelError(f"input {brief(name)} is not the name of an earlier layer, nor {others}")
+    return found
 
 
 def layer_keys(layer: Layer) -> dict[str, Any]:
@@ -162,16 +205,13 @@ def _short(value: Any) -> Any:
 
 def describe(network: Network) -> str:
     """The text of a network's model.yaml."""
-    taken = network.input
-    keys: dict[str, Any] = {"shape": [int(size) for size in taken.shape]}
-    keys |= {"dtype": taken.dtype, "layout": taken.layout}
-    if taken.view:
-        keys["view"] = [int(size) for size in taken.view]
-    if taken.pixels:
-        keys["pixels"] = {key: _short(value) for key, value in asdict(taken.pixels).items()}
-    if taken.background != WHITE:
-        keys["background"] = _short(taken.background)
-    lines = [f"version: {FORMAT_VERSION}", f"input: {inline(keys)}"]
+    version = version_for(network, map(layer_keys, network.layers))
+    inputs = [inline(_input_keys(taken)) for taken in network.inputs]
+    lines = [f"version: {version}"]
+    lines += _listing("inputs", inputs) if network.other_inputs else [f"input: {inputs[0]}"]
+    if network.outputs:
+        shaped = map(_output_keys, network.outputs, network.output_shapes.values())
+        lines += _listing("outputs", [inline(keys) for keys in shaped])
     if network.classes:
         lines.append(f"classes: {inline([str(name) for name in network.classes])}")
     entries = list(_entries(network))
@@ -183,8 +223,32 @@ def describe(network: Network) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _listing(key: str, entries: list[str]) -> list[str]:
+    return [f"{key}:", *(f"  - {entry}" for entry in entries)]
+
+
+def _input_keys(taken: Input) -> dict[str, Any]:
+    keys: dict[str, Any] = {} if taken.name == INPUT else {"name": str(taken.name)}
+    keys |= {"shape": list(taken.shape), "dtype": taken.dtype, "layout": taken.layout}
+    if taken.view:
+        keys["view"] = list(taken.view)
+    keys |= _pixel_keys(taken.pixels)
+    if taken.background != WHITE:
+        keys["background"] = _short(taken.background)
+    return keys
+
+
+def _output_keys(output: Output, shape: tuple[int, ...]) -> dict[str, Any]:
+    keys = {"name": str(output.name), "layer": str(output.layer), "shape": list(shape)}
+    return keys | _pixel_keys(output.pixels)
+
+
+def _pixel_keys(pixels: PixelScale | None) -> dict[str, Any]:
+    return {"pixels": {key: _short(v) for key, v in asdict(pixels).items()}} if pixels else {}
+
+
 def _entries(network: Network) -> Iterable[str]:
-    before = INPUT
+    before = network.input.name
     for index, layer in enumerate(network.layers):
         keys = layer_keys(layer)
         if layer.name != f"L{index + 1}":

@@ -6,6 +6,7 @@ crop, which repeats where more is needed.
 """
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,7 +16,7 @@ from bnn import reference
 from bnn.errors import ModelError
 from bnn.layers import Layer, Quantize
 from bnn.layers.keys import Array
-from bnn.network import INPUT, Input
+from bnn.network import Input, values_of
 from bnn.packing import WORD_BITS, ceil_div, unpack_bits
 from bnn.values import Value, Window
 
@@ -25,10 +26,10 @@ _RECENT_SAMPLES = 16  # older ones are cut down, to save memory
 
 
 class RandomParameters:
-    def __init__(self, taken: Input) -> None:
+    def __init__(self, inputs: Sequence[Input]) -> None:
         self._random = np.random.default_rng(0)
-        self._values = {INPUT: taken.value}
-        self._samples = {INPUT: _finite(_noise(taken))}
+        self._values = values_of(inputs)
+        self._samples = {x.name: _finite(_noise(x, seed)) for seed, x in enumerate(inputs, 1)}
 
     def arrays(self, name: str, wanted: dict[str, Array], source: str) -> dict[str, np.ndarray]:
         return {field: self._array(field, array, source) for field, array in wanted.items()}
@@ -91,11 +92,11 @@ def _thresholds(sample: np.ndarray, count: int, whole: bool) -> np.ndarray:
     return found.round().clip(-(2**30), 2**30).astype(np.int32) if whole else found
 
 
-def _noise(taken: Input) -> np.ndarray:
+def _noise(taken: Input, seed: int) -> np.ndarray:
     height, width, channels = taken.image_shape
     side = max(1, math.isqrt(_MOST_VALUES // channels))
     shape = _IMAGES, min(height, side), min(width, side), min(channels, _MOST_VALUES)
-    random, pixels = np.random.default_rng(1), taken.pixels
+    random, pixels = np.random.default_rng(seed), taken.pixels
     if taken.dtype == "uint8":
         return random.integers(256, size=shape)
     if not pixels:

@@ -82,7 +82,7 @@ def convert(
     )
     for choice in rewrites.closing_choices(whole).values():
         _check_choice_axis(choice, scores.index.shape)
-    order = fusing_order(builder.layers, builder.values, last)
+    order = fusing_order(builder.layers, builder.values, [last])
     names = {INPUT: INPUT} | {made: f"L{place + 1}" for place, made in enumerate(order)}
     layers = [
         replace(layer, name=names[layer.name], inputs=tuple(names[read] for read in layer.inputs))

@@ -31,8 +31,9 @@ def slices(
     Either a layer writes there in place, or a concat extends the one that is its first input.
     """
     placed = by_name(network, placements)
-    # The last layer is left out, as its buffer may be the caller's array of scores.
-    lowered = {layer: network.lowered(layer) for layer in network.run_order[:-1]}
+    # Outputs are left out, as their buffers may be the caller's arrays.
+    inner = (layer for layer in network.run_order if layer.name not in network.output_shapes)
+    lowered = {layer: network.lowered(layer) for layer in inner}
     concats = {each.name: each for each in lowered if isinstance(lowered[each], Concatenate)}
     writers = {x.name for x in lowered if not isinstance(lowered[x], Concatenate | Reshape)}
 

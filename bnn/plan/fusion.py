@@ -59,7 +59,7 @@ def fits(network: Network, group: Group, layer: Layer, placement: Placement) -> 
     if is_closed or last.name not in layer.inputs:
         return False
     source = network.values[last.name]
-    has_room = len(network.readers[last.name]) == 1 and len(members) < _MOST_LAYERS
+    has_room = network.uses(last.name) == 1 and len(members) < _MOST_LAYERS
     by_planes = isinstance(head, ops.Dot) and needs_planes(head, network.values[first.inputs[0]])
     match lowered := network.lowered(layer):
         case ops.Binarize():
@@ -77,7 +77,7 @@ def fits(network: Network, group: Group, layer: Layer, placement: Placement) -> 
         case ops.Pool(window, mean):
             tiles = not mean and window.size == window.stride and not any(window.padding)
             on_sums = list(map(type, rest)) in ([], [ops.Binarize]) and not by_planes
-            alone = len(network.readers[first.name]) == 1
+            alone = network.uses(first.name) == 1
             # Pooling before a step may negate weights, and no int8 is the opposite of -128.
             can_pool = isinstance(head, ops.Dot) and not (rest and head.heaviest == -MIN_WEIGHT)
             return has_room and can_pool and tiles and on_sums and alone

@@ -46,7 +46,6 @@ class PiecePlanner(Planner):
     def __init__(self, network: Network, precision: str) -> None:
         super().__init__(network, CPU, precision)
         self._wholes: dict[tuple[str, bool], Planner] = {}
-        self._last = network.layers[-1].name
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """The start and stop of each slice of `run_order` that can be one group."""
@@ -69,9 +68,10 @@ class PiecePlanner(Planner):
         inputs = self._begin(sources, placement)
         self._add(Group(placement, list(members)))
         outputs = {name: self.results[name] for name in names if name in self.results}
-        if self._last in outputs:
-            scores = self._whole(placement).results[self._last].layout
-            outputs[self._last] = self._repacked(outputs[self._last], scores, placement)
+        for name in (name for name in names if name in self.network.output_shapes):
+            returned = self._returned(name, placement)
+            if not self.network.readers[name]:
+                outputs[name] = returned
         return Piece(members, placement, tuple(self.launches), inputs, outputs)
 
     def move(self, name: str, source: str, target: str) -> Piece:
@@ -94,13 +94,15 @@ class PiecePlanner(Planner):
         return dict(self.results)
 
     def _whole(self, placement: Placement) -> Planner:
-        """The whole network, planned on one device. Its last layer's result is the scores."""
+        """The whole network, planned on one device. Unread outputs lie as they are returned."""
         key = device, fuse = placement.device, placement.fuse
         if key not in self._wholes:
             # Only these fuse, as they leave every layer's result in some buffer.
             kinds, network = (Reshape, Concatenate) if fuse else (Reshape,), self.network
             fusing = [isinstance(network.lowered(layer), kinds) for layer in network.layers]
             whole = self._wholes[key] = Planner(network, device, self.precision)
-            scores = whole.plan([Placement(device, fuse=x) for x in fusing]).outputs[self._last]
-            whole.results[self._last] = Tensor(scores, scores.layout)
+            plan = whole.plan([Placement(device, fuse=x) for x in fusing])
+            for name, buffer in plan.outputs.items():
+                if not network.readers[name]:
+                    whole.results[name] = Tensor(buffer, buffer.layout)
         return self._wholes[key]

@@ -12,7 +12,7 @@ from bnn.kernels.devices import backend
 from bnn.kernels.launch import Buffer, Launch, Tensor
 from bnn.kernels.layout import Element, Layout
 from bnn.layers import Layer
-from bnn.network import INPUT, Network
+from bnn.network import Input, Network, TakesBytes
 from bnn.plan import bitplanes, concats, storage
 from bnn.plan.fusion import Group, fuse_layers, in_run_order
 from bnn.plan.thresholds import pool_before_step, threshold
@@ -22,7 +22,7 @@ from bnn.values import Value
 
 @dataclass(frozen=True)
 class Plan:
-    """`results` holds, by layer name, every output that some buffer keeps."""
+    """`results` holds every value that some buffer keeps. It and `outputs` go by layer name."""
 
     launches: tuple[Launch, ...]
     inputs: dict[str, Buffer]
@@ -40,11 +40,11 @@ def make_plan(
     placements: Sequence[Placement],
     home: str = CPU,
     precision: str = "fp32",
-    takes_bytes: bool = False,
+    takes_bytes: TakesBytes = False,
 ) -> Plan:
-    """Plan for images that arrive on the device `home`, where the scores must end up too.
+    """Plan for images that arrive on the device `home`, where the outputs must end up too.
 
-    With `takes_bytes` they are uint8, which a network with a pixel scale scales first.
+    With `takes_bytes` they are uint8, which an input with a pixel scale scales first.
     """
     return Planner(network, home, precision).plan(placements, takes_bytes)
 
@@ -55,31 +55,40 @@ class Planner:
         self.home = home
         self.precision = precision
         self.launches: list[Launch] = []
-        given = Layout.dense(network.input.image_shape, network.input.dtype)
-        self.results = {INPUT: Tensor.new(home, replace(given, planar=network.input.planar))}
+        self.results: dict[str, Tensor] = {}
         self.copies: dict[tuple[Buffer, str], Buffer] = {}
         self.repacks: dict[tuple[Tensor, Layout], Tensor] = {}
         self.slices: dict[str, tuple[Layer, int]] = {}
         self.joins: dict[str, Buffer] = {}
 
-    def plan(self, placements: Sequence[Placement], takes_bytes: bool = False) -> Plan:
-        given = self.results[INPUT]
-        if takes_bytes and (scaling := pixels.scaling(self.network.input)):
-            given = Tensor.new(self.home, replace(given.layout, element="uint8"))
-            first = in_run_order(self.network, placements)[0]
-            floats = Layout.dense(given.layout.shape, "float32")
-            scaled = self.results[INPUT] = Tensor.new(first.device, floats)
-            stages = tuple(ops.Elementwise((each.__name__, X, row)) for each, row in scaling)
-            source = self._moved(given, first.device)
-            self.launches.append(Launch(ops.Map(), first, (source,), scaled, stages=stages))
-        self.slices = concats.slices(self.network, placements, self.precision)
-        for group in fuse_layers(self.network, placements):
+    def plan(self, placements: Sequence[Placement], takes_bytes: TakesBytes = False) -> Plan:
+        network, outputs = self.network, {}
+        first, as_bytes = in_run_order(network, placements)[0], network.byte_inputs(takes_bytes)
+        inputs = {x.name: self._add_input(x, x in as_bytes, first) for x in network.inputs}
+        self.slices = concats.slices(network, placements, self.precision)
+        for group in fuse_layers(network, placements):
             self._add(group)
-        name = self.network.layers[-1].name
-        last = self.results[name]
-        scores = self._repacked(last, Layout.dense(last.layout.shape, "float32"), placements[-1])
-        outputs = {name: self._moved(scores, self.home).buffer}
-        return Plan(tuple(self.launches), {INPUT: given.buffer}, outputs, self.results)
+            for name in (x.name for x in group.members if x.name in network.output_shapes):
+                outputs[name] = self._moved(self._returned(name, group.placement), self.home).buffer
+        in_order = {name: outputs[name] for name in network.output_shapes}
+        return Plan(tuple(self.launches), inputs, in_order, self.results)
+
+    def _add_input(self, taken: Input, as_bytes: bool, placement: Placement) -> Buffer:
+        layout = replace(Layout.dense(taken.image_shape, taken.dtype), planar=taken.planar)
+        given = self.results[taken.name] = Tensor.new(self.home, layout)
+        if as_bytes and (scaling := pixels.scaling(taken)):
+            given = Tensor.new(self.home, replace(layout, element="uint8"))
+            floats = Layout.dense(layout.shape, "float32")
+            scaled = self.results[taken.name] = Tensor.new(placement.device, floats)
+            stages = tuple(ops.Elementwise((each.__name__, X, row)) for each, row in scaling)
+            source = self._moved(given, placement.device)
+            self.launches.append(Launch(ops.Map(), placement, (source,), scaled, stages=stages))
+        return given.buffer
+
+    def _returned(self, name: str, placement: Placement) -> Tensor:
+        """An output, laid out as the caller's array is."""
+        result = self.results[name]
+        return self._repacked(result, Layout.dense(result.layout.shape, "float32"), placement)
 
     def _add(self, group: Group) -> None:
         head = self.network.lowered(group.members[0])
@@ -184,7 +193,7 @@ class Planner:
             launch, source = self._all_but_last_plane(launch, source), Value(source.shape, "bits")
         if self._is_reshape(head) and (flat := storage.flat_view(tensor.layout)):
             launch = launch.reading(Tensor(tensor.buffer, flat))
-            if placement.fuse and self.network.readers[head.name]:
+            if placement.fuse and head.name not in self.network.output_shapes:
                 self.results[head.name] = launch.source
                 return
         for before, layer in zip([None, *group.members], group.members, strict=False):
@@ -254,7 +263,7 @@ class Planner:
             written = self._result(last.name, group.placement)
         launch = _writing(launch, written)
         for layer in members:
-            if len(self.network.readers[layer.name]) > 1:
+            if self.network.uses(layer.name) > 1:
                 launch = _writing(launch, self._result(layer.name, group.placement))
         self.launches.append(launch)
 

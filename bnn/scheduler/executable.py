@@ -4,11 +4,10 @@ import os
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
+from bnn.batches import Batch
 from bnn.errors import OutOfMemoryError
 from bnn.kernels import devices
 from bnn.plan.planner import Plan
@@ -33,7 +32,7 @@ class Executable:
         self.gpu_only = all(segment.device != CPU for segment in self.segments)
         self.limit = self._limit(batch)
         self._programs = [devices.open_device(s.device).program(s, threads) for s in self.segments]
-        self._image_bytes, self._score_bytes = (each.layout.image_bytes for each in plan.ends)
+        self._image_bytes = [each.layout.image_bytes for each in plan.ends]
         self._idle: list[Workspace] = []
         if any(segment.device != CPU for segment in self.segments):
             _on_gpus.add(self)
@@ -56,7 +55,7 @@ class Executable:
             limits.append(_UPLOAD_BYTES // host)
         return 1 << (max(1, min(limits)).bit_length() - 1)
 
-    def run_on_host(self, images: np.ndarray, scores: np.ndarray) -> None:
+    def run_on_host(self, images: Batch, scores: Batch) -> None:
         while len(images):
             workspace = self.borrow(len(images))
             try:
@@ -68,18 +67,17 @@ class Executable:
                 self.give_back(workspace)
             images, scores = images[count:], scores[count:]
 
-    def run_on_device(self, left: int, source: int, target: int, stream: int) -> None:
-        """Take `left` images from one address to another, behind what `stream` has yet to do."""
+    def run_on_device(self, left: int, ends: Sequence[int], stream: int) -> None:
+        """Run on `left` images at these addresses, inputs first, behind the work of `stream`."""
         while left:
             workspace = self.borrow(left)
             try:
                 count = left if left < workspace.capacity else workspace.capacity
-                workspace.run_on_device(source, target, count, stream)
+                workspace.run_on_device(ends, count, stream)
             finally:
                 self.give_back(workspace)
-            left -= count
-            source += count * self._image_bytes
-            target += count * self._score_bytes
+            if left := left - count:
+                ends = [at + count * size for at, size in zip(ends, self._image_bytes, strict=True)]
 
     def borrow(self, count: int) -> Workspace:
         """A workspace for `count` images, or for fewer if the limit or the memory says so."""

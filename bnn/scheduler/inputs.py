@@ -1,16 +1,67 @@
 """What `predict` accepts. Anything that would be silently mangled is refused."""
 
 import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from bnn import pixels
+from bnn.batches import Arrays, Batch, batch_of, parts_of
 from bnn.errors import DataError
-from bnn.network import Input
+from bnn.network import INPUT, SCORES, Input, Network
 from bnn.values import shape_text
 
 _CHECK_ELEMENTS = 1 << 18
+
+
+def in_order(given: Any, names: Sequence[str], role: str) -> Sequence[Any]:
+    """An array for each name, out of a dict. A lone one may come bare."""
+    if isinstance(given, Arrays):
+        return given.parts
+    if not isinstance(given, Mapping):
+        if len(names) == 1:
+            return [given]
+        found = f"one {type(given).__name__}"
+    elif given.keys() == set(names):
+        return [given[name] for name in names]
+    elif len(given) == len(names) == 1 and names[0] in (INPUT, SCORES):  # the model names none
+        return list(given.values())
+    else:
+        found = f"one with {list(given)}"
+    raise DataError(f"{role} must be a dict with the keys {list(names)}, not {found}")
+
+
+@contextmanager
+def naming(taken: Input) -> Iterator[None]:
+    """Say which input an error is about, if it has a name of its own."""
+    try:
+        yield
+    except DataError as error:
+        if taken.name == INPUT:
+            raise
+        raise DataError(f"input {taken.name!r}: {error}") from None
+
+
+def common_count(network: Network, counts: Sequence[int]) -> int:
+    if len(set(counts)) > 1:
+        pairs = zip(network.inputs, counts, strict=True)
+        listed = ", ".join(f"{count:,} for {taken.name!r}" for taken, count in pairs)
+        raise DataError(f"the inputs must hold equally many images, not {listed}")
+    return counts[0]
+
+
+def host_batch(given: Any, network: Network, floats: Sequence[pixels.FloatRange] = ()) -> Batch:
+    """Each input's images, checked as by `host_images`."""
+    arrays = in_order(given, [taken.name for taken in network.inputs], "the images")
+    ranges, parts = floats or map(pixels.FloatRange, network.inputs), []
+    for array, taken, its_floats in zip(arrays, network.inputs, ranges, strict=True):
+        with naming(taken):
+            parts.append(host_images(array, taken, its_floats))
+    common_count(network, [len(part) for part in parts])
+    return batch_of(parts)
 
 
 def image_count(shape: tuple[int, ...], wanted: Input) -> int:
@@ -112,7 +163,7 @@ def _check_values(images: np.ndarray, wanted: Input, floats: pixels.FloatRange) 
         )
 
 
-def host_scores(out: Any, shape: tuple[int, int], images: np.ndarray) -> np.ndarray:
+def host_scores(out: Any, shape: tuple[int, ...], images: np.ndarray) -> np.ndarray:
     """The caller's `out`, checked."""
     if not (
         isinstance(out, np.ndarray)
@@ -123,3 +174,13 @@ def host_scores(out: Any, shape: tuple[int, int], images: np.ndarray) -> np.ndar
     if np.may_share_memory(out, images):
         raise DataError("out overlaps the images; give it memory of its own")
     return out
+
+
+def host_outputs(outs: Sequence[Any], network: Network, images: Batch) -> Batch:
+    """The caller's array for each output, checked against the inputs and each other."""
+    for out, shape in zip(outs, network.output_shapes.values(), strict=True):
+        for part in parts_of(images):
+            host_scores(out, (len(images), *shape), part)
+    if any(np.may_share_memory(*pair) for pair in combinations(outs, 2)):
+        raise DataError("the arrays of out overlap; give each memory of its own")
+    return batch_of(outs)

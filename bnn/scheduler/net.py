@@ -1,20 +1,21 @@
 """A loaded network: it takes calls, and owns the executables that serve them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
 
 from bnn import pixels
+from bnn.batches import Arrays, Batch, parts_of
 from bnn.errors import BnnError, ConfigError, DataError
 from bnn.kernels import devices
 from bnn.kernels.device import ArrayCalls, Backend, Binding
 from bnn.kernels.locking import setup_lock
-from bnn.network import INPUT, Network
+from bnn.network import SCORES, Network, TakesBytes
 from bnn.plan.planner import make_plan
 from bnn.profiles import CPU, Placement
 from bnn.scheduler import inputs
@@ -40,16 +41,17 @@ class Net:
             raise ConfigError(f"{len(placements)} placements for {len(network.layers)} layers")
         self.network, self.placements = network, tuple(placements)
         self.threads, self.batch, self.precision = threads, batch, precision
-        self._score_count = network.score_count
-        self._executables: dict[tuple[bool, str], Executable] = {}
+        self._floats = [pixels.FloatRange(taken) for taken in network.inputs]
+        self._shape, *other_shapes = network.output_shapes.values()
+        self._has_several_ends = bool(network.other_inputs or other_shapes)
+        self._executables: dict[tuple[tuple[bool, ...], str], Executable] = {}
+        self._for_one_array: dict[bool, Executable] = {}  # on the host, by whether it is uint8
         self._uploaders = Uploaders(threads)
-        self.floats = pixels.FloatRange(network.input)
-        self._byte_network = network if pixels.scaling(network.input) else network.taking_bytes()
         self._array_calls: dict[Backend, ArrayCalls] = {}
         self._calls: list[None] = []  # one entry for each call under way; lists need no lock
         self._closed = False
         self._timing_setup_seconds = 0.0
-        self._executable(network.input.dtype == "uint8", CPU)
+        self._executable(False, CPU)
 
     @property
     def compile_seconds(self) -> float:
@@ -63,18 +65,26 @@ class Net:
         return self._executable(True, CPU).limit
 
     def predict(self, images: Any, out: Any = None) -> Any:
-        """Float32 scores [N, classes], on the GPU if the images are there."""
+        """Float32 outputs, on the GPU if the images are there. Several of either go by name."""
         try:
             self._calls.append(None)
             if self._closed:  # `close` may already be freeing what this call would use
                 raise BnnError(_CLOSED)
-            if type(images) is not np.ndarray and (backend := devices.holder(images)):
-                calls = self._array_calls.get(backend) or self._start_calls(backend)
-                return calls.predict(images, out, self._binding)
-            images = inputs.host_images(images, self.network.input, self.floats)
-            shape = (len(images), self._score_count)
+            if self._has_several_ends:
+                return self._predict_all(images, out)
+            # The rest is the same for two arrays, without loops, which would slow a short call.
+            if type(images) is not np.ndarray:
+                if backend := devices.holder(images):
+                    calls = self._array_calls.get(backend) or self._start_calls(backend)
+                    return calls.predict(images, out, self._binding)
+                if isinstance(images, Mapping):
+                    return self._predict_all(images, out)
+            images = inputs.host_images(images, self.network.input, self._floats[0])
+            shape = (len(images),) + self._shape  # noqa: RUF005  (unpacking is slower)
             scores = np.empty(shape, "f") if out is None else inputs.host_scores(out, shape, images)
-            executable = self._executable(images.dtype.char == "B", CPU)
+            is_bytes = images.dtype.char == "B"
+            if not (executable := self._for_one_array.get(is_bytes)):
+                executable = self._for_one_array[is_bytes] = self._executable(is_bytes, CPU)
             if len(images) > executable.limit and executable.gpu_only:
                 self._uploaders.run(executable, images, scores)
             else:
@@ -85,27 +95,62 @@ class Net:
             if self._closed:
                 self.close()
 
+    def _predict_all(self, images: Any, out: Any) -> Any:
+        network, names = self.network, self.network.output_names
+        arrays = inputs.in_order(images, [taken.name for taken in network.inputs], "the images")
+        outs = [None] * len(names) if out is None else inputs.in_order(out, names, "out")
+        backend, *others = {None if type(x) is np.ndarray else devices.holder(x) for x in arrays}
+        if others:
+            raise DataError("some inputs are on the host and some on a GPU; move them to one place")
+        if backend:
+            calls = self._array_calls.get(backend) or self._start_calls(backend)
+            return network.returned(calls.predict_all(arrays, outs, self._binding))
+        batch, takes_bytes = self.prepared(Arrays(tuple(arrays)))
+        if out is None:
+            outputs = network.empty_outputs(len(batch))
+        else:
+            outputs = inputs.host_outputs(outs, network, batch)
+        executable = self._executable(takes_bytes, CPU)
+        if len(batch) > executable.limit and executable.gpu_only:
+            self._uploaders.run(executable, batch, outputs)
+        else:
+            executable.run_on_host(batch, outputs)
+        return network.returned(parts_of(outputs))
+
+    def prepared(self, images: Any) -> tuple[Batch, tuple[bool, ...]]:
+        """Checked images on the host, and whether each input's are uint8."""
+        batch = inputs.host_batch(images, self.network, self._floats)
+        return batch, tuple(part.dtype == np.uint8 for part in parts_of(batch))
+
     def _start_calls(self, backend: Backend) -> ArrayCalls:
         with setup_lock:
             return self._array_calls.setdefault(backend, backend.array_calls())
 
-    def _binding(self, shape: tuple[int, ...], dtype: np.dtype, device: str) -> Binding:
-        count = inputs.device_image_count(shape, dtype, self.network.input)
-        executable = self._executable(dtype == np.uint8, device)
-        if executable.plan.inputs[INPUT].layout.element != dtype.name:
+    def _binding(self, arrays: Sequence[tuple[tuple[int, ...], np.dtype]], device: str) -> Binding:
+        network, counts, checks = self.network, [], []
+        for (shape, dtype), taken, floats in zip(arrays, network.inputs, self._floats, strict=True):
+            with inputs.naming(taken):
+                counts.append(inputs.device_image_count(shape, dtype, taken))
+            checks.append(floats if floats.is_known and dtype.kind == "f" else None)
+        count = inputs.common_count(network, counts)
+        executable = self._executable(tuple(dtype == np.uint8 for _, dtype in arrays), device)
+        layouts = [buffer.layout for buffer in executable.plan.inputs.values()]
+        if [layout.element for layout in layouts] != [dtype.name for _, dtype in arrays]:
             raise DataError("this model's sums are too large for uint8 on the GPU; pass float32")
-        floats = self.floats if self.floats.is_known and dtype.kind == "f" else None
-        run, size = partial(executable.run_on_device, count), math.prod(shape) * dtype.itemsize
-        return Binding(run, size, (count, self._score_count), floats)
+        return Binding(
+            partial(executable.run_on_device, count),
+            tuple(count * layout.image_bytes for layout in layouts),
+            tuple(checks),
+            tuple((count, *shape) for shape in network.output_shapes.values()),
+        )
 
     def time_layers(self, images: Any) -> Timings:
         """Time every layer, fused and alone, on one batch from the start of the images."""
-        if devices.holder(images):
+        if any(map(devices.holder, images.values() if isinstance(images, Mapping) else [images])):
             raise DataError("time_layers times the copies too, so pass it images on the host")
-        images = inputs.host_images(images, self.network.input, self.floats)
+        images, takes_bytes = self.prepared(images)
         if not len(images):
             raise DataError("time_layers needs at least one image")
-        takes_bytes = images.dtype == np.uint8
         batch = self.batch or len(images)
         timed = []
         for fuse in (True, False) if any(p.fuse for p in self.placements) else (False,):
@@ -118,13 +163,15 @@ class Net:
             timed.append(steps)
         return layer_timings(self.network, self.placements, batch, timed[0], timed[-1])
 
-    def network_for(self, takes_bytes: bool) -> Network:
+    def network_for(self, takes_bytes: TakesBytes) -> Network:
         """The network as it is planned for uint8 images, or for others."""
-        return self._byte_network if takes_bytes else self.network
+        given = self.network.byte_inputs(takes_bytes)
+        unscaled = [x for x in given if x.dtype != "uint8" and not pixels.scaling(x)]
+        return self.network.taking_bytes(unscaled) if unscaled else self.network
 
     def bind(
         self,
-        takes_bytes: bool,
+        takes_bytes: TakesBytes,
         home: str = CPU,
         fuse: bool = True,
         batch: int | None = None,
@@ -139,8 +186,10 @@ class Net:
             plan = make_plan(network, placements, home, self.precision, takes_bytes)
             return Executable(plan, self.threads, batch or self.batch, keep_results)
 
-    def _executable(self, takes_bytes: bool, home: str) -> Executable:
-        key = (takes_bytes or self.network.input.dtype == "uint8", home)
+    def _executable(self, takes_bytes: TakesBytes, home: str) -> Executable:
+        each = takes_bytes if isinstance(takes_bytes, tuple) else repeat(takes_bytes)
+        pairs = zip(each, self.network.inputs, strict=False)
+        key = tuple(is_bytes or taken.dtype == "uint8" for is_bytes, taken in pairs), home
         if key not in self._executables:
             with setup_lock:
                 if key not in self._executables:
@@ -148,20 +197,26 @@ class Net:
         return self._executables[key]
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """For Ray Data's `map_batches`: column 'image' becomes 'scores', and the others stay."""
-        if not isinstance(batch, Mapping) or "image" not in batch:
-            raise DataError("calling a net takes columns with one named 'image'; else use predict")
+        """For Ray Data's `map_batches`: column 'image' becomes 'scores', and the others stay.
+
+        Several inputs, or several outputs, have columns of their own names.
+        """
+        network = self.network
+        names = [taken.name for taken in network.inputs] if network.other_inputs else ["image"]
+        if not isinstance(batch, Mapping) or not batch.keys() >= set(names):
+            wanted = " and ".join(f"one named {name!r}" for name in names)
+            raise DataError(f"calling a net takes columns with {wanted}; else use predict")
         columns = dict(batch)
-        images = columns.pop("image")
-        if isinstance(images, np.ndarray) and images.dtype == object:
-            images = list(images)
-        return columns | {"scores": self.predict(images)}
+        arrays = {name: _stackable(columns.pop(name)) for name in names}
+        outputs = self.predict(arrays if network.other_inputs else arrays["image"])
+        return columns | (outputs if isinstance(outputs, dict) else {SCORES: outputs})
 
     def close(self) -> None:
         """Free all memory, once the calls that are under way have ended."""
         self._closed = True
         if not self._calls:
             self._uploaders.close()
+            self._for_one_array.clear()
             for calls in self._array_calls.values():
                 calls.close()
             with suppress(KeyError):  # another thread may be closing it too
@@ -176,3 +231,8 @@ class Net:
 
     def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         return type(self), (self.network, self.placements, self.threads, self.batch, self.precision)
+
+
+def _stackable(column: Any) -> Any:
+    """Ray may hold a column of images as objects."""
+    return list(column) if isinstance(column, np.ndarray) and column.dtype == object else column

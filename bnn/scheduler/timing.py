@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from bnn.batches import Batch, batch_of, each_part
 from bnn.kernels.launch import Launch
 from bnn.network import Network
 from bnn.operations import Copy
@@ -68,20 +69,26 @@ class Timings(Sequence[LayerTiming]):
         return self.layers[index]
 
 
-def time_steps(executable: Executable, images: np.ndarray) -> tuple[int, list[StepTiming]]:
+def time_steps(executable: Executable, images: Batch) -> tuple[int, list[StepTiming]]:
     """Time each launch on as many of the images as one run takes, and say how many that is."""
     plan = executable.plan
-    given, result = (buffer.layout for buffer in plan.ends)
+    elements = (buffer.layout.element for buffer in plan.inputs.values())
+    sizes = (buffer.layout.strides[0] for buffer in plan.outputs.values())
     with executable.borrowed(len(images)) as workspace:
-        images = np.require(images[: workspace.capacity], given.element, ["C", "A"])
+        images = each_part(_in_place, images[: workspace.capacity], elements)
         count = len(images)
-        scores = np.empty((count, result.strides[0]), np.float32)
+        scores = batch_of(np.empty((count, size), np.float32) for size in sizes)
         kernels = workspace.kernels(count)
         started = time.perf_counter()
         workspace.run_on_host(images, scores)
         affordable = int(_BUDGET_SECONDS / (time.perf_counter() - started))
         samples = workspace.time(count, min(max(affordable, _FEWEST_REPEATS), _MOST_REPEATS))
     return count, [_step_timing(*row) for row in zip(plan.launches, kernels, samples, strict=True)]
+
+
+def _in_place(images: np.ndarray, element: str) -> np.ndarray:
+    """An array that a run reads where it lies, so that it is still there to be timed."""
+    return np.require(images, element, ["C", "A"])
 
 
 def _step_timing(launch: Launch, kernel: str, samples: list[float]) -> StepTiming:

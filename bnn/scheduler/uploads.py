@@ -2,8 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
+from bnn.batches import Batch
 from bnn.kernels.cores import available_cores
 from bnn.scheduler.executable import Executable
 
@@ -18,7 +17,7 @@ class Uploaders:
     def __init__(self, threads: int | None) -> None:
         self._threads, self._pool = threads, ThreadPoolExecutor(_THREADS, "bnn-upload")
 
-    def run(self, executable: Executable, images: np.ndarray, out: np.ndarray) -> None:
+    def run(self, executable: Executable, images: Batch, out: Batch) -> None:
         limit = executable.limit
         if images[:limit].nbytes < _WORTH_A_THREAD_BYTES:
             return executable.run_on_host(images, out)

@@ -3,9 +3,11 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
+from bnn.batches import Batch, parts_of
 from bnn.kernels import devices
 from bnn.kernels.device import HostMemory, Memory, Program, Segment
 from bnn.kernels.launch import Buffer, Tensor
@@ -24,7 +26,8 @@ class Workspace:
         self, plan: Plan, segments: Sequence[Segment], programs: Sequence[Program], capacity: int
     ) -> None:
         self.capacity = capacity
-        self._input, self._scores = ends = plan.ends
+        self._ends = ends = plan.ends
+        self._input_count, self._has_several_ends = len(plan.inputs), len(ends) > 2
         self._memory: dict[Buffer, Memory] = {}
         # A host buffer that the CPU shares with a GPU must be of the GPU's sort.
         for segment in sorted(segments, key=lambda segment: segment.device == CPU):
@@ -39,7 +42,7 @@ class Workspace:
             (program.runner(capacity), _picker([positions[b] for b in segment.boundary]))
             for program, segment in zip(programs, segments, strict=True)
         ]
-        self._input_type = np.dtype(self._input.layout.element)
+        self._input_type = np.dtype(ends[0].layout.element)
         self._shape: tuple[int, ...] = ()
         self._staged_input: np.ndarray | None = None
         self._staged_scores: np.ndarray | None = None
@@ -49,13 +52,16 @@ class Workspace:
             return None
         return np.ndarray(shape, buffer.layout.element, memory.array.data)
 
-    def run_on_host(self, images: np.ndarray, scores: np.ndarray) -> None:
-        """Fill contiguous `scores`. The images may have any strides and type."""
+    def run_on_host(self, images: Any, scores: Any) -> None:
+        """Fill a batch of contiguous `scores`. The images may have any strides and type."""
+        if self._has_several_ends:
+            return self._run_several(images, scores)
+        # This is the same for two arrays, without loops, which would slow a small network's call.
         addresses = self._addresses
         if images.shape != self._shape:
             self._shape = ()  # so that an interrupt can't leave one shape's views under another
-            self._staged_input = self._staging(self._input, images.shape)
-            self._staged_scores = self._staging(self._scores, scores.shape)
+            self._staged_input = self._staging(self._ends[0], images.shape)
+            self._staged_scores = self._staging(self._ends[1], scores.shape)
             self._shape = images.shape
         if self._staged_input is not None:
             self._staged_input[...] = images
@@ -71,10 +77,25 @@ class Workspace:
         if self._staged_scores is not None:
             scores[...] = self._staged_scores
 
-    def run_on_device(self, source: int, target: int, count: int, stream: int) -> None:
-        """Run between two arrays on a device, behind what `stream` has yet to do."""
+    def _run_several(self, images: Batch, scores: Batch) -> None:
+        arrays, downloads = [*parts_of(images), *parts_of(scores)], []
+        for at, (buffer, array) in enumerate(zip(self._ends, arrays, strict=True)):
+            if (staged := self._staging(buffer, array.shape)) is None:
+                arrays[at] = np.require(array, buffer.layout.element, ["C", "A"])
+                self._addresses[at] = arrays[at].ctypes.data
+            elif at < self._input_count:
+                staged[...] = array
+            else:
+                downloads.append((array, staged))
+        for runner, pick in self._runners:
+            runner.run(pick(self._addresses), len(images))
+        for array, staged in downloads:
+            array[...] = staged
+
+    def run_on_device(self, ends: Sequence[int], count: int, stream: int) -> None:
+        """Run on a device's arrays, inputs first, behind what `stream` has yet to do."""
         addresses = self._addresses
-        addresses[0], addresses[1] = source, target
+        addresses[: len(ends)] = ends
         first, pick = self._runners[0]
         first.run(pick(addresses), count, stream)
         for runner, pick in self._runners[1:]:

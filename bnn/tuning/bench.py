@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bnn.batches import parts_of
 from bnn.errors import notices
 from bnn.kernels import devices
 from bnn.kernels.device import Runner
@@ -189,7 +190,7 @@ def switch_ms(study: Study, planner: PiecePlanner) -> float:
     key = digest("switch", where)
     if found := study.cache.get(key):
         return found.ms
-    piece = planner.move(study.network.layers[-1].name, study.gpu, CPU)
+    piece = planner.move(next(iter(study.network.output_shapes)), study.gpu, CPU)
     try:
         with closing(_PieceTimer(study, piece, [piece.placement], 1)) as timer:
             runner, memory = timer.runner(piece.placement), timer.rig.memory(1)
@@ -204,13 +205,17 @@ def switch_ms(study: Study, planner: PiecePlanner) -> float:
     return found.ms
 
 
-def staging_ms(study: Study, batch: int) -> float:
-    """The host's copy of a batch to the pinned memory from which a GPU reads it."""
-    image_bytes, where = study.samples[0].nbytes, study.hardware(CPU)
+def staging_ms(study: Study, name: str, batch: int) -> float:
+    """The host's copy of a value to the pinned memory from which a GPU reads it, if an input."""
+    names = [taken.name for taken in study.network.inputs]
+    if name not in names:
+        return 0.0
+    given = parts_of(study.samples)[names.index(name)]
+    image_bytes, where = given[0].nbytes, study.hardware(CPU)
     count = min(batch, most_images(image_bytes))
     key = digest("staging", image_bytes, count, where)
     if not (found := study.cache.get(key)):
-        images = repeated(study.samples, count)
+        images = repeated(given, count)
         samples = wall_times(partial(np.copyto, images.copy(), images), _MOST_RUNS)
         found = Measurement.of(samples, count)
         study.cache.put(key, found, f"staging, {image_bytes} bytes an image", where)

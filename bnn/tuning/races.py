@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from bnn.batches import Batch, parts_of
 from bnn.kernels.devices import precompile
 from bnn.plan.planner import Plan, make_plan
 from bnn.profiles import CPU, Placement
@@ -66,7 +67,9 @@ class Racer:
     ) -> dict[Setup, Outcome]:
         """Time the setups in turns. Cached times are used only if they had the same rivals."""
         study = self._study
-        most = min(batch, most_images(study.samples[0].nbytes))
+        most = min(
+            batch, most_images(study.samples[0].nbytes, study.network.empty_outputs(1).nbytes)
+        )
         counts = {
             setup: affordable(most, ms * most / batch, budget_ms)
             for setup, ms in predicted_ms.items()
@@ -96,11 +99,12 @@ class Racer:
         self._kernels += precompile(launches, self._batches)
         self._uncompiled.clear()
         images = repeated(self._study.samples, max(counts.values()))
-        scores = np.empty((len(images), self._study.network.score_count), np.float32)
+        scores = self._study.network.empty_outputs(len(images))
         calls, failures = {}, {}
         errors: dict[Setup, Exception] = {}  # whatever stops one net, the others may still run
         for setup, count in counts.items():
-            scores[:count] = np.nan
+            for part in parts_of(scores[:count]):
+                part.fill(np.nan)
             try:
                 call = partial(self._net(setup).predict, images[:count], scores[:count])
                 call()
@@ -127,14 +131,17 @@ class Racer:
             )
         return self._nets[setup]
 
-    def _mismatch(self, scores: np.ndarray) -> str | None:
+    def _mismatch(self, scores: Batch) -> str | None:
         """Scores are checked only if exact: a float sum's rounding may rightly flip a bit."""
         study = self._study
         if not is_exact(study.network, study.precision):
             return None
-        right = study.expected[study.network.layers[-1].name].astype(np.float32)
-        wrong = (scores != repeated(right.reshape(len(right), -1), len(scores))).any(axis=1)
-        return f"the scores of image {wrong.argmax()} differ" if wrong.any() else None
+        for name, found in zip(study.network.output_shapes, parts_of(scores), strict=True):
+            right = repeated(study.expected[name].astype(np.float32), len(found))
+            wrong = (found.reshape(right.shape) != right).any(axis=(1, 2, 3))
+            if wrong.any():
+                return f"the scores of image {wrong.argmax()} differ"
+        return None
 
     def close(self) -> None:
         while self._nets:

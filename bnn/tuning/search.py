@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from bnn.network import INPUT, Network
+from bnn.network import Network
 from bnn.plan.fusion import Group, fits
 from bnn.profiles import CPU, Placement
 
@@ -55,14 +55,14 @@ _State = tuple[str, frozenset[tuple[str, str]]]
 
 def shortest_paths(network: Network, costs: Costs, count: int = 1) -> list[Path]:
     """The best `count` paths that differ in some layer's device, cheapest first."""
-    length, last = len(network.layers), network.layers[-1].name
-    last_read = {name: at for at, layer in enumerate(network.run_order) for name in layer.inputs}
-    last_read[last] = length
+    length = len(network.layers)
+    last_read = dict.fromkeys(network.values, -1)
+    last_read |= {name: at for at, layer in enumerate(network.run_order) for name in layer.inputs}
     starting: list[list[Option]] = [[] for _ in range(length)]
     for option in costs.options:
         starting[option.start].append(option)
     reached: list[dict[_State, dict[tuple[int, ...], Path]]] = [{} for _ in range(length + 1)]
-    reached[0][CPU, frozenset({(INPUT, CPU)})] = {(): Path()}
+    reached[0][CPU, frozenset((taken.name, CPU) for taken in network.inputs)] = {(): Path()}
     for start, options in enumerate(starting):
         states = [(state, _best(paths, count)) for state, paths in reached[start].items()]
         reached[start].clear()
@@ -75,8 +75,9 @@ def shortest_paths(network: Network, costs: Costs, count: int = 1) -> list[Path]
                 ms = option.ms + sum(costs.moves.get(move, math.inf) for move in sorted(fetched))
                 # The GPU runs the copies too, so a download alone also costs a switch.
                 ms += costs.switch_ms * (before == CPU and (device != CPU or bool(fetched)))
-                if option.stop == length and device != CPU:
-                    ms += costs.moves.get((last, CPU), math.inf)
+                if device != CPU:
+                    outputs = (x.name for x in members if x.name in network.output_shapes)
+                    ms += sum(costs.moves.get((name, CPU), math.inf) for name in outputs)
                 if ms == math.inf:
                     continue
                 live = (each for each in held | made | fetched if last_read[each[0]] >= option.stop)

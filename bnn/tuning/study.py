@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from bnn import reference
+from bnn.batches import Arrays, Batch
 from bnn.errors import notices
 from bnn.kernels import devices
 from bnn.kernels.cores import available_cores
@@ -21,6 +23,8 @@ SAMPLE_IMAGES = 3
 # Past either limit, only part of a batch is timed, and its time is scaled up.
 _MOST_BYTES, _MOST_IMAGES = 1 << 29, 1 << 15
 
+BatchT = TypeVar("BatchT", np.ndarray, Arrays, Batch)
+
 
 @dataclass
 class Study:
@@ -31,7 +35,7 @@ class Study:
     """
 
     network: Network
-    samples: np.ndarray
+    samples: Batch
     gpu: str | None = None
     threads: int | None = None
     precision: str = "fp32"
@@ -58,11 +62,11 @@ class Study:
         return f"{self._hardware[CPU]}, threads {threads or self.threads or available_cores()}"
 
 
-def most_images(image_bytes: int) -> int:
-    return max(1, min(_MOST_IMAGES, _MOST_BYTES // image_bytes))
+def most_images(*image_bytes: int) -> int:
+    return max(1, min(_MOST_IMAGES, _MOST_BYTES // max(image_bytes)))
 
 
-def repeated(samples: np.ndarray, count: int) -> np.ndarray:
+def repeated(samples: BatchT, count: int) -> BatchT:
     return samples[np.arange(count) % len(samples)]
 
 

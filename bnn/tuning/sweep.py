@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
 
-from bnn.network import INPUT, Network
+from bnn.network import Network
 from bnn.plan.pieces import Piece, PiecePlanner
 from bnn.profiles import CPU, Placement
 from bnn.tuning.bench import switch_ms, time_pieces
@@ -42,9 +42,8 @@ def moves(
     """Each copy that some placement needs, by its value's name and the device that it goes to."""
     if gpu is None:
         return {}
-    last = planner.network.layers[-1].name
-    ways = [(name, CPU, gpu) for name in planner.network.values if name != last]
-    ways += [(name, gpu, CPU) for name in planner.network.values if name != INPUT]
+    ways = [(name, CPU, gpu) for name, readers in planner.network.readers.items() if readers]
+    ways += [(layer.name, gpu, CPU) for layer in planner.network.layers]
     return {(name, b): (planner.move(name, a, b), [Placement(gpu)]) for name, a, b in ways}
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from bnn.errors import ConfigError, RunError
 from bnn.kernels.cores import available_cores
-from bnn.network import INPUT
 from bnn.plan.fusion import in_run_order, spans_of
 from bnn.plan.pieces import PiecePlanner
 from bnn.profiles import CPU, Placement
@@ -144,7 +143,7 @@ class _PartTimes:
                     min(ran, key=lambda o: o.ms * (1 if o.placement == default else _GROUP_MARGIN))
                 )
         moved = {
-            move: found.ms + (staging_ms(self._study, batch) if move[0] == INPUT else 0)
+            move: found.ms + staging_ms(self._study, move[0], batch)
             for move, by_batch in self._moves.items()
             if isinstance(found := by_batch[batch], Measurement)
         }

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from bnn.errors import DataError
 from bnn.kernels.cuda.backend import BACKEND
 from bnn.kernels.cuda.device import Gpu
 from bnn.kernels.cuda.driver import Context, checked, cu
+from bnn.kernels.cuda.memory import Allocation
 from bnn.kernels.cuda.scores import GpuScores, Spares
 from bnn.kernels.cuda.streams import Transfer
 from bnn.kernels.device import Binder, Binding
@@ -37,42 +39,78 @@ class GpuCalls:
     """One net's calls on GPU arrays. Each form of array is fitted to the model only once."""
 
     def __init__(self) -> None:
-        self._bindings: dict[Form, tuple[Gpu, Binding]] = {}
+        self._bindings: dict[tuple[Form, ...], tuple[Gpu, Binding]] = {}
         self._spares: Spares = deque(maxlen=2)
 
     def predict(self, images: Any, out: Any, bind: Binder) -> Any:
-        """Run on the stream on which the images are being made."""
-        given = source, stream, form, context, _ = _view(images, "the images")
-        gpu, bound = self._bindings.get(form) or self._bind(form, bind)
-        size, shape = bound.input_bytes, bound.score_shape
+        source, stream, form, context, _keeper = _view(images, "the images")
         if context or source % _ALIGNMENT:
-            _await(given)
-            copy = gpu.allocate(size)
-            gpu.service_stream.run([Transfer(copy.address, source, size)])
-            source, stream = copy.address, _DEFAULT_STREAM if context else stream
-        if bound.floats and size:
-            _check_range(bound.floats, gpu, source, size // 4, stream)
+            return self.predict_all([images], [out], bind)[0]
+        gpu, bound = self._bindings.get((form,)) or self._bind((form,), bind)
+        size, floats, shape = bound.input_bytes[0], bound.floats[0], bound.output_shapes[0]
+        if floats and size:
+            _check_range(floats, gpu, source, size // 4, stream)
         if out is None:
             scores, target = self._new_scores(images, gpu, shape)
-            bound.run(source, target, stream)
+            bound.run((source, target), stream)
             return scores
-
-        filled = target, own_stream, (*_, ordinal), context, _ = _out_view(out, shape)
-        score_bytes = 4 * math.prod(shape)
-        if given[0] - score_bytes < target < given[0] + size:
-            raise DataError("out overlaps the images; give it memory of its own")
-        in_place = not (context or target % _ALIGNMENT) and ordinal == form[2]
-        if not in_place or own_stream != stream:
+        filled = target, own_stream, (_, _, ordinal), context, _ = _out_view(out, shape)
+        overlaps = source - 4 * math.prod(shape) < target < source + size
+        if overlaps or context or target % _ALIGNMENT or ordinal != form[2]:
+            return self.predict_all([images], [out], bind)[0]
+        if own_stream != stream:
             _await(filled)
-        if in_place:
-            bound.run(source, target, stream)
-        else:
-            staged = gpu.allocate(score_bytes)
-            bound.run(source, staged.address, stream)
-            gpu.service_stream.run([Transfer(target, staged.address, score_bytes)])
+        bound.run((source, target), stream)
         return out
 
-    def _new_scores(self, images: Any, gpu: Gpu, shape: tuple[int, int]) -> tuple[Any, int]:
+    def predict_all(self, inputs: Sequence[Any], outs: Sequence[Any], bind: Binder) -> list[Any]:
+        """Run on the stream on which the first input is being made, once the others are ready."""
+        views = [_view(array, "the images") for array in inputs]
+        forms = tuple(view[2] for view in views)
+        gpu, bound = self._bindings.get(forms) or self._bind(forms, bind)
+        _, stream, (*_, ordinal), context, _ = views[0]
+        stream = _DEFAULT_STREAM if context else stream
+        copies: list[Allocation] = []  # held until the run ends
+
+        def usable(view: View, size: int) -> int:
+            """The address of the array, or of room for it where kernels can't use that."""
+            address, own_stream, form, context, _ = view
+            in_place = not (context or address % _ALIGNMENT) and form[2] == ordinal
+            if not in_place or own_stream != stream:
+                _await(view)
+            if in_place:
+                return address
+            copies.append(gpu.allocate(size))
+            return copies[-1].address
+
+        ends, taken = [], []
+        for view, size, floats in zip(views, bound.input_bytes, bound.floats, strict=True):
+            taken.append((view[0], size))
+            ends.append(source := usable(view, size))
+            if source != view[0]:
+                gpu.service_stream.run([Transfer(source, view[0], size)])
+            if floats and size:
+                _check_range(floats, gpu, source, size // 4, stream)
+        results, copies_back = [], []
+        for out, shape in zip(outs, bound.output_shapes, strict=True):
+            if out is None:
+                out, target = self._new_scores(inputs[0], gpu, shape)
+            else:
+                views.append(view := _out_view(out, shape))
+                address, size = view[0], 4 * math.prod(shape)
+                if any(start - size < address < start + length for start, length in taken):
+                    raise DataError("out overlaps the images or itself; give it memory of its own")
+                taken.append((address, size))
+                if (target := usable(view, size)) != address:
+                    copies_back.append(Transfer(address, target, size))
+            results.append(out)
+            ends.append(target)
+        bound.run(ends, stream)
+        for transfer in copies_back:
+            gpu.service_stream.run([transfer])
+        return results
+
+    def _new_scores(self, images: Any, gpu: Gpu, shape: tuple[int, ...]) -> tuple[Any, int]:
         """An array and its address. A library's own allocator knows when to reuse its memory."""
         if (torch := sys.modules.get("torch")) and isinstance(images, torch.Tensor):
             tensor = torch.empty(*shape, dtype=torch.float32, device=images.device)
@@ -89,12 +127,14 @@ class GpuCalls:
         self._bindings.clear()
         self._spares.clear()
 
-    def _bind(self, form: Form, bind: Binder) -> tuple[Gpu, Binding]:
-        shape, kind, ordinal = form
-        gpu = BACKEND.open(ordinal)
+    def _bind(self, forms: tuple[Form, ...], bind: Binder) -> tuple[Gpu, Binding]:
+        if len({ordinal for *_, ordinal in forms}) > 1:
+            raise DataError("the inputs lie on different GPUs; move them to one")
+        gpu = BACKEND.open(forms[0][2])
         if len(self._bindings) >= _KEPT_BINDINGS:
             self._bindings.clear()
-        found = self._bindings[form] = gpu, bind(tuple(shape), np.dtype(kind), gpu.name)
+        arrays = [(tuple(shape), np.dtype(kind)) for shape, kind, _ in forms]
+        found = self._bindings[forms] = gpu, bind(arrays, gpu.name)
         return found
 
 
@@ -154,7 +194,7 @@ def _through_dlpack(array: Any, role: str) -> tuple[dict[str, Any], object]:
     return {"shape": view.shape, "typestr": kind.str, "data": data, "strides": strides}, view
 
 
-def _out_view(out: Any, shape: tuple[int, int]) -> View:
+def _out_view(out: Any, shape: tuple[int, ...]) -> View:
     view = _view(out, "out") if BACKEND.holds(out) else None
     if not view or view[2][:2] != (shape, _FLOATS):
         raise DataError(f"out must be a float32 GPU array of shape {list(shape)}")

@@ -23,8 +23,8 @@ class GpuScores:
 
     dtype = np.dtype(np.float32)
 
-    def __init__(self, gpu: Gpu, shape: tuple[int, int], spares: Spares) -> None:
-        self.shape, size = shape, 4 * shape[0] * shape[1]
+    def __init__(self, gpu: Gpu, shape: tuple[int, ...], spares: Spares) -> None:
+        self.shape, size = shape, 4 * math.prod(shape)
         self._gpu, self._spares, self._is_shared = gpu, spares, False
         try:
             memory, owner, was_shared = spares.pop()
