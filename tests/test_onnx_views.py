@@ -5,9 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
+from bnn import reference
 from bnn.errors import ModelError
 from bnn.layers import Weighted
 from bnn.onnx import import_model
+from bnn.onnx.graph import read_graph
+from bnn.onnx.rewrites import free_batch
 from tests.onnx_graphs import Graph, types
 
 SAME = {"pads": [1, 1, 1, 1]}
@@ -194,8 +197,54 @@ def test_reductions_and_softmax_of_views(name):
 
 
 def test_a_count_of_bits_meets_its_threshold_exactly():
-    graph = Graph(49, 1, 2, count=200).op("Greater", 0.0).op("Cast", to=1).op("ReduceSum", ints(1))
-    graph.compare(threshold=np.arange(49.0).reshape(1, 1, -1, 1)[:, :, 22]).imported()
+    for count in range(1, 41):
+        graph = Graph(41, count=2)
+        graph.images = np.float32(np.arange(41) < [[count], [count - 1]])
+        graph.op("Greater", 0.0).op("Cast", to=1).op("ReduceSum", ints(1))
+        graph.compare(threshold=float(count)).imported()
+
+
+def test_a_statistic_of_the_whole_tensor_is_each_images_own():
+    graph = Graph(2, 3, 3, batch=2)
+    network = import_model(graph.op("ReduceMean", keepdims=0).op("Sub", "x").model())
+    expected = graph.images.mean(axis=(1, 2, 3), keepdims=True) - graph.images
+    found = reference.scores(network, graph.images)
+    np.testing.assert_allclose(found.ravel(), expected.ravel(), atol=1e-6)
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+@pytest.mark.parametrize("steps", [1.0, 3.0])
+def test_dorefas_quantiser_has_few_levels(is_guarded, steps):
+    graph = floats()
+    x = graph.op("Tanh").last
+    peak = graph.op("Abs").op("ReduceMax", ints(1, 2, 3)).op("Mul", 2.0).last
+    ratio = graph.op("Div", of=[x, peak]).last
+    if is_guarded:
+        graph.op("Equal", of=[peak, 0.0]).op("Where", 0.0, ratio)
+    network = graph.op("Add", 0.5).op("Mul", steps).op("Round").conv(1).imported()
+    levels = network.values[[x for x in network.layers if x.type == "conv"][-1].inputs[0]]
+    assert (levels.kind, levels.high) == ("bits" if steps == 1 else "integer", steps)
+
+
+@pytest.mark.parametrize("product", ["Conv", "ConvTranspose", "Gemm"])
+def test_an_images_own_scale_moves_past_a_binary_product(product):
+    graph = sums()
+    x = graph.last
+    scale = graph.op("Abs").op("ReduceMean", ints(1, 2, 3)).last
+    graph.op("Greater", of=[x, 0.0]).op("Where", 0.5, -0.5).op("Mul", scale)
+    if product == "Gemm":
+        graph.flatten().op("Gemm", graph.signs(192, 8), normal(graph, 8), alpha=0.1, beta=2.0)
+    else:
+        graph.op(product, graph.signs(8, 8, 3, 3) / 16, normal(graph, 8), **SAME)
+    assert_all_binary(graph.imported(), 2)
+
+
+def test_a_fixed_batch_may_be_spelled_size_by_size():
+    graph = Graph(2, 3, batch=2)
+    sizes = [graph.op("Unsqueeze", of=[np.int64(size), ints(0)]).last for size in (2, -1)]
+    shape = graph.op("Concat", of=sizes, axis=0).last
+    freed = free_batch(read_graph(graph.op("Reshape", of=["x", shape]).model()))
+    assert freed.constants[freed.nodes[-1].inputs[1]].tolist() == [1, -1]
 
 
 NORMS = {

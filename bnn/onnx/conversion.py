@@ -80,6 +80,8 @@ def convert(
     builder, last, scores = translate(
         graph, given, sign_zero, {source.input.name, *source.producers}
     )
+    if builder.spans_batch:  # each image gets what the source gives it alone
+        source = rewrites.free_batch(source)
     for choice in rewrites.closing_choices(whole).values():
         _check_choice_axis(choice, scores.index.shape)
     order = fusing_order(builder.layers, builder.values, [last])

@@ -65,7 +65,7 @@ def chosen(
 
 
 def spread(x: Activation, shape: tuple[int, ...]) -> Activation:
-    if shape[0] > 1 and x.index.ndim == len(shape) and len(x.index) == 1:
+    if shape[:1] > (1,) and x.index.ndim == len(shape) and len(x.index) == 1:
         raise ModelError(f"it spreads one image over a batch of {shape[0]}")
     require_room(shape)
     return viewed(x, np.broadcast_to(x.index, shape), gathers.fill_of(x))

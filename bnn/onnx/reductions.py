@@ -23,8 +23,9 @@ def reduce(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     if not axes and node.get("noop_with_empty_axes"):
         return x
     axes = axes or list(range(2 if node.op.startswith("Global") else 0, rank))
-    if 0 in axes:
-        raise ModelError("it may span the axes of one image, but not the batch")
+    if 0 in axes and len(axes) < rank:
+        raise ModelError("it may span an image's axes, or the whole tensor, but not the batch")
+    builder.spans_batch |= 0 in axes
     shape = [1 if axis in axes else size for axis, size in enumerate(x.index.shape)]
     if not pictures.is_whole(builder, x):
         x = pictures.settled(builder, node, x)

@@ -9,6 +9,7 @@ import numpy as np
 from bnn.errors import ModelError
 from bnn.onnx.graph import Graph, Node
 from bnn.onnx.operators import evaluate
+from bnn.onnx.peaks import limit_peak_ratios
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _RANDOM = ("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial")
@@ -29,6 +30,7 @@ def tidy(graph: Graph) -> Graph:
         free_batch,
         lower_im2col,
         lower_masked_assignment,
+        limit_peak_ratios,
         drop_unused,
     ):
         graph = rewrite(graph)
@@ -137,11 +139,13 @@ def drop_closing_choice(graph: Graph) -> Graph:
     return replace(graph, outputs=outputs)
 
 
-def fold_constants(graph: Graph) -> Graph:
+def fold_constants(graph: Graph, only: Sequence[str] = ()) -> Graph:
     """Evaluate every node that doesn't depend on the input, such as a quantiser of weights."""
     constants, kept = dict(graph.constants), []
     for node in graph.nodes:
-        if all(name in constants for name in node.inputs if name):
+        if all(name in constants for name in node.inputs if name) and node.op in (
+            only or [node.op]
+        ):
             results = evaluate(node, [constants.get(name) for name in node.inputs])
             constants.update(zip(node.outputs, results, strict=False))
         else:
@@ -167,6 +171,7 @@ def free_batch(graph: Graph) -> Graph:
 
     if batch in (None, 1):
         return graph
+    graph = fold_constants(graph, only=("Unsqueeze", "Concat"))  # a shape may come size by size
     nodes = [
         replace(node, inputs=tuple(for_one_image(node, *item) for item in enumerate(node.inputs)))
         for node in graph.nodes

@@ -15,6 +15,7 @@ from bnn.onnx import (
     composites,
     elementwise,
     geometry,
+    image_scales,
     joins,
     moves,
     pictures,
@@ -183,8 +184,13 @@ class _Walk:
             raise refusals.unsupported(node)
         if any(self.graph.is_used(name) for name in node.outputs[1:] if name):
             raise ModelError("only its first output is supported")
+        emit = partial(self._emit, node)
         if node.op in composites.OPERATORS:
-            return [composites.OPERATORS[node.op](partial(self._emit, node), node, *inputs)]
+            return [composites.OPERATORS[node.op](emit, node, *inputs)]
+        if node.op in image_scales.PRODUCTS and (
+            result := image_scales.scaled_afterwards(self.builder, emit, node, inputs)
+        ):
+            return [result]
         sliding = node.op in ("Conv", "MaxPool", "AveragePool") and operands[0] is inputs[0]
         if sliding and pictures.is_transposed(self.builder, inputs[0]):
             rest = [w.swapaxes(2, 3) if np.ndim(w) == 4 else w for w in inputs[1:]]
