@@ -19,7 +19,9 @@ LAYERS = {
     *("BatchNormalization", "Add", "Sub", "Mul", "Div", "Neg", "Abs", "Clip", "Relu", "LeakyRelu"),
     *("PRelu", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "QuantizeLinear", "Softmax"),
     *("LogSoftmax", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split"),
-    *("Gather", "Expand", "SpaceToDepth"),
+    *("Gather", "Expand", "SpaceToDepth", "DepthToSpace", "Pad", "Resize", "ConvTranspose"),
+    *("ReduceMin", "ReduceL1", "ReduceL2", "ReduceSumSquare", "LpNormalization"),
+    *("LayerNormalization", "InstanceNormalization", "GroupNormalization"),
 }
 
 
@@ -113,8 +115,8 @@ def assert_matches(case, scores, expected, by_image=False):
 @pytest.mark.parametrize(
     ("wrap", "fewest", "operators"),
     [
-        (on_a_batch, 120, LAYERS | {"MatMul", "ReduceMean", "ReduceMax"}),
-        (on_one_image, 150, LAYERS | {"ArgMax", "Dropout", "Max", "Min", "Sum"}),
+        (on_a_batch, 290, LAYERS | {"MatMul", "ReduceMean", "ReduceMax"}),
+        (on_one_image, 420, LAYERS | {"ArgMax", "Dropout", "Max", "Min", "Sum"}),
         (on_weights, 700, LAYERS | {"Cast", "DequantizeLinear", "Pad", "Sign", "Tanh", "Where"}),
     ],
 )

@@ -205,7 +205,9 @@ def test_a_count_of_bits_meets_its_threshold_exactly():
 
 
 def test_a_statistic_of_the_whole_tensor_is_each_images_own():
-    graph = Graph(2, 3, 3, batch=2)
+    with pytest.raises(ModelError, match="spans a batch of 2; export"):
+        import_model(Graph(2, 3, 3, batch=2).op("ReduceMean").model())
+    graph = Graph(2, 3, 3)
     network = import_model(graph.op("ReduceMean", keepdims=0).op("Sub", "x").model())
     expected = graph.images.mean(axis=(1, 2, 3), keepdims=True) - graph.images
     found = reference.scores(network, graph.images)

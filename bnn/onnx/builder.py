@@ -69,7 +69,7 @@ class Builder:
         self.parities: dict[str, np.ndarray | None] = {}
         self.exact = {INPUT}  # results that the source computes without rounding
         self.landmarks: dict[str, Landmark] = {}
-        self.spans_batch = False  # whether the source reduces a whole tensor, batch and all
+        self.spanning_batch: list[Node] = []  # reductions of a whole tensor, batch and all
         self.sided_signs: set[str] = set()  # outputs of the Signs that `sign_zero` changed
         self._scaled: dict[tuple[str, Formula], Scaled] = {}
         self._computed: dict[tuple[str, Formula], str] = {}

@@ -29,9 +29,10 @@ def _lp_norm(emit: Emit, node: Node, x: Activation) -> Activation:
 
 
 def _standardised(emit: Emit, node: Node, x: Activation, first_axis: int) -> Activation:
-    """Mean 0 and variance 1, over this axis and the later ones."""
+    """Mean 0 and variance 1, over this axis and the later ones. An RMS norm keeps its mean."""
     axes = list(range(first_axis % x.index.ndim, x.index.ndim))
-    centred = emit("Sub", x, emit("ReduceMean", x, axes=axes))
+    is_centred = node.op != "RMSNormalization"
+    centred = emit("Sub", x, emit("ReduceMean", x, axes=axes)) if is_centred else x
     variance = emit("ReduceMean", emit("Mul", centred, centred), axes=axes)
     epsilon = np.array(node.get("epsilon", 1e-5), np.float32)
     return emit("Div", centred, emit("Sqrt", emit("Add", variance, epsilon)))
@@ -62,7 +63,7 @@ def _mean(emit: Emit, _: Node, *inputs: Any) -> Activation:
 OPERATORS: dict[str, Callable[..., Activation]] = {
     **dict.fromkeys(("ReduceMin", "ReduceL1", "ReduceL2", "ReduceSumSquare"), _reduced),
     **dict.fromkeys(("InstanceNormalization", "GroupNormalization"), _group_norm),
-    "LayerNormalization": _layer_norm,
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _layer_norm),
     "LpNormalization": _lp_norm,
     "Mean": _mean,
 }

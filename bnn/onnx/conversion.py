@@ -8,7 +8,7 @@ import onnx
 
 from bnn.errors import ModelError
 from bnn.network import INPUT, AxisOrder, Input, Network, PixelScale
-from bnn.onnx import rewrites
+from bnn.onnx import refusals, rewrites
 from bnn.onnx.builder import Landmark, Side, SourceTensor
 from bnn.onnx.graph import Graph, Node, read_graph
 from bnn.onnx.metadata import read_metadata
@@ -80,8 +80,7 @@ def convert(
     builder, last, scores = translate(
         graph, given, sign_zero, {source.input.name, *source.producers}
     )
-    if builder.spans_batch:  # each image gets what the source gives it alone
-        source = rewrites.free_batch(source)
+    refusals.require_single_images(builder.spanning_batch, source.input.batch)
     for choice in rewrites.closing_choices(whole).values():
         _check_choice_axis(choice, scores.index.shape)
     order = fusing_order(builder.layers, builder.values, [last])

@@ -65,8 +65,8 @@ def chosen(
 
 
 def spread(x: Activation, shape: tuple[int, ...]) -> Activation:
-    if shape[:1] > (1,) and x.index.ndim == len(shape) and len(x.index) == 1:
-        raise ModelError(f"it spreads one image over a batch of {shape[0]}")
+    if x.index.ndim == len(shape) > 1 and len(x.index) < shape[0]:
+        raise ModelError(f"it spreads {list(x.index.shape)} along the batch axis, to {list(shape)}")
     require_room(shape)
     return viewed(x, np.broadcast_to(x.index, shape), gathers.fill_of(x))
 

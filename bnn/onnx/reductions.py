@@ -25,7 +25,8 @@ def reduce(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     axes = axes or list(range(2 if node.op.startswith("Global") else 0, rank))
     if 0 in axes and len(axes) < rank:
         raise ModelError("it may span an image's axes, or the whole tensor, but not the batch")
-    builder.spans_batch |= 0 in axes
+    if 0 in axes:
+        builder.spanning_batch.append(node)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.index.shape)]
     if not pictures.is_whole(builder, x):
         x = pictures.settled(builder, node, x)

@@ -1,6 +1,6 @@
 """Collecting every node of a graph that can't be imported."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +23,18 @@ _UNCONVERTED_CALL = (
 def unsupported(node: Node) -> UnsupportedNode:
     is_call = node.op.endswith("PartitionedCall")
     return node.refusal(_UNCONVERTED_CALL if is_call else "this operator isn't supported")
+
+
+def require_single_images(reductions: Sequence[Node], batch: int | None) -> None:
+    """A statistic of a whole batch is an image's own only if the graph can take one image."""
+    if reductions and batch not in (None, 1):
+        reason = f"it spans a batch of {batch}; export the model for one image, or for any number"
+        raise _listed([str(node.refusal(reason)) for node in reductions])
+
+
+def _listed(messages: Collection[str]) -> UnsupportedNode:
+    heading = [f"{len(messages)} nodes can't be imported:"] if len(messages) > 1 else []
+    return UnsupportedNode("\n  ".join([*heading, *messages]))
 
 
 class Refusals:
@@ -63,9 +75,7 @@ class Refusals:
                     self._builder.computed(x)
             except UnsupportedNode as error:
                 self._messages[str(error)] = None
-        count = len(self._messages)
-        heading = [f"{count} nodes can't be imported:"] if count > 1 else []
-        raise UnsupportedNode("\n  ".join([*heading, *self._messages]))
+        raise _listed(self._messages)
 
     def _is_computed(self, node: Node) -> bool:
         return node.op not in ("Shape", "Size") and any(
