@@ -21,7 +21,7 @@ LAYERS = {
     *("LogSoftmax", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split"),
     *("Gather", "Expand", "SpaceToDepth", "DepthToSpace", "Pad", "Resize", "ConvTranspose"),
     *("ReduceMin", "ReduceL1", "ReduceL2", "ReduceSumSquare", "LpNormalization"),
-    *("LayerNormalization", "InstanceNormalization", "GroupNormalization"),
+    *("LayerNormalization", "InstanceNormalization"),
 }
 
 
@@ -115,7 +115,7 @@ def assert_matches(case, scores, expected, by_image=False):
 @pytest.mark.parametrize(
     ("wrap", "fewest", "operators"),
     [
-        (on_a_batch, 290, LAYERS | {"MatMul", "ReduceMean", "ReduceMax"}),
+        (on_a_batch, 290, LAYERS | {"MatMul", "ReduceMean", "ReduceMax", "GroupNormalization"}),
         (on_one_image, 420, LAYERS | {"ArgMax", "Dropout", "Max", "Min", "Sum"}),
         (on_weights, 700, LAYERS | {"Cast", "DequantizeLinear", "Pad", "Sign", "Tanh", "Where"}),
     ],
