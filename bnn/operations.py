@@ -100,30 +100,61 @@ class Elementwise:
 
 @dataclass(frozen=True, eq=False)
 class Levels:
-    """`low` plus how many `bounds` [channels, count], in rising order, are <= x * sign."""
+    """`low` plus how many `bounds` [channels, count], in rising order, are <= y = x * sign.
+
+    If x is a whole number, `whole` holds its least and its greatest value.
+    """
 
     bounds: np.ndarray
     sign: np.ndarray
     low: int
+    whole: tuple[int, int] | None = None
+
+    def edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each bound, the least y that passes and the greatest that fails, or an infinity."""
+        with np.errstate(over="ignore"):
+            passing, failing = self.bounds, np.nextafter(self.bounds, -np.inf)
+        if not self.whole:
+            return passing, failing
+        least, most = np.sort(np.outer(self.sign, self.whole).astype(np.float32)).T[..., None]
+        passing, failing = np.maximum(np.ceil(passing), least), np.minimum(np.floor(failing), most)
+        passing[passing > most], failing[failing < least] = np.inf, -np.inf
+        return passing, failing
 
     def guess(self) -> tuple[np.ndarray, np.ndarray] | None:
         """Each channel's origin and slope, if the bounds are many and nearly evenly spaced.
 
-        With y = x * sign, let g be (y - origin) * slope in float32, clamped to 0..count - 2 and
-        rounded down. Then y passes all bounds before g and none after g + 1, so a kernel need
-        compare only with those two.
+        (y - origin) * slope, in float32, is near k - 0.5 at bound k. Let g be that, clamped to
+        0..count - 2 and rounded down. Then y passes all bounds before g and none after g + 1, so a
+        kernel need compare only with those two.
         """
-        bounds, count = self.bounds, self.bounds.shape[1]
-        if count <= _FEW_BOUNDS:
+        numbers = np.arange(self.bounds.shape[1])
+        if len(numbers) <= _FEW_BOUNDS:
             return None
         with np.errstate(all="ignore"):
-            slope = (count - 1) / (bounds[:, -1:] - bounds[:, :1])
-            origin = bounds[:, :1] + 0.5 / slope
-            at, below = ((x - origin) * slope for x in (bounds, np.nextafter(bounds, -np.inf)))
+            origin, slope = _separating_line(*(edges := self.edges()), numbers - 0.5)
+            at, below = ((y - origin) * slope for y in edges)
         # Guesses rise with y, so all are good if those on either side of each bound are.
-        numbers = np.arange(count)
-        is_good = (at >= numbers - 1) & (below < numbers + 1) & np.isfinite(slope)
+        is_good = (at >= numbers - 1) & (below < numbers + 1)
         return (origin[:, 0], slope[:, 0]) if is_good.all() else None
+
+
+def _separating_line(passing: np.ndarray, failing: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """The origins and slopes that put `passing` above the marks, and `failing` below, most clearly.
+
+    That margin is concave in the slope, so each round halves the range of the slope's exponent.
+    """
+    slope, channels = np.ones((len(passing), 1)), np.arange(len(passing))
+    for step in 2.0 ** np.arange(5, -25, -1):
+        above, below = passing * slope - marks, failing * slope - marks
+        gain = passing[channels, above.argmin(axis=1)] - failing[channels, below.argmax(axis=1)]
+        slope[:, 0] *= 2 ** np.where(np.isfinite(gain) & (gain > 0), step, -step)
+    above, below = (passing * slope - marks).min(axis=1), (failing * slope - marks).max(axis=1)
+    # A channel that never changes has only one of the two.
+    middle = np.select(
+        [np.isinf(above), np.isinf(below)], [below + 0.5, above - 0.5], (above + below) / 2
+    )
+    return np.array([middle[:, None] / slope, slope], np.float32)
 
 
 Stage = Elementwise | Levels

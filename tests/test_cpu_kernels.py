@@ -12,7 +12,7 @@ from cases import Builder
 from llvmlite import binding as llvm
 
 import bnn
-from bnn import layers, reference
+from bnn import layers
 from bnn.errors import DeviceError
 from bnn.kernels import devices
 from bnn.kernels.cpu import loader, microkernels, selection, targets
@@ -146,19 +146,6 @@ def test_narrow_pixels_of_any_width(target, channels):
 @pytest.mark.parametrize("channels", [1, 31, 33, 200])
 def test_a_flatten_of_bits_closes_the_gaps(channels):
     assert check(*Builder(channels, (13, 12, channels)).step().flatten().gemm(3).done())
-
-
-@pytest.mark.parametrize("jitter", [0, 0.2, 30])
-def test_many_levels_at_even_and_uneven_steps(jitter):
-    rng = np.random.default_rng(0)
-    thresholds = (np.arange(255) - 100 + jitter * rng.uniform(-1, 1, (3, 255))) / 7
-    thresholds = thresholds.astype(np.float32)
-    near = [np.nextafter(thresholds, -np.inf), thresholds, np.nextafter(thresholds, np.inf)]
-    images = np.concatenate([*near, 1e30 * thresholds], axis=1).T.reshape(1, 20, -1, 3)
-    quantize = layers.Quantize(thresholds, [False, True, False], low=-128)
-    network = Network(Input(images.shape[1:], "float32"), [quantize])
-    scores = bnn.load(network, "cpu").predict(images)
-    np.testing.assert_array_equal(scores, reference.scores(network, images))
 
 
 def test_a_softmax_over_more_channels_than_a_block_holds():

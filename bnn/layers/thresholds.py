@@ -76,7 +76,8 @@ class Quantize(Thresholded):
     def lower(self, source: Value) -> operations.Levels:
         sign = np.where(self.below, -1, 1).astype(np.float32)
         bounds = np.sort(self.thresholds.astype(np.float32) * sign[:, None], axis=1)
-        return operations.Levels(bounds, sign, self.low)
+        whole = None if source.kind == "float" else (source.low, source.high)
+        return operations.Levels(bounds, sign, self.low, whole)
 
     @classmethod
     def arrays(cls, keys: Keys, channels: int) -> dict[str, Array]:

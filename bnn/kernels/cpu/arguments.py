@@ -55,8 +55,9 @@ class ExpressionArguments(NamedTuple):
 
 
 class LevelsArguments(NamedTuple):
-    rows: Table  # the signs and the bounds; each kernel says in what order
+    rows: Table  # the channels' signs, then what each kernel says
     row_bytes: int
+    bounds: Table  # [channels, count], if the rows don't hold them
     bound_count: int
     low: int
 

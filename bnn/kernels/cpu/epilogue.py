@@ -14,7 +14,7 @@ from bnn.kernels.launch import Launch, Tensor
 from bnn.packing import ceil_div, pack_bits, round_up
 
 PASS_COST = 1.0  # nanoseconds for a row of lanes
-_FEW_LEVELS = 64  # comparing with this many bounds costs no more than a guess
+_LOOK_UP_COST = 64  # looking up a row's bounds takes as long as comparing with this many
 
 
 def access(kernel: str, tensor: Tensor, dtype: str) -> PassPlan:
@@ -74,18 +74,20 @@ def _expression_pass(launch: Launch, formula: Expression, dtype: str) -> PassPla
 
 
 def _levels_pass(stage: operations.Levels, dtype: str) -> PassPlan:
-    bounds, count = stage.bounds.astype(np.float32), stage.bounds.shape[1]
-    name, rows = "stages.levels", channel_row(np.c_[stage.sign, bounds].T)
-    if count > _FEW_LEVELS:
-        # The kernel looks at the bounds `guess` and `guess + 1`. Guesses rise with x, so they are
-        # all good if those on either side of each bound are.
-        with np.errstate(all="ignore"):
-            slope = (count - 1) / (bounds[:, -1:] - bounds[:, :1])
-            origin = bounds[:, :1] + 0.5 / slope
-            at, below = ((x - origin) * slope for x in (bounds, np.nextafter(bounds, -np.inf)))
-        numbers = np.arange(count)
-        if ((at >= numbers - 1) & (below < numbers + 1) & np.isfinite(slope)).all():
-            name = "stages.even_levels"
-            rows = np.c_[stage.sign, origin, slope, bounds].astype(np.float32)
-    given = arguments.LevelsArguments(rows, rows[0].nbytes, count, stage.low)
+    count = stage.bounds.shape[1]
+    name, columns, bounds = "stages.levels", stage.bounds, np.zeros(0)
+    if guess := stage.guess():
+        doubt = _doubt(stage, *guess)
+        looked_up = min(1, 2 * LANES * doubt.clip(0).mean())  # the share of rows of lanes
+        if looked_up * _LOOK_UP_COST < count:
+            name, columns, bounds = "stages.even_levels", np.c_[*guess, doubt], stage.bounds
+    rows = channel_row(np.c_[stage.sign, columns].T)
+    given = arguments.LevelsArguments(rows, rows[0].nbytes, bounds, count, stage.low)
     return PassPlan((name, dtype), given)
+
+
+def _doubt(stage: operations.Levels, origin: np.ndarray, slope: np.ndarray) -> np.ndarray:
+    """How near a whole number each channel's estimate can be wrong: below 0 if it never is."""
+    levels = np.arange(1, stage.bounds.shape[1] + 1, dtype=np.float32)
+    at, below = ((y - origin[:, None]) * slope[:, None] + 1.5 for y in stage.edges())
+    return np.asarray(np.maximum(levels - at, below - levels).max(axis=1))

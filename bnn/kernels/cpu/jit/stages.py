@@ -2,6 +2,7 @@
 
 import math
 import operator
+from typing import Any
 
 from bnn.expressions import Expression, as_function
 from bnn.kernels.cpu.arguments import ExpressionArguments, LevelsArguments, SoftmaxArguments
@@ -9,7 +10,7 @@ from bnn.kernels.cpu.jit import functions
 from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
 from bnn.kernels.cpu.jit.elements import FLOAT, FLOATS, INTEGERS, cell, number_reader, place, reader
-from bnn.kernels.cpu.jit.primitives import Tile, convert, full, load, store, where
+from bnn.kernels.cpu.jit.primitives import Tile, convert, full, load, store, view, where
 from bnn.kernels.cpu.records import LANES, CacheBlock
 from bnn.kernels.cpu.targets import Target
 
@@ -77,27 +78,46 @@ def levels(target: Target, dtype: str) -> Kernel:
     return kernel
 
 
-def even_levels(target: Target, dtype: str) -> Kernel:
-    """The same for many evenly spaced bounds: guess the level, and correct it by one.
+@inline
+def _clamped(x: Any, low: float, high: float) -> Any:
+    """NaN becomes `low`."""
+    x = where(x > low, x, low)
+    return where(x < high, x, high)
 
-    Each channel has a row: its sign, its guess's origin and slope, and its bounds.
+
+def even_levels(target: Target, dtype: str) -> Kernel:
+    """The same for evenly spaced bounds, where the level is the whole part of an estimate.
+
+    The rows are the signs, the guess's origins and slopes, and the estimate's doubts. Bounds are
+    looked up only where an estimate lies within its doubt of a whole number.
     """
-    held = Tile(dtype)
+    held, number, four = Tile(dtype, LANES), Tile(dtype), Tile("int64", 1, 4)
+
+    @inline
+    def look_up(stage: LevelsArguments, channel: int, address: int) -> None:
+        line = load(FLOAT, stage.rows + 4 * channel + stage.row_bytes * simd.row_numbers(four))
+        y = convert("float32", load(number, address)) * line[0]
+        guess = convert("int32", _clamped((y - line[1]) * line[2], 0, stage.bound_count - 2))
+        bound = stage.bounds + 4 * (channel * stage.bound_count + convert("int64", guess))
+        passed = convert("int32", y >= load(FLOAT, bound))
+        store(address, stage.low + guess + passed + convert("int32", y >= load(FLOAT, bound + 4)))
 
     def kernel(stage: LevelsArguments, block: CacheBlock) -> None:
-        highest = stage.bound_count - 2
-        for lane in range(block.channels):
-            row = stage.rows + (block.channel + lane) * stage.row_bytes
-            sign, origin, slope = load(FLOAT, row), load(FLOAT, row + 4), load(FLOAT, row + 8)
+        for lane in range(0, block.channels, LANES):
+            channel = block.channel + lane
+            line = load(FLOATS, stage.rows + 4 * channel + stage.row_bytes * simd.row_numbers(four))
             for pixel in range(block.pixels):
-                x = convert("float32", load(held, cell(block, pixel, lane))) * sign
-                guess = (x - origin) * slope
-                guess = where(guess > 0, guess, 0)
-                guess = convert("int32", where(guess < highest, guess, highest))
-                bound = row + 12 + 4 * convert("int64", guess)
-                passed = convert("int32", x >= load(FLOAT, bound))
-                passed += convert("int32", x >= load(FLOAT, bound + 4))
-                store(cell(block, pixel, lane), guess + passed + stage.low)
+                address = cell(block, pixel, lane)
+                y = convert("float32", load(held, address)) * line[0]
+                estimate = _clamped((y - line[1]) * line[2] + 1.5, 0.5, stage.bound_count + 0.5)
+                level = convert("int32", estimate)
+                fraction = estimate - convert("float32", level)
+                distance = where(fraction < 1 - fraction, fraction, 1 - fraction)
+                if simd.scalar(view("uint32", line[3] >= distance)):
+                    for each in range(min(LANES, block.channels - lane)):
+                        look_up(stage, channel + each, address + 4 * each)
+                else:
+                    store(address, level + stage.low)
 
     return kernel
 
