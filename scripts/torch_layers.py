@@ -85,6 +85,18 @@ def layer_forward(layer: layers.Layer, dtype: torch.dtype, device: str) -> Funct
             return lambda x: low + (x[:, None] * signs >= bounds).sum(1).to(dtype)
         case layers.Flatten():
             return lambda x: as_rows(x)[:, :, None, None]
+        case layers.ChannelMean():
+            return lambda x: x.mean(1, keepdim=True)
+        case layers.ChannelMax():
+            return lambda x: x.amax(1, keepdim=True)
+        case layers.Gather():
+            return _gather(layer, device)
+        case layers.Resize():
+            down = _interpolation(layer.rows, 2, dtype, device)
+            across = _interpolation(layer.columns, 3, dtype, device)
+            return lambda x: across(down(x))
+        case layers.Function():
+            return partial(getattr(torch, layer.type))
         case layers.Pointwise():
             return _pointwise(layer.expression(), by_channel)
         case layers.Concat():
@@ -92,6 +104,20 @@ def layer_forward(layer: layers.Layer, dtype: torch.dtype, device: str) -> Funct
         case layers.Softmax():
             return partial(functional.log_softmax if layer.log else functional.softmax, dim=1)
     raise NotImplementedError(f"layer {layer.name}: {layer.type} has no conversion to PyTorch")
+
+
+def _gather(layer: layers.Gather, device: str) -> Function:
+    rows, columns, channels = np.ix_(layer.rows, layer.columns, layer.channels)
+    is_filled, fill = (rows < 0) | (columns < 0) | (channels < 0), layer.fill
+    places = torch.tensor(np.where(is_filled, -1, rows + columns + channels), device=device)
+    return lambda x: torch.where(places < 0, fill, as_rows(x)[:, places]).permute(0, 3, 1, 2)
+
+
+def _interpolation(coordinates: np.ndarray, axis: int, dtype: torch.dtype, device: str) -> Function:
+    places = torch.tensor(coordinates, device=device)
+    before, after = places.floor().long(), places.ceil().long()
+    shares = places.frac().to(dtype).reshape(-1, *[1] * (3 - axis))
+    return lambda x: torch.lerp(x.index_select(axis, before), x.index_select(axis, after), shares)
 
 
 def _pointwise(term: Any, by_channel: Callable[[np.ndarray], Tensor]) -> Function:

@@ -81,10 +81,10 @@ class Gather(Layer):
 
     def output(self, sources: Sequence[Value]) -> Value:
         (source,), tables = sources, (self.rows, self.columns, self.channels)
+        shape = Value((len(self.rows), len(self.columns), len(self.channels)), "float").shape
         furthest = np.sum([_places(table, source).max(axis=0).clip(0) for table in tables], axis=0)
         if min(table.min() for table in tables) < -1 or (furthest >= source.shape).any():
             raise ModelError(f"its entries reach beyond the {shape_text(source.shape)} input")
-        shape = len(self.rows), len(self.columns), len(self.channels)
         is_filled = any(table.min() < 0 for table in tables)
         if not is_filled or (source.kind == "bits" and abs(self.fill) == 1):
             return replace(source, shape=shape)

@@ -64,6 +64,14 @@ class RandomParameters:
                 return np.resize(_thresholds(sample, math.prod(shape[1:]), whole), shape)
             case "below", _:
                 return random.random(shape) < 0.25
+            case "scale" | "shift", _ if self._values[source].kind == "float" and sample.min() >= 0:
+                # What is never negative stays so, as it may be on its way to a root or a quotient.
+                inverse = 1 / (sample.mean((0, 1, 2), float) + _spread(sample))
+                return (
+                    np.resize(inverse, shape)
+                    if field == "scale"
+                    else random.uniform(0.1, 0.2, shape)
+                )
             case "scale", _:
                 return np.resize(1 / _spread(sample), shape)
             case "shift", _:
@@ -74,6 +82,14 @@ class RandomParameters:
             case "low" | "high", _:
                 share = 0.1 if field == "low" else 0.9
                 return np.resize(np.quantile(sample, share, (0, 1, 2)), shape)
+            case "rows" | "columns" | "channels", storage:  # spread evenly over the input
+                size, *inner = self._values[source].shape[
+                    ("rows", "columns", "channels").index(field) :
+                ]
+                places = np.arange(shape[0]) * size / shape[0]
+                if storage == "index":
+                    return places.astype(np.int32) * math.prod(inner)
+                return places.clip(0, min(size - 1, 1 << 24))  # where float32 is exact
         raise NotImplementedError(f"there is no rule for a random {field}")
 
 
@@ -118,7 +134,8 @@ def _crops(layer: Layer, sources: list[Value], most: int) -> list[Value] | None:
         most //= ceil_div(layer.thresholds.shape[1], 4)
     with suppress(ModelError):  # the window no longer fits
         while True:
-            result, (height, width, depth) = layer.output(sources), sources[0].shape
+            result = layer.output(sources)
+            height, width, depth = max(sources, key=lambda each: each.size).shape
             padded = (height + sum(window.padding[::2])) * (width + sum(window.padding[1::2]))
             unfolded = result.size // result.channels * window.taps
             if max(result.size, padded * depth, unfolded * depth) <= most:

@@ -49,6 +49,23 @@ def export_model(network: Network) -> onnx.ModelProto:
     return model
 
 
+def _modes(coordinates: np.ndarray, size: int, scale: np.float32) -> set[str]:
+    """The modes in which a Resize by `scale` takes `size` values to samples at the coordinates."""
+    steps = np.arange(int(size * scale), dtype=np.float32)
+    if len(steps) != len(coordinates):
+        return set()
+    modes = {
+        "half_pixel": (steps + 0.5) / scale - 0.5,
+        "align_corners": steps * (size - 1) / max(len(steps) - 1, 1),
+        "asymmetric": steps / scale,
+    }
+    return {
+        mode
+        for mode, places in modes.items()
+        if np.allclose(places.clip(0, size - 1), coordinates, rtol=2e-7, atol=2e-7)
+    }
+
+
 class _Writer:
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -60,10 +77,14 @@ class _Writer:
 
     def add(self, layer: layers.Layer) -> None:
         self.scope = layer.name
-        spatial = isinstance(layer, layers.Conv | layers.Pooling | layers.GlobalAvgPool)
+        spatial = isinstance(
+            layer, layers.Conv | layers.Pooling | layers.GlobalAvgPool | layers.Resize
+        )
         if isinstance(layer, layers.Flatten):
             result = self._row(layer.inputs[0])
             self.flat.add(layer.name)
+        elif isinstance(layer, layers.Gather):
+            result = self._gather(layer, self._row(layer.inputs[0]))
         else:
             if isinstance(layer, layers.Gemm) or (not spatial and self.flat >= {*layer.inputs}):
                 self.flat.add(layer.name)
@@ -143,6 +164,14 @@ class _Writer:
                 for passes in self._passes(layer, x):
                     level = self._node("Add", level, self._floats(passes))
                 return str(level)
+            case layers.ChannelMean():
+                return self._node("ReduceMean", x, axes=[1])
+            case layers.ChannelMax():
+                return self._node("ReduceMax", x, axes=[1])
+            case layers.Resize():
+                return self._resize(layer, x)
+            case layers.Function():
+                return self._node(layer.type.capitalize(), x)
             case layers.Pointwise():
                 return self._pointwise(layer, (x, *others))
             case layers.Concat():
@@ -161,6 +190,33 @@ class _Writer:
             return self._node("Relu", x) if is_relu else self._node(_OPERATORS[primitive], x, y)
 
         return str(fold(layer.expression(), leaf, apply))
+
+    def _gather(self, layer: layers.Gather, row: str) -> str:
+        """The graph adds up the three tables, so that the file holds no index for each element."""
+        size = self.network.values[layer.inputs[0]].size
+        tables = layer.channels[:, None, None], layer.rows[:, None], layer.columns
+        channels, rows, columns = (np.where(table < 0, size, table) for table in tables)
+        places = self._node("Add", channels, self._node("Add", rows, columns))
+        if any(table.min() < 0 for table in tables):  # the fill follows the last element
+            row = self._node("Pad", row, np.array([0, 0, 0, 1], np.int64), np.float32(layer.fill))
+            places = self._node("Min", places, np.int32(size))
+        return self._node("Gather", row, places, axis=1)
+
+    def _resize(self, layer: layers.Resize, x: str) -> str:
+        """ONNX's Resize if one of its modes gives these coordinates, and else their arithmetic."""
+        height, width, _ = self.network.values[layer.inputs[0]].shape
+        scales = np.array([1, 1, len(layer.rows) / height, len(layer.columns) / width], np.float32)
+        modes = _modes(layer.rows, height, scales[2]) & _modes(layer.columns, width, scales[3])
+        if modes:
+            return self._node(
+                "Resize", x, "", scales, mode="linear", coordinate_transformation_mode=min(modes)
+            )
+        for axis, places, shape in (2, layer.rows, (-1, 1)), (3, layer.columns, (-1,)):
+            ends = (end(places).astype(np.int32) for end in (np.floor, np.ceil))
+            before, after = (self._node("Gather", x, end, axis=axis) for end in ends)
+            rise = self._node("Mul", self._node("Sub", after, before), (places % 1).reshape(shape))
+            x = self._node("Add", before, rise)
+        return x
 
     def _conv(self, layer: layers.Conv, x: str) -> str:
         top, left, bottom, right = padding = layer.padding
