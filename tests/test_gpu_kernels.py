@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from bnn import reference
+from bnn.errors import DeviceError
 from bnn.kernels import devices
+from bnn.kernels.cuda.hardware import FAMILIES, FAMILY_VARIABLE
 from bnn.profiles import PROFILES, Placement
 from bnn.scheduler.net import Net
 
@@ -20,18 +22,35 @@ SEEDS = range(int(os.environ.get("BNN_TEST_SEEDS", 1 if TINY else 4)))
 slow_to_simulate = pytest.mark.skipif(TINY, reason="too slow to simulate")
 
 # A GPU that claims one multiprocessor takes the wide kernels at any batch size.
-TENSOR_PATHS = {
+SIZES = {
     "narrow": {"multiprocessors": 10_000},
     "wide": {"multiprocessors": 1},
-    "wide-mma": {"multiprocessors": 1, "allows_wgmma": False},
     "unstaged": {"multiprocessors": 1, "shared_bytes": 0},
 }
+# Ampere's narrow and unstaged kernels are Hopper's.
+TENSOR_PATHS = [f"{family}-{size}" for family in FAMILIES for size in SIZES if family != "ampere"]
+TENSOR_PATHS.append("ampere-wide")
+STAGED_PATHS = [path for path in TENSOR_PATHS if "unstaged" not in path]
 
 
 @pytest.fixture
 def pretend(monkeypatch):
+    """Make the GPU take a path, and return the kernel that does."""
     gpu = devices.open_device("gpu:0")
-    return lambda **changes: monkeypatch.setattr(gpu, "hardware", replace(gpu.hardware, **changes))
+
+    def take(path, **changes):
+        family, _, size = path.partition("-")
+        monkeypatch.setattr(gpu, "card", replace(gpu.card, **SIZES.get(size, changes)))
+        if family == "popcount":
+            return family
+        monkeypatch.setenv(FAMILY_VARIABLE, family)
+        try:
+            assert gpu.hardware.family == family
+        except DeviceError as error:
+            pytest.skip(str(error))
+        return "tensor"
+
+    return take
 
 
 def on_gpu(network, profile="XYZ", kernel="auto"):
@@ -51,26 +70,28 @@ def test_profiles(profile, kind, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", cases.CASES)
 def test_threads_that_take_several_images(kind, seed, pretend):
-    pretend(multiprocessors=0)
+    pretend("popcount", multiprocessors=0)
     network, images = cases.CASES[kind](seed + 100, count=19)
     cases.check(network, images, on_gpu(network, kernel="popcount"))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", ["binary"] if TINY else cases.CASES)
-@pytest.mark.parametrize("path", ["narrow", "wide"] if TINY else TENSOR_PATHS)
+@pytest.mark.parametrize("path", STAGED_PATHS if TINY else TENSOR_PATHS)
 def test_tensor_cores(path, kind, seed, pretend):
-    pretend(**TENSOR_PATHS[path])
+    pretend(path)
     network, images = cases.CASES[kind](seed + (2 if TINY else 200), TINY, count=5 if TINY else 37)
     cases.check(network, images, on_gpu(network))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("path", ["popcount"] if TINY else ["popcount", "narrow", "wide"])
+@pytest.mark.parametrize(
+    "path",
+    ["popcount"] if TINY else ["popcount", *(p for p in STAGED_PATHS if "blackwell" not in p)],
+)
 def test_half_precision(path, seed, pretend):
-    pretend(**TENSOR_PATHS.get(path, {}))
+    kernel = pretend(path)
     network, images = cases.branching_case(seed + 1, TINY, count=2 if TINY else 9)
-    kernel = "popcount" if path == "popcount" else "auto"
     cases.check(network, images, on_gpu(network, kernel=kernel), precision="fp16")
 
 
@@ -85,24 +106,31 @@ def test_mixed_placements(kind, seed):
 @slow_to_simulate
 @pytest.mark.parametrize("path", ["popcount", *TENSOR_PATHS])
 def test_sums_past_16_bits(path, pretend):
-    pretend(**TENSOR_PATHS.get(path, {}))
+    kernel = pretend(path)
     build = cases.Builder(5, (24, 24, 3), count=6).conv(130, (5, 5))
     build.add(cases.layers.Step, np.full(130, -(10**6))).flatten()
     network, images = build.add(cases.layers.Gemm, np.tile([[1], [-1]], (20, 24 * 24 * 130))).done()
     assert reference.scores(network, images).max() == 24 * 24 * 130
-    cases.check(
-        network, images, on_gpu(network, kernel="popcount" if path == "popcount" else "auto")
-    )
+    cases.check(network, images, on_gpu(network, kernel=kernel))
 
 
 @slow_to_simulate
 @pytest.mark.parametrize("path", TENSOR_PATHS)
 @pytest.mark.parametrize("pool", [(1, 1), (2, 1), (2, 2), (3, 3)])
 def test_deep_windows(pool, path, pretend):
-    pretend(**TENSOR_PATHS[path])
+    pretend(path)
     build = cases.Builder(6, (9, 7, 2), count=7).conv(600, (1, 1)).step()
     network, images = build.conv(200).maxpool(pool).step().flatten().gemm(70).done()
     cases.check(network, images, on_gpu(network))
+
+
+@pytest.mark.parametrize("channels", [32, 64, 96, 128, 256])
+@pytest.mark.parametrize("options", [{}, {"dilation": (1, 2)}])
+def test_pairs_of_words_at_every_depth(channels, options, pretend):
+    pretend("popcount", multiprocessors=0)
+    build = cases.Builder(channels, (2, 3, channels), count=2 if TINY else 17).step()
+    network, images = build.conv(9, **options).done()
+    cases.check(network, images, on_gpu(network, kernel="popcount"))
 
 
 def test_any_count_through_one_workspace():

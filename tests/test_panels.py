@@ -61,7 +61,7 @@ def test_panels_give_the_reference_bits(seed, path):
     network, images = build.step().done()
     found = reference.activations(network, images)
     step = make_plan(network, cases.everywhere(network, "gpu:0"), "gpu:0").launches[-2]
-    hardware = Hardware((9, 0), 132, 227 << 10, allows_wgmma=path == "wgmma")
+    hardware = Hardware((9, 0), 132, 227 << 10, "hopper" if path == "wgmma" else "ampere")
     kernel, contents = KernelChoice(step, hardware).build(wide=path != "narrow")
 
     top, left, bottom, right = step.source.layout.halo

@@ -12,6 +12,7 @@ from simulator import primitives
 sys.modules["bnn.kernels.cuda.ptx"] = primitives
 
 from bnn.kernels.cuda.compiler import kernel_function  # noqa: E402
+from bnn.kernels.cuda.device import Gpu  # noqa: E402
 from bnn.kernels.cuda.program import GpuProgram  # noqa: E402
 from bnn.kernels.cuda.specs import Arguments, block_threads, shared_bytes  # noqa: E402
 from bnn.kernels.cuda.streams import Transfer  # noqa: E402
@@ -58,8 +59,10 @@ class SimulatedGpu:
     stream = Stream
     allocate = allocate_on_host = staticmethod(lambda size: HostMemory(primitives.new_memory(size)))
 
-    def __init__(self, hardware):
-        self.hardware = hardware
+    hardware = Gpu.hardware
+
+    def __init__(self, card):
+        self.card = card
         self._kernel = cache(Kernel)
 
     def kernels(self, specs):

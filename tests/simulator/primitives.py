@@ -97,6 +97,10 @@ def popcount(word):
     return (word & 0xFFFFFFFF).bit_count()
 
 
+def majority(a, b, c):
+    return int32(a & b | a & c | b & c)
+
+
 def dot_bytes(unsigned, signed, total):
     pairs = zip(
         struct.pack("i", unsigned), struct.unpack("4b", struct.pack("i", signed)), strict=True
@@ -232,23 +236,33 @@ def _warp_step(contribution, combine):
     return results[0][lane]
 
 
-def _product(element, rows, columns):
+def _product(element, rows, columns, by_xor=False):
     """Rows [16, words] by columns [n, words], as each lane's [n / 8, 4] sums."""
     rows, columns = np.ascontiguousarray(rows), np.ascontiguousarray(columns)
     if element == "bit":
         rows, columns = (np.unpackbits(x.view(np.uint8), axis=1) for x in (rows, columns))
     elif element == "uint8":
         rows, columns = rows.view(np.uint8), columns.view(np.int8)
+    elif element == "unsigned":
+        rows, columns = rows.view(np.uint8), columns.view(np.uint8)
     else:
         rows, columns = rows.view(np.float16), columns.view(np.float16)
     sums = rows.astype(float) @ columns.astype(float).T
+    if by_xor:
+        sums = rows.sum(axis=1)[:, None] + columns.sum(axis=1) - 2 * sums
     return sums.reshape(2, 8, -1, 4, 2).transpose(1, 3, 2, 0, 4).reshape(32, -1)
 
 
-def mma(element):
+def turing_mma(element):
+    return mma(element, by_xor=element == "bit")
+
+
+def mma(element, by_xor=False):
     def combine(lanes):
         rows = lanes[:, :4].reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8)
-        return _product(element, rows, lanes[:, 4:].reshape(8, 4, 2).swapaxes(1, 2).reshape(8, 8))
+        return _product(
+            element, rows, lanes[:, 4:].reshape(8, 4, 2).swapaxes(1, 2).reshape(8, 8), by_xor
+        )
 
     def multiply(sums, at, *words):
         for index, number in enumerate(_warp_step(words, combine)):

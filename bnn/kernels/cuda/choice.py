@@ -6,18 +6,19 @@ from functools import cached_property
 import numpy as np
 
 from bnn import operations
-from bnn.errors import DeviceError, notices
+from bnn.errors import DeviceError
 from bnn.kernels.cuda import panels, specs
-from bnn.kernels.cuda.hardware import Hardware
+from bnn.kernels.cuda.hardware import MOST_INT8_BITS, Hardware
 from bnn.kernels.cuda.specs import BLOCK_THREADS, OCTET, WARP, Spec
 from bnn.kernels.cuda.tables import Tables, make_epilogue, make_product
 from bnn.kernels.launch import Launch
 from bnn.kernels.operands import own_slot_weights, pack_weights, slot_weights
-from bnn.packing import WORD_BITS, ceil_div, pack_bits, round_up
+from bnn.packing import WORD_BITS, ceil_div, pack_bits, pad_axis, round_up
 
 Triple = tuple[int, int, int]
 _MOST_BLOCKS = 65535  # along a grid's second and third axes
 _MOST_IMAGE_LANES = 64  # along a block's third axis
+CARRIES = True
 _FEWEST_WIDE_IMAGES = 16
 _DIRECT_NAMES = {"bit": "popcount", "uint8": "dp4a", "int32": "integer"}
 
@@ -39,7 +40,9 @@ class KernelChoice:
         self._epilogue, tables = make_epilogue(launch)
         if isinstance(launch.operation, operations.Dot):
             self._product, self._bias = make_product(launch, tables)
-        self._uses_tensor_cores = _uses_tensor_cores(launch, hardware)
+        wanted = _wants_tensor_cores(launch, hardware)
+        self.obstacle = _obstacle(launch, hardware) if wanted else None
+        self._uses_tensor_cores = wanted and not self.obstacle
 
     def is_wide(self, count: int) -> bool:
         height, width, channels = self._epilogue.shape
@@ -91,14 +94,22 @@ class KernelChoice:
         if dot.groups > 1:
             depth = slots.shape[1] * depth // self._product.walk.words
             starts = tables.add(tables.rows(first_words, np.int32))
-        words, bias = pack_weights(slots, source).T, self._bias
+        words, bias = pack_weights(slots, source), self._bias
         if source.element == "bit":
             # The kernel counts differences: dot(stored, weights) = positive weights - differences.
-            bias = bias + tables.rows(2 * (slots > 0).sum(axis=(1, 2)), np.int32)
+            bias = bias + panels.twice_the_ones(words, tables.padded)
             if dot.groups > 1:
-                words = np.stack([words, pack_bits(slots != 0)[..., 0].T], axis=1)
+                words = np.stack([words, pack_bits(slots != 0)[..., 0]], axis=2)
+            else:
+                # A tap of an odd depth is paired up with its neighbours, where they adjoin.
+                depth = self._product.walk.run if depth % 2 else depth
+                pairs = pad_axis(words.reshape(len(words), -1, depth), 2, 2).reshape(-1, 2)
+                pairs[:, 1] ^= pairs[:, 0]
+                words = pairs.reshape(len(words), -1)
+                bias += panels.twice_the_ones(words[:, 1::2], tables.padded)
+        words = words.reshape(len(words), -1).T
         weights = tables.add(tables.rows(words, np.uint32))
-        return specs.DirectDot(self._product, weights, tables.add(bias), depth, starts)
+        return specs.DirectDot(self._product, weights, tables.add(bias), depth, starts, CARRIES)
 
     def grid(self, spec: Spec, count: int, resident_blocks: int) -> Grid:
         """`resident_blocks` is how many blocks of this kernel a multiprocessor runs at once."""
@@ -121,25 +132,34 @@ def kernel_name(spec: Spec) -> str:
     return "plain"
 
 
-def _uses_tensor_cores(launch: Launch, hardware: Hardware) -> bool:
-    placement, dot = launch.placement, launch.operation
-    if placement.kernel == "tensor" and not hardware.has_tensor_bits:
+def _wants_tensor_cores(launch: Launch, hardware: Hardware) -> bool:
+    placement = launch.placement
+    if placement.kernel == "tensor" and not hardware.family:
         major, minor = hardware.capability
         raise DeviceError(
-            f"kernel 'tensor' needs compute capability 8.0 to 9.0, and {placement.device} has "
+            f"kernel 'tensor' needs compute capability 7.5 or later, and {placement.device} has "
             f"{major}.{minor}; use 'auto' or 'popcount'"
         )
     wanted = placement.profile == "XYZ" and placement.kernel != "popcount"
-    if not (wanted and hardware.has_tensor_bits and isinstance(dot, operations.Dot)):
-        return False
-    element = launch.source.layout.element
-    if element == "float32":  # the tensor cores would round it
-        return False
-    if element in panels.TENSOR_ELEMENTS and dot.groups == 1:
-        return True
-    cause = "it has groups" if dot.groups > 1 else "its inputs span more than 8 bits"
-    notices.warning("Layer %s runs off the tensor cores, as %s.", launch.layers[0], cause)
-    return False
+    return wanted and isinstance(launch.operation, operations.Dot)
+
+
+def _obstacle(launch: Launch, hardware: Hardware) -> str | None:
+    """What keeps a Dot off the tensor cores."""
+    dot, layout = launch.operation, launch.source.layout
+    assert isinstance(dot, operations.Dot)
+    if not hardware.family:
+        return "the card is older than Turing"
+    if dot.groups > 1:
+        return "they have no kernel for groups"
+    if layout.element == "float32":
+        return "they would round float32; precision fp16 allows that"
+    if layout.element not in panels.TENSOR_ELEMENTS:
+        return "the inputs span more than 8 bits"
+    is_int8 = hardware.engine(layout.element, wide=False) == "int8"
+    if is_int8 and dot.window.taps * layout.slots >= MOST_INT8_BITS:
+        return f"a window has {MOST_INT8_BITS:,} bits or more"
+    return None
 
 
 def _images_together(launch: Launch) -> int:

@@ -27,7 +27,7 @@ class Gpu:
         self.name = f"gpu:{ordinal}"
         self._device = checked(cu.cuDeviceGet(ordinal))
         self.context = Context(checked(cu.cuDevicePrimaryCtxRetain(self._device)))
-        self.hardware = Hardware(
+        self.card = Hardware(
             (
                 self._attribute("COMPUTE_CAPABILITY_MAJOR"),
                 self._attribute("COMPUTE_CAPABILITY_MINOR"),
@@ -39,6 +39,10 @@ class Gpu:
         self._kernels: weakref.WeakValueDictionary[Spec, Kernel] = weakref.WeakValueDictionary()
         self.service_stream = self.stream()
 
+    @property
+    def hardware(self) -> Hardware:
+        return self.card.as_chosen()
+
     def _attribute(self, name: str) -> Any:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return checked(cu.cuDeviceGetAttribute(attribute, self._device))
@@ -47,16 +51,17 @@ class Gpu:
         name = checked(cu.cuDeviceGetName(256, self._device)).partition(b"\0")[0].decode()
         return {
             "name": name,
-            "capability": ".".join(map(str, self.hardware.capability)),
+            "capability": ".".join(map(str, self.card.capability)),
             "multiprocessors": self.hardware.multiprocessors,
             "memory_gib": round(checked(cu.cuDeviceTotalMem(self._device)) / 2**30, 1),
             "cuda_driver": f"{self._driver_version // 1000}.{self._driver_version % 1000 // 10}",
-            "tensor_kernels": self.hardware.has_tensor_bits,
+            "tensor_kernels": bool(self.hardware.family),
+            "kernel_family": self.hardware.family or "none",
         }
 
     @property
     def kernel_choices(self) -> tuple[str, ...]:
-        return ("popcount", "tensor") if self.hardware.has_tensor_bits else ("popcount",)
+        return ("popcount", "tensor") if self.hardware.family else ("popcount",)
 
     def program(self, segment: Segment, threads: int | None) -> Program:
         return GpuProgram(self, segment)
@@ -76,14 +81,14 @@ class Gpu:
         """Load these kernels, compiling together those that no cache holds."""
         known = {spec: kernel for spec in specs if (kernel := self._kernels.get(spec))}
         new = list(dict.fromkeys(spec for spec in specs if spec not in known))
-        for spec, cubin in zip(new, cubins(new, self.hardware.capability), strict=True):
+        for spec, cubin in zip(new, cubins(new, self.card.capability), strict=True):
             known[spec] = Kernel(self.context, spec, cubin)
             self._kernels[spec] = known[spec]
         return [known[spec] for spec in specs]
 
     def stream(self) -> Stream:
         recent = self._driver_version >= _FIRST_OVERLAPPING_DRIVER
-        return Stream(self.context, overlap=recent and self.hardware.capability >= (9, 0))
+        return Stream(self.context, overlap=recent and self.card.capability >= (9, 0))
 
     def allocate(self, size: int) -> Allocation:
         return Allocation(self.context, self.service_stream, size)
@@ -110,7 +115,7 @@ def open_gpu(ordinal: int) -> Gpu:
     fix = ""
     try:
         gpu = Gpu(ordinal)
-        if gpu.hardware.capability < OLDEST_CUDA_13_CARD:
+        if gpu.card.capability < OLDEST_CUDA_13_CARD:
             fix = "; a card this old needs the cuda12 extra"
         gpu.kernels([CopyKernel()])
     except Exception as error:  # broken CUDA libraries fail in every possible way

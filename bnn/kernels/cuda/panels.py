@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bnn.kernels.cuda.hardware import Hardware
+from bnn.kernels.cuda.hardware import Engine, Hardware
 from bnn.kernels.cuda.specs import OCTET, Epilogue, Product, TensorKernel, Tiling
 from bnn.kernels.operands import Walk
 from bnn.packing import ceil_div, pad_axis, round_up
@@ -14,6 +14,7 @@ TENSOR_ELEMENTS = ("bit", "uint8", "float16")
 _WIDTHS = (128, 64, 32)
 _LONGEST_CHUNK = 9  # k_slices whose words a thread's registers hold at once
 _LONGEST_OF_SEVERAL = 6
+_LONGEST_INT8_CHUNK = 5  # its slices take eight times the instructions, and the time
 
 
 def wide_kernel(product: Product, epilogue: Epilogue, hardware: Hardware) -> TensorKernel:
@@ -27,20 +28,21 @@ def wide_kernel(product: Product, epilogue: Epilogue, hardware: Hardware) -> Ten
         # These wait on memory, so they want more warps, and registers for what they load.
         widths = [width for width in widths if width <= 64]
     is_pooled, is_bits = product.pool != (1, 1), product.element == "bit"
+    engine = hardware.engine(product.element, wide=True)
     rows, warps, longest = 4, 8, _LONGEST_CHUNK
-    if hardware.has_wgmma and not is_pooled:
+    if engine == "wgmma" and not is_pooled:
         # With half the rows, twice the warps fit, and hide each other's waits.
         rows, warps, longest = 2, 16 if only_bits else 4, _LONGEST_OF_SEVERAL
-    elif hardware.has_wgmma and is_bits and only_bits and widths[0] <= 64:
+    elif engine == "wgmma" and is_bits and only_bits and widths[0] <= 64:
         warps = 12  # narrow tiles leave registers for a third group
     # On short windows, finding the addresses takes longer than the wait that it saves.
     is_long = product.walk.rows > 1 and product.walk.words > (40 if is_bits else 8)
     tilings = [
         Tiling(
-            "wgmma" if hardware.has_wgmma else "mma",
+            engine,
             width,
             warps,
-            *_depth(product.walk, 1, longest),
+            *_depth(product.walk, engine, 1, longest),
             rows=rows,
             by_image=not is_pooled,
             prefetches=is_long and only_bits,
@@ -49,7 +51,9 @@ def wide_kernel(product: Product, epilogue: Epilogue, hardware: Hardware) -> Ten
         )
         for width in widths
     ]
-    tilings.append(replace(tilings[0], engine="mma", staged=False))
+    tilings.append(
+        replace(tilings[0], engine=hardware.engine(product.element, wide=False), staged=False)
+    )
     return next(_fitting(product, epilogue, tilings, hardware))
 
 
@@ -57,7 +61,8 @@ def narrow_kernel(product: Product, epilogue: Epilogue, hardware: Hardware) -> T
     """For latency: small tiles, and a long depth split among a block's warps."""
     k_slices = ceil_div(product.walk.words, 8)
     splits = 1 if k_slices <= 6 else 4 if k_slices <= 4 * _LONGEST_CHUNK else 8
-    staged = Tiling("mma", 32, max(4, splits), *_depth(product.walk, splits), splits)
+    engine = hardware.engine(product.element, wide=False)
+    staged = Tiling(engine, 32, max(4, splits), *_depth(product.walk, engine, splits), splits)
     return next(_fitting(product, epilogue, [staged, replace(staged, staged=False)], hardware))
 
 
@@ -68,22 +73,26 @@ def _fitting(
     return (k for k in kernels if not k.tiling.staged or k.shared_bytes <= hardware.shared_bytes)
 
 
-def _depth(walk: Walk, splits: int, most: int = _LONGEST_CHUNK) -> tuple[int, int, int]:
+def _depth(
+    walk: Walk, engine: Engine, splits: int, most: int = _LONGEST_CHUNK
+) -> tuple[int, int, int]:
     """The vector size, slices and chunks that waste the fewest slices, with the fewest loads."""
     vectors = [size for size in (4, 2, 1) if walk.depth % size == 0]
     # Where a quad takes whole taps, addresses are constants and a pool's windows share loads.
     if walk.words > walk.depth:
         vectors = [size for size in vectors if walk.depth % (4 * size) == 0][:1] or vectors
+    # Each chunk waits for its loads, which costs about as much as this many slices.
+    wait = 1.5
+    if engine == "int8":
+        most, wait = _LONGEST_INT8_CHUNK, wait / 8
     options = []
     for vector in vectors:
         needed, unit = ceil_div(ceil_div(walk.words, 4 * vector) * vector, 2), ceil_div(vector, 2)
-        longest = most if needed <= splits * most else _LONGEST_OF_SEVERAL
+        longest = most if needed <= splits * most else min(most, _LONGEST_OF_SEVERAL)
         for k_slices in range(unit, longest + 1, unit):
             chunks = round_up(ceil_div(needed, k_slices), splits)
-            # Each chunk waits for its loads, at about the cost of a k_slice and a half.
-            options.append(
-                (chunks * (k_slices + 1.5 + k_slices / vector / 8), vector, k_slices, chunks)
-            )
+            cost = chunks * (k_slices + wait * (1 + k_slices / vector / 12))
+            options.append((cost, vector, k_slices, chunks))
     return min(options)[1:]
 
 
@@ -103,9 +112,19 @@ def column_channels(kernel: TensorKernel) -> np.ndarray:
     return np.asarray(quad * thread_channels + octet * kernel.octet_step + index)
 
 
+def twice_the_ones(weights: np.ndarray, channels: int) -> np.ndarray:
+    """For weights [out, words], a row of twice each one's set bits, padded to `channels`."""
+    return pad_axis(2 * np.bitwise_count(weights).sum(axis=1, dtype=np.int32), 0, channels)
+
+
 def make_panels(kernel: TensorKernel, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
     """One row of words for each tile, from weights [out, words] and bias [classes, channels]."""
     tiling, tiles = kernel.tiling, kernel.channel_tiles
+    if tiling.engine == "int8":
+        bits = np.unpackbits(weights.view(np.uint8), axis=1, bitorder="little")
+        weights = np.packbits(bits, axis=1, bitorder="big").view(np.uint32)
+    if kernel.multiplies_by_xor:
+        bias = bias + twice_the_ones(weights, bias.shape[1])
     columns = pad_axis(weights, 0, tiling.width).reshape(tiles, tiling.width, -1)
     columns = columns[:, column_channels(kernel)]
     ones = np.full((tiles, kernel.columns - tiling.width, weights.shape[1]), 0xFFFFFFFF, np.uint32)

@@ -8,6 +8,7 @@ import copy
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -213,6 +214,7 @@ await_previous_kernel = _instruction("griddepcontrol.wait;")
 
 popcount = _instruction("popc.b32 $0, $1;", "r", "r")
 dot_bytes = _instruction("dp4a.u32.s32 $0, $1, $2, $3;", "r", "rrr")
+majority = _instruction("lop3.b32 $0, $1, $2, $3, 0xE8;", "r", "rrr")  # of each three bits
 shift_in_sign = _instruction("shf.l.wrap.b32 $0, $2, $1, 1;", "r", "rr")  # word << 1 | number < 0
 # Four bytes, each all ones or all zeros: the top bits of the halves of two words.
 spread_top_bits = _instruction("prmt.b32 $0, $1, $2, 0xFDB9;", "r", "rr")
@@ -321,8 +323,9 @@ show_shared_to_wgmma = _instruction("fence.proxy.async.shared::cta;")
 
 # Tensor cores. Every element type multiplies 16 rows by 8 columns over eight 32-bit words.
 
-_DEPTHS = {"bit": 256, "uint8": 32, "float16": 16}
+_DEPTHS = {"bit": 256, "uint8": 32, "unsigned": 32, "float16": 16}
 _OPERANDS = {"bit": "s32.b1.b1", "uint8": "s32.u8.s8", "float16": "f32.f16.f16"}
+_OPERANDS["unsigned"] = "s32.u8.u8"  # bytes whose weights are unsigned too
 
 
 def mma(element: str) -> DeviceFunction:
@@ -337,7 +340,22 @@ def mma(element: str) -> DeviceFunction:
         f"{'.and.popc' * (element == 'bit')} "
         f"{_listed(0, 4)}, {_listed(4, 4)}, {_listed(8, 2)}, {_listed(0, 4)};"
     )
+    return _warp_product(text)
 
+
+def turing_mma(element: str) -> DeviceFunction:
+    """`mma` in Turing's smaller shapes, which take one word at a time. Bits meet by XOR."""
+    operands, rows = _OPERANDS[element], 16 if element == "float16" else 8
+    name = f"mma.sync.aligned.m{rows}n8k{_DEPTHS[element] // 2}.row.col.{operands}.{operands[:3]}"
+    name += ".xor.popc" * (element == "bit")
+    lines = []
+    for word, half in product(range(2), range(16 // rows)):
+        sums, row = _listed(2 * half, rows // 4), _listed(4 + 2 * word + half, rows // 8)
+        lines.append(f"{name} {sums}, {row}, {_listed(8 + word, 1)}, {sums};")
+    return _warp_product("\n".join(lines))
+
+
+def _warp_product(text: str) -> DeviceFunction:
     def emit(builder: Any, sums: Any, at: Any, *words: Any) -> None:
         fragments = [builder.trunc(word, _I32) for word in words]
         _update(builder, text, _slots(builder, sums, at, 4), True, "r" * 6, fragments)

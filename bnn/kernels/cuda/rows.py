@@ -62,7 +62,7 @@ def gatherer(spec: TensorKernel) -> DeviceFunction:
     image_bytes, down_bytes, across_bytes = 4 * walk.image, 4 * walk.down, 4 * walk.across
     tap_vectors, last_vector = walk.depth // vector, walk.words // vector - 1
     loads, quads_share_taps = depth // vector, tap_vectors % 4 == 0
-    needed, (pool_rows, pool_columns) = min(loads, last_vector // 4 + 1), spec.product.pool
+    needed, (pool_rows, pool_columns) = spec.chunk_words // vector, spec.product.pool
     find_member, find_window = member_finder(spec), window_finder(spec.product)
     load = loader(4 * vector)
 

@@ -5,9 +5,10 @@ their offsets in bytes. The batch size and the profile arrive as arguments.
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from bnn.expressions import Expression
+from bnn.kernels.cuda.hardware import Engine
 from bnn.kernels.layout import Element, Layout
 from bnn.kernels.operands import Walk
 from bnn.operations import Pool
@@ -111,13 +112,21 @@ class Product:
 
 @dataclass(frozen=True)
 class DirectDot:
-    """A grouped Dot reads `depth` words of each tap, from its octet's entry in `starts`."""
+    """A grouped Dot reads `depth` words of each tap, from its octet's entry in `starts`.
+
+    Bits without groups are counted in pairs of words, and `depth` may then be a whole row of taps.
+    """
 
     product: Product
     weights: int
     bias: int
     depth: int
     starts: int | None
+    carries: bool = True
+
+    @property
+    def in_pairs(self) -> bool:
+        return self.product.element == "bit" and self.starts is None
 
 
 @dataclass(frozen=True)
@@ -162,7 +171,7 @@ class Tiling:
     A kernel that `prefetches` draws its windows into the L2 cache two tiles ahead.
     """
 
-    engine: Literal["mma", "wgmma"]
+    engine: Engine
     width: int
     warps: int
     vector: int
@@ -187,9 +196,19 @@ class TensorKernel:
 
     @property
     def columns(self) -> int:
-        """Bits get columns of ones too, which count the input's set bits."""
-        ones = 16 if self.tiling.engine == "wgmma" else 8
+        """Bits multiplied by AND get columns of ones too, which count the input's set bits."""
+        ones = {"wgmma": 16, "mma": 8, "int8": 8, "turing": 0}[self.tiling.engine]
         return self.tiling.width + ones * (self.product.element == "bit")
+
+    @property
+    def multiplies_by_xor(self) -> bool:
+        return self.tiling.engine == "turing" and self.product.element == "bit"
+
+    @property
+    def chunk_words(self) -> int:
+        """The most words of a row that a thread loads for one chunk."""
+        vector = self.tiling.vector
+        return min(2 * self.tiling.k_slices, ceil_div(self.product.walk.words, 4 * vector) * vector)
 
     @property
     def sum_count(self) -> int:

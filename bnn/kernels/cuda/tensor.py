@@ -5,13 +5,10 @@ which order its words come, nor the hardware which channel a column is, so the h
 weights to suit the threads (see `panels`). Each thread then loads neighbouring words, holds whole
 octets of channels and whole pools of windows, and needs no other thread's help to finish them.
 
-Bits are multiplied by AND. With a and w read as 0 or 1, and w' as +1 or -1,
-
-    2 * dot(a, w') = 4 * popcount(a & w) - 2 * popcount(a)
-
-and a column of ones yields popcount(a).
+Only the multiplication differs between cards: see `engines`.
 """
 
+from bnn.kernels.cuda.engines import multiplier, sum_reader
 from bnn.kernels.cuda.epilogue import epilogue_function, input_prefetcher
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
@@ -28,7 +25,6 @@ from bnn.kernels.cuda.ptx import (
     int64,
     let_next_kernel_start,
     loader,
-    mma,
     registers,
     shared_memory,
     show_shared_to_wgmma,
@@ -38,7 +34,6 @@ from bnn.kernels.cuda.ptx import (
     sync_warp,
     thread_index,
     unrolled,
-    wgmma,
 )
 from bnn.kernels.cuda.rows import gatherer, locator, member_finder, row_prefetcher
 from bnn.kernels.cuda.signs import MOST_MASKS, mask_loader
@@ -60,8 +55,8 @@ def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
 
     fetch_panel, await_panel = _panel_fetchers(spec)
     locate, gather = locator(spec), gatherer(spec)
-    start_sums = _multiplier(spec, adds=False)
-    add_later_chunks = _chunk_adder(spec, gather, _multiplier(spec, adds=True))
+    start_sums = multiplier(spec, adds=False)
+    add_later_chunks = _chunk_adder(spec, gather, multiplier(spec, adds=True))
     combine, total = _combiner(spec), _totaller(spec)
     fragment = Fragment(place_count, tiling.width // 32, spec.octet_step, tiling.paired)
     load_masks, finish = (
@@ -122,22 +117,29 @@ def _panel_fetchers(spec: TensorKernel) -> tuple[DeviceFunction, DeviceFunction]
     """Weights never change, so they are fetched while the previous kernel still runs."""
     panels, panel_bytes, threads = spec.panels, spec.panel_bytes, WARP * spec.tiling.warps
     is_staged, uses_wgmma = spec.tiling.staged, spec.tiling.engine == "wgmma"
+    copies_directly = spec.tiling.engine != "turing"  # which has to go through registers
+    load_quad, store_quad = loader(16), storer(16, shared=True)
 
     @device_function
     def fetch_panel(call: Arguments, channel_tile: int) -> int:
         panel = call.tables + panels + channel_tile * panel_bytes
         if not is_staged:
             return panel
-        offset = 16 * thread_index()[0]
+        offset, words = 16 * thread_index()[0], registers(4, int32)
         while offset < panel_bytes:
-            start_shared_copy(shared_memory() + offset, panel + offset)
+            if copies_directly:
+                start_shared_copy(shared_memory() + offset, panel + offset)
+            else:
+                load_quad(words, 0, panel + offset)
+                store_quad(words, 0, shared_memory() + offset)
             offset += 16 * threads
         return shared_memory()
 
     @device_function
     def await_panel() -> None:
         if is_staged:
-            finish_shared_copies()
+            if copies_directly:
+                finish_shared_copies()
             if uses_wgmma:
                 show_shared_to_wgmma()
             sync_block()
@@ -155,7 +157,8 @@ def _chunk_adder(
     """
     splits = spec.tiling.splits
     count = spec.tiling.chunks // splits
-    stop = count if count > _MOST_UNROLLED_CHUNKS else min(first + 1, count)
+    is_long = spec.tiling.engine == "int8"  # eight times the instructions
+    stop = count if count > _MOST_UNROLLED_CHUNKS or is_long else min(first + 1, count)
     goes_on = stop < count
     add_rest = _chunk_adder(spec, gather, add_sums, stop) if goes_on else add_sums
 
@@ -172,40 +175,6 @@ def _chunk_adder(
             add_rest(call, sums, words, places, turn, panel)
 
     return add_chunks
-
-
-def _multiplier(spec: TensorKernel, adds: bool) -> DeviceFunction:
-    """Multiply a chunk's words by its weights. The sums are [pairs of rows, columns / 8, 4]."""
-    element, k_slices, columns = spec.product.element, spec.tiling.k_slices, spec.columns
-    slice_bytes, depth, pairs = 32 * columns, 2 * k_slices, spec.tiling.rows // 2
-    if spec.tiling.engine == "wgmma":
-        multiply_all = wgmma(element, pairs, columns, k_slices, adds)
-
-        @device_function
-        def by_group(sums: Registers, words: Registers, panel: int, chunk: int, lane: int) -> None:
-            multiply_all(sums, words, panel + chunk * k_slices * slice_bytes)
-
-        return by_group
-
-    multiply, load = mma(element), loader(8, spec.tiling.staged)
-
-    @device_function
-    def by_warp(sums: Registers, words: Registers, panel: int, chunk: int, lane: int) -> None:
-        weights = registers(2, int32)
-        if not adds:
-            for at in unrolled(pairs * columns // 2):
-                sums[at] = 0
-        own_weights = panel + chunk * k_slices * slice_bytes + 8 * lane
-        for k_slice in unrolled(k_slices):
-            for block in unrolled(columns // 8):
-                load(weights, 0, own_weights + k_slice * slice_bytes + block * 8 * WARP)
-                for pair in unrolled(pairs):
-                    upper = 2 * pair * depth + 2 * k_slice
-                    lower, at = upper + depth, pair * (columns // 2) + 4 * block
-                    a0, a1, a2, a3 = words[upper], words[lower], words[upper + 1], words[lower + 1]
-                    multiply(sums, at, a0, a1, a2, a3, weights[0], weights[1])
-
-    return by_warp
 
 
 def _combiner(spec: TensorKernel) -> DeviceFunction:
@@ -239,25 +208,13 @@ def _totaller(spec: TensorKernel) -> DeviceFunction:
     """
     tiling, product = spec.tiling, spec.product
     rows, members, turns, held = tiling.rows, spec.members, spec.turns, spec.row_registers
-    pair_sums, ones, (pool_rows, pool_columns) = spec.columns // 2, tiling.width // 2, product.pool
-    is_bits, is_paired = product.element == "bit", tiling.paired
+    (pool_rows, pool_columns), is_paired, unbiased = product.pool, tiling.paired, sum_reader(spec)
     may_differ = product.classes > 1 and not tiling.by_image
     pools_first = product.classes == 1 and not is_paired
     weight_bytes, class_bytes = spec.weight_bytes, spec.class_bytes
     find_member, classify = member_finder(spec), class_finder(product)
     kind = float32 if spec.epilogue.is_float else int32
     load = loader(16, tiling.staged)
-
-    @device_function
-    def unbiased(sums: Registers, row: int, index: int) -> float:
-        own = row // 2 * pair_sums + row % 2 * 2
-        if is_paired:
-            number = int32(sums[own + 4 * index] + (sums[own + 4 * index + 1] << 16))
-        else:
-            number = sums[own + index // 2 * 4 + index % 2]
-        if is_bits:
-            return int32(4 * number - int32(sums[own + ones] * (0x20002 if is_paired else 2)))
-        return number
 
     @device_function
     def total(

@@ -1,0 +1,178 @@
+"""How each family of cards multiplies a chunk of the tensor kernel's rows by their weights.
+
+`mma` (Ampere, Ada) and `wgmma` (Hopper) multiply bits by AND. With a and w read as 0 or 1, and w'
+as +1 or -1,
+
+    2 * dot(a, w') = 4 * popcount(a & w) - 2 * popcount(a)
+
+and a column of ones yields popcount(a).
+
+`int8` (Blackwell) gets the same counts from products of bytes. Masking bit j in each byte of a word
+leaves bytes of 0 or 2**j. The weights' bytes are stored with their bits reversed, so the matching
+mask leaves 0 or 2**(7 - j). Each product is then 128 * (a & w), and unpacking four bits takes one
+instruction, so activations and weights both stay packed in memory.
+
+`turing` has only XOR: 2 * dot(a, w') = 2 * popcount(w) - 2 * popcount(a ^ w). The bias holds the
+first term.
+"""
+
+from bnn.kernels.cuda.hardware import INT8_SHIFT
+from bnn.kernels.cuda.ptx import (
+    DeviceFunction,
+    Registers,
+    device_function,
+    divide,
+    int32,
+    loader,
+    mma,
+    popcount,
+    registers,
+    turing_mma,
+    unrolled,
+    wgmma,
+)
+from bnn.kernels.cuda.specs import WARP, TensorKernel
+
+
+def multiplier(spec: TensorKernel, adds: bool) -> DeviceFunction:
+    """`multiply(sums, words, panel, chunk, lane)`. The sums are [pairs of rows, columns / 8, 4]."""
+    tiling, columns = spec.tiling, spec.columns
+    k_slices, pairs, slice_bytes = tiling.k_slices, tiling.rows // 2, 32 * columns
+    if tiling.engine == "wgmma":
+        multiply_all = wgmma(spec.product.element, pairs, columns, k_slices, adds)
+
+        @device_function
+        def by_group(sums: Registers, words: Registers, panel: int, chunk: int, lane: int) -> None:
+            multiply_all(sums, words, panel + chunk * k_slices * slice_bytes)
+
+        return by_group
+
+    multiply_slice = _as_bytes(spec) if tiling.engine == "int8" else _natively(spec)
+    clear_tail, multiply_slices = _tail_clearer(spec), _over_slices(spec, multiply_slice, 0)
+
+    @device_function
+    def by_warp(sums: Registers, words: Registers, panel: int, chunk: int, lane: int) -> None:
+        if not adds:
+            for at in unrolled(pairs * columns // 2):
+                sums[at] = 0
+        clear_tail(words, chunk, lane)
+        multiply_slices(sums, words, panel + chunk * k_slices * slice_bytes + 8 * lane)
+
+    return by_warp
+
+
+def _over_slices(spec: TensorKernel, multiply_slice: DeviceFunction, first: int) -> DeviceFunction:
+    """The compiler ignores `unrolled` on a loop as long as int8's, so each slice calls the next."""
+    k_slices, slice_bytes = spec.tiling.k_slices, 32 * spec.columns
+    count = 1 if spec.tiling.engine == "int8" else k_slices
+    goes_on = first + count < k_slices
+    multiply_rest = _over_slices(spec, multiply_slice, first + count) if goes_on else multiply_slice
+
+    @device_function
+    def multiply_slices(sums: Registers, words: Registers, address: int) -> None:
+        for each in unrolled(count):
+            multiply_slice(sums, words, 2 * (first + each), address + (first + each) * slice_bytes)
+        if goes_on:
+            multiply_rest(sums, words, address)
+
+    return multiply_slices
+
+
+def _natively(spec: TensorKernel) -> DeviceFunction:
+    """Multiply two words of each row, from its word `first` on, by the weights at `address`."""
+    tiling, blocks = spec.tiling, spec.columns // 8
+    depth, pairs, load = 2 * tiling.k_slices, tiling.rows // 2, loader(8, tiling.staged)
+    multiply = (turing_mma if tiling.engine == "turing" else mma)(spec.product.element)
+
+    @device_function
+    def multiply_slice(sums: Registers, words: Registers, first: int, address: int) -> None:
+        weights = registers(2, int32)
+        for block in unrolled(blocks):
+            load(weights, 0, address + block * 8 * WARP)
+            for pair in unrolled(pairs):
+                upper, lower = 2 * pair * depth + first, (2 * pair + 1) * depth + first
+                a0, a1, a2, a3 = words[upper], words[lower], words[upper + 1], words[lower + 1]
+                multiply(sums, 4 * (pair * blocks + block), a0, a1, a2, a3, weights[0], weights[1])
+
+    return multiply_slice
+
+
+def _as_bytes(spec: TensorKernel) -> DeviceFunction:
+    """The same for bits, by eight products of bytes in place of one of bits."""
+    tiling, blocks, ones = spec.tiling, spec.columns // 8, spec.tiling.width // 8
+    depth, pairs, load = 2 * tiling.k_slices, tiling.rows // 2, loader(8, tiling.staged)
+    multiply, weight_count, used = mma("unsigned"), 2 * blocks, spec.chunk_words
+
+    @device_function
+    def multiply_slice(sums: Registers, words: Registers, first: int, address: int) -> None:
+        weights = registers(weight_count, int32)
+        for block in unrolled(blocks):
+            load(weights, 2 * block, address + block * 8 * WARP)
+        for each in unrolled(8):
+            word, bit = each // 4, each % 4
+            if first + word < used:
+                low, high = 0x01010101 << bit, 0x10101010 << bit
+                for block in unrolled(ones):
+                    w = weights[2 * block + word]
+                    b0, b1 = int32(w & 0x80808080 >> bit), int32(w & 0x08080808 >> bit)
+                    for pair in unrolled(pairs):
+                        upper = words[2 * pair * depth + first + word]
+                        lower = words[(2 * pair + 1) * depth + first + word]
+                        a0, a1 = int32(upper & low), int32(lower & low)
+                        a2, a3 = int32(upper & high), int32(lower & high)
+                        multiply(sums, 4 * (pair * blocks + block), a0, a1, a2, a3, b0, b1)
+        # A word's count of ones fits a byte, so one product adds up those of the whole slice.
+        b0, b1 = weights[2 * ones] & 0x80, weights[2 * ones + 1] & 0x80
+        for pair in unrolled(pairs):
+            upper, lower = 2 * pair * depth + first, (2 * pair + 1) * depth + first
+            a0, a1 = popcount(words[upper]), popcount(words[lower])
+            a2, a3 = popcount(words[upper + 1]), popcount(words[lower + 1])
+            multiply(sums, 4 * (pair * blocks + ones), a0, a1, a2, a3, b0, b1)
+
+    return multiply_slice
+
+
+def _tail_clearer(spec: TensorKernel) -> DeviceFunction:
+    """Words past a window's end meet weights of zero, which under XOR doesn't cancel them."""
+    tiling, walk = spec.tiling, spec.product.walk
+    depth, vector, vectors = 2 * tiling.k_slices, tiling.vector, walk.words // tiling.vector
+    has_tail = walk.words < 4 * depth * tiling.chunks
+    count = tiling.rows * depth if has_tail and spec.multiplies_by_xor else 0
+
+    @device_function
+    def clear_tail(words: Registers, chunk: int, lane: int) -> None:
+        for at in unrolled(count):
+            index = 4 * (chunk * (depth // vector) + at % depth // vector) + divide(lane, 4)[1]
+            words[at] = words[at] if int32(index) < vectors else int32(0)
+
+    return clear_tail
+
+
+def sum_reader(spec: TensorKernel) -> DeviceFunction:
+    """`read(sums, row, index)` gives a dot product without its bias, or a pair of them."""
+    pair_sums, ones, is_paired = spec.columns // 2, spec.tiling.width // 2, spec.tiling.paired
+    is_bits, by_xor = spec.product.element == "bit", spec.multiplies_by_xor
+    shift = INT8_SHIFT * (spec.tiling.engine == "int8")
+
+    @device_function
+    def count(sums: Registers, at: int) -> float:
+        if is_bits:
+            return int32(sums[at] >> shift)
+        return sums[at]
+
+    @device_function
+    def read(sums: Registers, row: int, index: int) -> float:
+        own = row // 2 * pair_sums + row % 2 * 2
+        if is_paired:
+            number = int32(count(sums, own + 4 * index) + (count(sums, own + 4 * index + 1) << 16))
+        else:
+            number = count(sums, own + index // 2 * 4 + index % 2)
+        if by_xor:
+            return int32(-2 * number)
+        if is_bits:
+            return int32(
+                4 * number - int32(count(sums, own + ones) * (0x20002 if is_paired else 2))
+            )
+        return number
+
+    return read
