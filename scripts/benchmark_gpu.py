@@ -7,13 +7,14 @@ timed in alternation, by the wall clock, from the same array. Needs the cuda and
 """
 
 import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from bnn import reference
 from bnn.kernels import devices
 from bnn.kernels.cores import available_cores
 from bnn.kernels.cuda.backend import BACKEND as CUDA
+from bnn.kernels.cuda.hardware import FAMILIES, FAMILY_VARIABLE
 from bnn.stopwatch import in_turns
 
 ROUNDS, TURN_MS = 5, 15
@@ -37,7 +39,7 @@ INT8_TOPS = 1979  # the H100 SXM's data sheet, dense; one-bit instructions do ei
 
 @dataclass(frozen=True)
 class Row:
-    """`variant` is empty, or mma.sync, popcount, hybrid, fp16 or fp32."""
+    """`variant` is empty, or a family of kernels, popcount, hybrid, fp16 or fp32."""
 
     place: str
     variant: str = ""
@@ -51,20 +53,21 @@ class Job:
 
 
 def jobs(section: str) -> list[Job]:
-    gpu, host = Row("gpu"), Row("host")
+    gpu, host, blackwell = Row("gpu"), Row("host"), Row("gpu", "blackwell")
+    variants = Row("gpu", "ampere"), blackwell, Row("gpu", "popcount")
     if section == "residual":
         rows = Row("gpu", "fp16"), Row("gpu", "fp32")
         return [Job(name, batch, rows) for name in RESIDUAL for batch in (256, 1)]
     if section == "untuned":
         batches = (1, 7, 64, 1000, 4096)
         return [
-            Job(name, batch, (gpu, host) if batch <= 64 else (gpu,))
+            Job(name, batch, (gpu, blackwell, host) if batch <= 64 else (gpu, blackwell))
             for name in networks.UNTUNED
             for batch in batches
-        ] + [Job("mlp", 16384, (gpu,))]
-    found = [Job("cifar10", 1024, (Row("gpu", "popcount"),))]
+        ] + [Job("mlp", 16384, (gpu, blackwell))]
+    found = []
     for name in ("cifar10", "fashion"):
-        found.append(Job(name, 4096, (gpu, Row("gpu", "mma.sync"), Row("long"))))
+        found.append(Job(name, 4096, (gpu, Row("long"), *variants)))
         found += [Job(name, 64, (host, Row("host", "hybrid"))), Job(name, 1, (host,))]
     return found
 
@@ -105,14 +108,12 @@ def images_for(network: bnn.Network, count: int) -> np.ndarray:
 
 
 @contextmanager
-def without_wgmma(wanted: bool) -> Iterator[None]:
-    gpu = CUDA.open(0)
-    usual = gpu.hardware
-    gpu.hardware = replace(usual, allows_wgmma=not wanted)
+def family_in_force(variant: str) -> Iterator[None]:
+    os.environ[FAMILY_VARIABLE] = variant if variant in FAMILIES else ""
     try:
         yield
     finally:
-        gpu.hardware = usual
+        del os.environ[FAMILY_VARIABLE]
 
 
 def prepare(job: Job, row: Row) -> tuple[bnn.Net, Any]:
@@ -122,7 +123,7 @@ def prepare(job: Job, row: Row) -> tuple[bnn.Net, Any]:
     network = subject(job.network)[0]
     images = images_for(network, LONG_INPUT if row.place == "long" else job.batch)
     given = torch.from_numpy(images).cuda() if row.place == "gpu" else images
-    with without_wgmma(row.variant == "mma.sync"):
+    with family_in_force(row.variant):
         if row.variant == "hybrid":
             net = bnn.load(f"{job.network}_hybrid", fall_back=False)
         else:

@@ -39,7 +39,7 @@ class StandInGpu:
 
     hardware = Hardware((9, 0), 132, 227 << 10)
     allocate = allocate_on_host = staticmethod(zeros)
-    kernel_choices, precompile = Gpu.kernel_choices, Gpu.precompile
+    kernel_choices, notices, precompile = Gpu.kernel_choices, Gpu.notices, Gpu.precompile
 
     def __init__(self):
         self.requests, self.runs = [], []

@@ -1,9 +1,11 @@
 """What can be known about the GPU kernels on a machine that has none."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import deque
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,16 +15,31 @@ import pytest
 from bnn import layers
 from bnn.errors import DeviceError
 from bnn.kernels.cuda import specs
-from bnn.kernels.cuda.choice import KernelChoice
+from bnn.kernels.cuda.choice import KernelChoice, tensor_core_notices
 from bnn.kernels.cuda.hardware import Hardware
+from bnn.operations import Dot
 from bnn.plan.planner import make_plan
 from bnn.profiles import PROFILES
 
 TESTS = Path(__file__).parent
 TARGETS = {
     "sm_75": Hardware((7, 5), 40, 64 << 10),
-    "sm_80": Hardware((8, 0), 108, 163 << 10),
+    "sm_86": Hardware((8, 6), 82, 99 << 10),
     "sm_90a": Hardware((9, 0), 132, 227 << 10),
+    "sm_100": Hardware((10, 0), 148, 227 << 10),
+    "sm_120": Hardware((12, 0), 170, 99 << 10),
+}
+INT8_INSTRUCTIONS = {
+    "bit": "IMMA.16832.U8.U8",
+    "uint8": "IMMA.16832.U8.S8",
+    "float16": "HMMA.16816",
+}
+NATIVE_INSTRUCTIONS = {
+    "sm_75": {"bit": "BMMA.88128.XOR", "uint8": "IMMA.8816.U8.S8", "float16": "HMMA.1688"},
+    "sm_86": INT8_INSTRUCTIONS | {"bit": "BMMA.168256.AND"},
+    "sm_90a": {"bit": "BGMMA", "uint8": "IGMMA", "float16": "HGMMA"},
+    "sm_100": INT8_INSTRUCTIONS,
+    "sm_120": INT8_INSTRUCTIONS,
 }
 
 
@@ -50,54 +67,107 @@ def every_family():
     return build.done()[0]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_kernels_assemble_and_stay_in_registers(target):
+@pytest.fixture
+def disassemble(tmp_path):
+    """A spec's machine code for a target, once it is known to keep all its numbers in registers."""
     pytest.importorskip("numba_cuda")
     from bnn.kernels.cuda import compiler
 
-    hardware = TARGETS[target]
+    program = next(f for f in metadata.files("nvidia-cuda-nvdisasm") if f.stem == "nvdisasm")
+
+    def run(spec, target):
+        (tmp_path / "kernel").write_bytes(compiler.to_cubin(spec, TARGETS[target].capability))
+        text = subprocess.check_output([program.locate(), tmp_path / "kernel"], text=True)
+        assert target.removesuffix("a") in text
+        assert not re.search(r"\b(STL|LDL)\b", text), spec
+        return text
+
+    return run
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a"])
+def test_kernels_assemble_and_stay_in_registers(target, disassemble):
     found = {"copy": specs.CopyKernel()}
     for precision in ("fp32", "fp16"):
         for step in gpu_steps(every_family(), precision=precision):
             for wide in (False, True):
-                spec, _ = KernelChoice(step, hardware).build(wide)
-                stages = tuple(
-                    getattr(stage, "expression", "levels") for stage in spec.epilogue.stages
-                )
+                spec, _ = KernelChoice(step, TARGETS[target]).build(wide)
+                stages = tuple(getattr(x, "expression", "levels") for x in spec.epilogue.stages)
                 found.setdefault((specs.entry_name(spec), step.source.layout.element), spec)
                 found.setdefault(stages, spec)
-    names = {specs.entry_name(spec) for spec in found.values()}
-    assert ("bnn_mma_bit" in names) == hardware.has_tensor_bits
-    assert ("bnn_wgmma_bit" in names) == hardware.has_wgmma
     for spec in set(found.values()):
-        text = compiler.to_ptx(spec, hardware.capability)
-        assert f".target {target}" in text
-        assert ".local" not in text, spec
-        assert compiler.assemble(text, hardware.capability).startswith(b"\x7fELF")
+        disassemble(spec, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_card_multiplies_by_its_native_instructions(target, disassemble):
+    build = cases.Builder(0, (8, 8, 3)).conv(128).step().conv(256).maxpool().step().conv(512).step()
+    network, _ = build.conv(128).maxpool().step().conv(64).scale().conv(64, kind="float").done()
+    products = [x for x in gpu_steps(network, precision="fp16") if isinstance(x.operation, Dot)]
+    assert {x.source.layout.element for x in products} == set(NATIVE_INSTRUCTIONS[target])
+    for launch in products:
+        spec, _ = KernelChoice(launch, TARGETS[target]).build(wide=True)
+        text = disassemble(spec, target)
+        assert spec.tiling.staged and spec.shared_bytes <= TARGETS[target].shared_bytes
+        assert NATIVE_INSTRUCTIONS[target][launch.source.layout.element] in text
+        assert not re.search(r"CALL\S* `\((?!\.L_)", text)  # an emulated one calls a function
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "family", "kilobytes"),
+    [
+        ((7, 0), "", None, 227),
+        ((8, 9), "", "ampere", 227),
+        ((12, 1), "", "blackwell", 227),
+        ((9, 0), " Turing", "turing", 64),
+        ((9, 0), "blackwell", "blackwell", 99),
+        ((10, 0), "blackwell", "blackwell", 227),
+    ],
+)
+def test_the_family_is_the_cards_or_the_one_named(monkeypatch, capability, name, family, kilobytes):
+    monkeypatch.setenv("BNN_GPU_KERNELS", name)
+    hardware = Hardware(capability, 1, 227 << 10).as_chosen()
+    assert (hardware.family, hardware.shared_bytes >> 10) == (family, kilobytes)
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"), [((7, 5), "ampere"), ((12, 0), "hopper"), ((9, 0), "volta")]
+)
+def test_a_family_that_the_card_cannot_run_is_refused(monkeypatch, capability, name):
+    monkeypatch.setenv("BNN_GPU_KERNELS", name)
+    with pytest.raises(DeviceError, match=f"is '{name}', but this GPU runs turing"):
+        Hardware(capability, 1, 64 << 10).as_chosen()
 
 
 @pytest.mark.parametrize("profile", PROFILES)
 def test_a_profile_spreads_its_own_axes_over_the_blocks(profile):
     network, _ = cases.Builder(0, (40, 40, 1)).conv(128).step().done()
     _repack, conv, _scores = gpu_steps(network, profile, "popcount")
-    choice = KernelChoice(conv, TARGETS["sm_80"])
+    choice = KernelChoice(conv, TARGETS["sm_86"])
     windows, words, images = choice.grid(choice.build(False)[0], 6, 1).blocks
     assert images == (6 if "X" in profile else 1)
     assert words == (4 if "Z" in profile else 1)
     assert windows == (25 if profile == "XYZ" else 1600 if "Y" in profile else 1)
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (10, 0)])
-def test_tensor_kernels_are_refused_where_they_are_not_native(capability):
+def test_tensor_kernels_are_refused_before_turing():
     network, _ = cases.Builder(0, (4, 4, 1)).conv(8).done()
     with pytest.raises(DeviceError, match="use 'auto' or 'popcount'"):
-        KernelChoice(gpu_steps(network, kernel="tensor")[-1], Hardware(capability, 40, 64 << 10))
+        KernelChoice(gpu_steps(network, kernel="tensor")[-1], Hardware((7, 0), 40, 64 << 10))
 
 
-def test_leaving_the_tensor_cores_is_announced(caplog):
-    network, _ = cases.Builder(0, (4, 4, 1)).conv(8).step().conv(8, groups=2).done()
-    KernelChoice(gpu_steps(network)[-1], TARGETS["sm_90a"])
-    assert "Layer L3 runs off the tensor cores, as it has groups" in caplog.text
+def test_leaving_the_tensor_cores_is_announced():
+    build = cases.Builder(0, (4, 4, 1)).conv(8).step().conv(8, groups=2).conv(8).conv(8)
+    network, _ = build.scale().conv(8).done()
+    assert tensor_core_notices(gpu_steps(network), TARGETS["sm_120"]) == [
+        "The tensor cores don't run L3, as they have no kernel for groups.",
+        "The tensor cores don't run L5, as the inputs span more than 8 bits.",
+        "The tensor cores don't run L7, as they would round float32 (precision fp16 allows that).",
+    ]
+    assert tensor_core_notices(gpu_steps(network), Hardware((6, 1), 20, 48 << 10)) == [
+        "The tensor cores don't run L1, L3, L4, L5 and 1 more, as the card is older than Turing."
+    ]
+    assert not tensor_core_notices(gpu_steps(network, kernel="popcount"), TARGETS["sm_120"])
 
 
 def test_scores_that_another_library_saw_are_reused_only_once_every_stream_is_done():

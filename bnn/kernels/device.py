@@ -87,6 +87,9 @@ class Device(Protocol):
     def allocate_on_host(self, size: int) -> HostMemory:
         """Host memory that this device can reach."""
 
+    def notices(self, launches: Sequence[Launch]) -> list[str]:
+        """What the user should know about how these will run."""
+
     def program(self, segment: Segment, threads: int | None) -> Program: ...
 
     def precompile(self, launches: Sequence[Launch], counts: Collection[int]) -> object:

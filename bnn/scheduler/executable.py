@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from bnn.batches import Batch
-from bnn.errors import OutOfMemoryError
+from bnn.errors import OutOfMemoryError, notices
 from bnn.kernels import devices
 from bnn.plan.planner import Plan
 from bnn.plan.segments import segments
@@ -54,6 +54,12 @@ class Executable:
         if self.gpu_only:
             limits.append(_UPLOAD_BYTES // host)
         return 1 << (max(1, min(limits)).bit_length() - 1)
+
+    def announce(self) -> None:
+        for device in dict.fromkeys(segment.device for segment in self.segments):
+            launches = [each for each in self.plan.launches if each.placement.device == device]
+            for notice in devices.open_device(device).notices(launches):
+                notices.warning("%s", notice)
 
     def run_on_host(self, images: Batch, scores: Batch) -> None:
         while len(images):

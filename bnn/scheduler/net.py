@@ -51,7 +51,7 @@ class Net:
         self._calls: list[None] = []  # one entry for each call under way; lists need no lock
         self._closed = False
         self._timing_setup_seconds = 0.0
-        self._executable(False, CPU)
+        self._executable(False, CPU).announce()
 
     @property
     def compile_seconds(self) -> float:

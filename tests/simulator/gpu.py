@@ -59,7 +59,7 @@ class SimulatedGpu:
     stream = Stream
     allocate = allocate_on_host = staticmethod(lambda size: HostMemory(primitives.new_memory(size)))
 
-    hardware = Gpu.hardware
+    hardware, notices = Gpu.hardware, Gpu.notices
 
     def __init__(self, card):
         self.card = card

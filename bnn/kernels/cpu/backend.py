@@ -40,6 +40,9 @@ class Cpu(Backend):
 
     allocate_on_host = allocate
 
+    def notices(self, launches: Sequence[Launch]) -> list[str]:
+        return []
+
     def program(self, segment: Segment, threads: int | None) -> Program:
         from bnn.kernels.cpu.program import CpuProgram  # LLVM takes a while to import
 

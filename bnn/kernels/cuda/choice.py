@@ -1,7 +1,9 @@
 """For each launch, the kernel and the grid that suit a batch size. Nothing here touches a GPU."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -19,6 +21,7 @@ Triple = tuple[int, int, int]
 _MOST_BLOCKS = 65535  # along a grid's second and third axes
 _MOST_IMAGE_LANES = 64  # along a block's third axis
 CARRIES = True
+_MOST_NAMED = 4
 _FEWEST_WIDE_IMAGES = 16
 _DIRECT_NAMES = {"bit": "popcount", "uint8": "dp4a", "int32": "integer"}
 
@@ -41,8 +44,7 @@ class KernelChoice:
         if isinstance(launch.operation, operations.Dot):
             self._product, self._bias = make_product(launch, tables)
         wanted = _wants_tensor_cores(launch, hardware)
-        self.obstacle = _obstacle(launch, hardware) if wanted else None
-        self._uses_tensor_cores = wanted and not self.obstacle
+        self._uses_tensor_cores = wanted and not _obstacle(launch, hardware)
 
     def is_wide(self, count: int) -> bool:
         height, width, channels = self._epilogue.shape
@@ -132,6 +134,20 @@ def kernel_name(spec: Spec) -> str:
     return "plain"
 
 
+def tensor_core_notices(launches: Iterable[Launch], hardware: Hardware) -> list[str]:
+    """A sentence for each cause that keeps layers off the tensor cores."""
+    kept_off: dict[str, dict[str, None]] = {}
+    for launch in launches:
+        if _wants_tensor_cores(launch, hardware) and (cause := _obstacle(launch, hardware)):
+            kept_off.setdefault(cause, {})[launch.layers[0]] = None
+    found = []
+    for cause, names in kept_off.items():
+        listed = ", ".join(islice(names, _MOST_NAMED))
+        listed += f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+        found.append(f"The tensor cores don't run {listed}, as {cause}.")
+    return found
+
+
 def _wants_tensor_cores(launch: Launch, hardware: Hardware) -> bool:
     placement = launch.placement
     if placement.kernel == "tensor" and not hardware.family:
@@ -153,7 +169,7 @@ def _obstacle(launch: Launch, hardware: Hardware) -> str | None:
     if dot.groups > 1:
         return "they have no kernel for groups"
     if layout.element == "float32":
-        return "they would round float32; precision fp16 allows that"
+        return "they would round float32 (precision fp16 allows that)"
     if layout.element not in panels.TENSOR_ELEMENTS:
         return "the inputs span more than 8 bits"
     is_int8 = hardware.engine(layout.element, wide=False) == "int8"

@@ -7,7 +7,7 @@ from typing import Any
 
 from bnn.errors import DeviceError, RunError
 from bnn.kernels.cuda.binaries import cubins
-from bnn.kernels.cuda.choice import KernelChoice
+from bnn.kernels.cuda.choice import KernelChoice, tensor_core_notices
 from bnn.kernels.cuda.driver import Context, checked, cu
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.cuda.memory import Allocation, pinned_zeros
@@ -62,6 +62,9 @@ class Gpu:
     @property
     def kernel_choices(self) -> tuple[str, ...]:
         return ("popcount", "tensor") if self.hardware.family else ("popcount",)
+
+    def notices(self, launches: Sequence[Launch]) -> list[str]:
+        return tensor_core_notices(launches, self.hardware)
 
     def program(self, segment: Segment, threads: int | None) -> Program:
         return GpuProgram(self, segment)

@@ -47,8 +47,8 @@ def multiplier(spec: TensorKernel, adds: bool) -> DeviceFunction:
 
         return by_group
 
-    multiply_slice = _as_bytes(spec) if tiling.engine == "int8" else _natively(spec)
-    clear_tail, multiply_slices = _tail_clearer(spec), _over_slices(spec, multiply_slice, 0)
+    multiply_slices = _as_bytes(spec) if tiling.engine == "int8" else _natively(spec)
+    clear_tail = _tail_clearer(spec)
 
     @device_function
     def by_warp(sums: Registers, words: Registers, panel: int, chunk: int, lane: int) -> None:
@@ -61,75 +61,80 @@ def multiplier(spec: TensorKernel, adds: bool) -> DeviceFunction:
     return by_warp
 
 
-def _over_slices(spec: TensorKernel, multiply_slice: DeviceFunction, first: int) -> DeviceFunction:
-    """The compiler ignores `unrolled` on a loop as long as int8's, so each slice calls the next."""
-    k_slices, slice_bytes = spec.tiling.k_slices, 32 * spec.columns
-    count = 1 if spec.tiling.engine == "int8" else k_slices
-    goes_on = first + count < k_slices
-    multiply_rest = _over_slices(spec, multiply_slice, first + count) if goes_on else multiply_slice
+def _natively(spec: TensorKernel) -> DeviceFunction:
+    """Multiply all of a chunk's slices. This lane's first weights are at `address`."""
+    tiling, blocks, slice_bytes = spec.tiling, spec.columns // 8, 32 * spec.columns
+    k_slices, depth, pairs = tiling.k_slices, 2 * tiling.k_slices, tiling.rows // 2
+    multiply = (turing_mma if tiling.engine == "turing" else mma)(spec.product.element)
+    load = loader(8, tiling.staged)
 
     @device_function
     def multiply_slices(sums: Registers, words: Registers, address: int) -> None:
-        for each in unrolled(count):
-            multiply_slice(sums, words, 2 * (first + each), address + (first + each) * slice_bytes)
-        if goes_on:
-            multiply_rest(sums, words, address)
+        weights = registers(2, int32)
+        for k_slice in unrolled(k_slices):
+            for block in unrolled(blocks):
+                load(weights, 0, address + k_slice * slice_bytes + block * 8 * WARP)
+                for pair in unrolled(pairs):
+                    upper = 2 * pair * depth + 2 * k_slice
+                    lower, at = upper + depth, 4 * (pair * blocks + block)
+                    a0, a1, a2, a3 = words[upper], words[lower], words[upper + 1], words[lower + 1]
+                    multiply(sums, at, a0, a1, a2, a3, weights[0], weights[1])
 
     return multiply_slices
-
-
-def _natively(spec: TensorKernel) -> DeviceFunction:
-    """Multiply two words of each row, from its word `first` on, by the weights at `address`."""
-    tiling, blocks = spec.tiling, spec.columns // 8
-    depth, pairs, load = 2 * tiling.k_slices, tiling.rows // 2, loader(8, tiling.staged)
-    multiply = (turing_mma if tiling.engine == "turing" else mma)(spec.product.element)
-
-    @device_function
-    def multiply_slice(sums: Registers, words: Registers, first: int, address: int) -> None:
-        weights = registers(2, int32)
-        for block in unrolled(blocks):
-            load(weights, 0, address + block * 8 * WARP)
-            for pair in unrolled(pairs):
-                upper, lower = 2 * pair * depth + first, (2 * pair + 1) * depth + first
-                a0, a1, a2, a3 = words[upper], words[lower], words[upper + 1], words[lower + 1]
-                multiply(sums, 4 * (pair * blocks + block), a0, a1, a2, a3, weights[0], weights[1])
-
-    return multiply_slice
 
 
 def _as_bytes(spec: TensorKernel) -> DeviceFunction:
     """The same for bits, by eight products of bytes in place of one of bits."""
     tiling, blocks, ones = spec.tiling, spec.columns // 8, spec.tiling.width // 8
-    depth, pairs, load = 2 * tiling.k_slices, tiling.rows // 2, loader(8, tiling.staged)
-    multiply, weight_count, used = mma("unsigned"), 2 * blocks, spec.chunk_words
+    depth, pairs, load = 2 * tiling.k_slices, tiling.rows // 2, loader(4, tiling.staged)
+    multiply, used = mma("unsigned"), spec.chunk_words
+
+    @device_function
+    def multiply_word(sums: Registers, words: Registers, word: int, address: int) -> None:
+        weights = registers(ones, int32)
+        for block in unrolled(ones):
+            load(weights, block, address + block * 8 * WARP)
+        for bit in unrolled(4):
+            low, high = 0x01010101 << bit, 0x10101010 << bit
+            for block in unrolled(ones):
+                b0, b1 = weights[block] & 0x80808080 >> bit, weights[block] & 0x08080808 >> bit
+                for pair in unrolled(pairs):
+                    upper = words[2 * pair * depth + word]
+                    lower = words[(2 * pair + 1) * depth + word]
+                    a0, a1, a2, a3 = upper & low, lower & low, upper & high, lower & high
+                    multiply(sums, 4 * (pair * blocks + block), a0, a1, a2, a3, b0, b1)
 
     @device_function
     def multiply_slice(sums: Registers, words: Registers, first: int, address: int) -> None:
-        weights = registers(weight_count, int32)
-        for block in unrolled(blocks):
-            load(weights, 2 * block, address + block * 8 * WARP)
-        for each in unrolled(8):
-            word, bit = each // 4, each % 4
-            if first + word < used:
-                low, high = 0x01010101 << bit, 0x10101010 << bit
-                for block in unrolled(ones):
-                    w = weights[2 * block + word]
-                    b0, b1 = int32(w & 0x80808080 >> bit), int32(w & 0x08080808 >> bit)
-                    for pair in unrolled(pairs):
-                        upper = words[2 * pair * depth + first + word]
-                        lower = words[(2 * pair + 1) * depth + first + word]
-                        a0, a1 = int32(upper & low), int32(lower & low)
-                        a2, a3 = int32(upper & high), int32(lower & high)
-                        multiply(sums, 4 * (pair * blocks + block), a0, a1, a2, a3, b0, b1)
+        if first < used:
+            multiply_word(sums, words, first, address)
+        if first + 1 < used:
+            multiply_word(sums, words, first + 1, address + 4)
         # A word's count of ones fits a byte, so one product adds up those of the whole slice.
-        b0, b1 = weights[2 * ones] & 0x80, weights[2 * ones + 1] & 0x80
+        weights = registers(2, int32)
+        for word in unrolled(2):
+            load(weights, word, address + ones * 8 * WARP + 4 * word)
+        b0, b1 = weights[0] & 0x80, weights[1] & 0x80
         for pair in unrolled(pairs):
             upper, lower = 2 * pair * depth + first, (2 * pair + 1) * depth + first
             a0, a1 = popcount(words[upper]), popcount(words[lower])
             a2, a3 = popcount(words[upper + 1]), popcount(words[lower + 1])
             multiply(sums, 4 * (pair * blocks + ones), a0, a1, a2, a3, b0, b1)
 
-    return multiply_slice
+    def from_slice(first: int) -> DeviceFunction:
+        """The compiler ignores `unrolled` on a loop this long, so each slice calls the next."""
+        goes_on, slice_bytes = first + 1 < tiling.k_slices, 32 * spec.columns
+        multiply_rest = from_slice(first + 1) if goes_on else multiply_slice
+
+        @device_function
+        def multiply_slices(sums: Registers, words: Registers, address: int) -> None:
+            multiply_slice(sums, words, 2 * first, address + first * slice_bytes)
+            if goes_on:
+                multiply_rest(sums, words, address)
+
+        return multiply_slices
+
+    return from_slice(0)
 
 
 def _tail_clearer(spec: TensorKernel) -> DeviceFunction:
