@@ -133,6 +133,15 @@ def test_pairs_of_words_at_every_depth(channels, options, pretend):
     cases.check(network, images, on_gpu(network, kernel="popcount"))
 
 
+@pytest.mark.parametrize("own_bounds", [False, True])
+def test_evenly_spaced_levels(own_bounds):
+    bounds = 30 * np.arange(-20, 20) + own_bounds * np.arange(11)[:, None]
+    build = cases.Builder(0, (3, 3, 2), count=2).conv(11)
+    network, images = build.add(cases.layers.Quantize, bounds, bounds[:, 0] % 2, low=-3).done()
+    assert network.lowered(network.layers[-1]).guess()
+    cases.check(network, images, on_gpu(network, "X" if TINY else "XYZ"))
+
+
 def test_any_count_through_one_workspace():
     build = cases.Builder(7, (3, 3, 1), count=9).conv(8).step().flatten().gemm(3)
     network, images = build.done()

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cases
+import numpy as np
 import pytest
 
 from bnn import layers
@@ -63,6 +64,12 @@ def every_family():
     build.conv(128).step().conv(16, groups=4).quantize().conv(8, (1, 1))
     trunk = build.conv(24, kind="float").scale().last
     build.step().conv(24).scale().add(layers.Add, inputs=(trunk, build.last)).prelu().clip()
+    gated = build.add(layers.Resize, np.arange(5) / 2, np.arange(5) / 2).last
+    build.add(layers.ChannelMean).add(layers.Sigmoid).add(layers.Tanh).add(layers.Erf)
+    build.add(layers.Multiply, inputs=(gated, build.last))
+    build.add(layers.Quantize, np.tile(np.arange(40), (24, 1)))
+    build.add(layers.Gather, [0, 120], [-1, 0, 24], [3, 2, 1], fill=1).add(layers.Exp)
+    build.add(layers.Sqrt).add(layers.Log)
     build.add(layers.AvgPool).flatten().gemm(10, "float").add(layers.Softmax)
     return build.done()[0]
 

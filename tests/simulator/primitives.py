@@ -12,6 +12,9 @@ Registers = DeviceFunction = object
 float32 = np.float32
 unrolled, divide, minimum, maximum = range, divmod, min, max
 
+sqrt, exp, log, tanh, nearest_whole = np.sqrt, np.exp, np.log, np.tanh, np.rint
+erf = math.erf
+
 allocations = weakref.WeakValueDictionary()  # by address
 _lock = threading.Lock()
 

@@ -18,7 +18,10 @@ _DLPACK_CUDA = (2, 13)  # device and managed memory, in DLDeviceType
 
 
 class Cuda(Backend):
-    operations = ops.Dot, ops.Pool, ops.Map, ops.Softmax, ops.Copy
+    operations = (
+        *(ops.Dot, ops.Pool, ops.Map, ops.Softmax, ops.Copy),
+        *(ops.Gather, ops.Interpolate, ops.ChannelPool),
+    )
     floats = {"fp32": "float32", "fp16": "float16"}  # noqa: RUF012
     usual_images, usual_bytes = 1 << 14, 4 << 30
 

@@ -12,7 +12,7 @@ from bnn.errors import DeviceError
 from bnn.kernels.cuda import panels, specs
 from bnn.kernels.cuda.hardware import MOST_INT8_BITS, Hardware
 from bnn.kernels.cuda.specs import BLOCK_THREADS, OCTET, WARP, Spec
-from bnn.kernels.cuda.tables import Tables, make_epilogue, make_product
+from bnn.kernels.cuda.tables import Tables, make_epilogue, make_gathering, make_product
 from bnn.kernels.launch import Launch
 from bnn.kernels.operands import own_slot_weights, pack_weights, slot_weights
 from bnn.packing import WORD_BITS, ceil_div, pack_bits, pad_axis, round_up
@@ -68,27 +68,35 @@ class KernelChoice:
         """A kernel's spec, and the tables that it reads."""
         epilogue, tables = make_epilogue(self.launch)
         operation, source = self.launch.operation, self.launch.source.layout
-        together = _images_together(self.launch) if wide else 1
         spec: Spec
-        match operation:
-            case operations.Softmax():
-                spec = specs.SoftmaxKernel(source, operation.log, epilogue)
-            case operations.Pool():
-                spec = specs.ProfileKernel(specs.Pooling(source, operation), epilogue, together)
-            case operations.Map():
-                spec = specs.ProfileKernel(_mapping(self.launch), epilogue, together)
-            case operations.Dot() if self._uses_tensor_cores:
-                choose = panels.wide_kernel if wide else panels.narrow_kernel
-                spec = choose(self._product, epilogue, self._hardware)
-                weights = pack_weights(slot_weights(operation, source), source)
-                spec = replace(
-                    spec, panels=tables.add(panels.make_panels(spec, weights, self._bias))
-                )
-            case operations.Dot():
-                spec = specs.ProfileKernel(self._direct_dot(operation, tables), epilogue, together)
-            case _:
-                raise NotImplementedError(f"the GPU has no kernel for {operation}")
+        if isinstance(operation, operations.Softmax):
+            spec = specs.SoftmaxKernel(source, operation.log, epilogue)
+        elif isinstance(operation, operations.Dot) and self._uses_tensor_cores:
+            choose = panels.wide_kernel if wide else panels.narrow_kernel
+            spec = choose(self._product, epilogue, self._hardware)
+            weights = pack_weights(slot_weights(operation, source), source)
+            spec = replace(spec, panels=tables.add(panels.make_panels(spec, weights, self._bias)))
+        else:
+            together = _images_together(self.launch) if wide else 1
+            spec = specs.ProfileKernel(self._computation(tables), epilogue, together)
         return spec, tables.contents()
+
+    def _computation(self, tables: Tables) -> specs.Computation:
+        source = self.launch.source.layout
+        match operation := self.launch.operation:
+            case operations.Dot():
+                return self._direct_dot(operation, tables)
+            case operations.Pool():
+                return specs.Pooling(source, operation)
+            case operations.Map():
+                return _mapping(self.launch)
+            case operations.Gather():
+                return make_gathering(operation, source, tables)
+            case operations.Interpolate(rows, columns):
+                return specs.Interpolation(source, tables.add(rows), tables.add(columns))
+            case operations.ChannelPool(mean):
+                return specs.ChannelPooling(source, mean)
+        raise NotImplementedError(f"the GPU has no kernel for {operation}")
 
     def _direct_dot(self, dot: operations.Dot, tables: Tables) -> specs.DirectDot:
         source, depth, starts = self.launch.source.layout, self._product.walk.depth, None

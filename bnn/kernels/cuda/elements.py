@@ -43,9 +43,13 @@ def piece_size(layout: Layout) -> int:
 
 
 def addresser(layout: Layout) -> DeviceFunction:
-    """`address(base, image, y, x, channel)` of the byte where an element starts."""
+    """`address(base, image, y, x, channel)` of the byte where an element starts.
+
+    A lone row or column repeats, whatever `y` or `x` is.
+    """
     bits = ELEMENT_BITS[layout.element]
     image_bytes, row, pixel, origin = (n * bits // 8 for n in (*layout.strides[:3], layout.origin))
+    row, pixel = row * (layout.shape[0] > 1), pixel * (layout.shape[1] > 1)
     channel_bytes = layout.strides[3] * bits // 8
 
     @device_function
@@ -59,7 +63,7 @@ def addresser(layout: Layout) -> DeviceFunction:
 def reader(layout: Layout, count: int = OCTET) -> DeviceFunction:
     """`read(numbers, at, base, image, y, x, channel)` fills numbers[at : at + count].
 
-    The count is 1 or an octet. Numbers past the last channel mean nothing.
+    The count is 1 or an octet. A lone channel repeats; else numbers past the last mean nothing.
     """
     address, offset = addresser(layout), layout.offset
     bits, is_half, is_single = (
@@ -67,7 +71,7 @@ def reader(layout: Layout, count: int = OCTET) -> DeviceFunction:
         layout.element == "float16",
         layout.element == "float32",
     )
-    piece = min(piece_size(layout), count)
+    piece = min(piece_size(layout), count) if layout.shape[2] > 1 else 1
     last_piece = (layout.shape[2] - 1) // piece * piece
     whole_octets, last_octet = layout.shape[2] % count == 0, layout.shape[2] - count
     load, piece_step = loader(ceil_div(piece * bits, 8)), piece * layout.strides[3] * bits // 8

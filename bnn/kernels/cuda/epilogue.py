@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from bnn.expressions import Expression, as_function, other_input
+from bnn.kernels.cuda import ptx, specs
 from bnn.kernels.cuda.elements import addresser, load_octet, load_quad, reader, writer
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
@@ -20,10 +21,6 @@ from bnn.kernels.cuda.ptx import (
     minimum,
     prefetch,
     registers,
-    rounded_difference,
-    rounded_product,
-    rounded_quotient,
-    rounded_sum,
     unrolled,
 )
 from bnn.kernels.cuda.signs import bit_storer
@@ -38,14 +35,22 @@ from bnn.kernels.cuda.specs import (
 from bnn.kernels.layout import Layout
 
 _PRIMITIVES = {
-    "add": rounded_sum,
-    "subtract": rounded_difference,
-    "multiply": rounded_product,
-    "divide": rounded_quotient,
+    "add": ptx.rounded_sum,
+    "subtract": ptx.rounded_difference,
+    "multiply": ptx.rounded_product,
+    "divide": ptx.rounded_quotient,
     "maximum": device_function(lambda a, b: b if a <= b else a),
     "minimum": device_function(lambda a, b: b if a >= b else a),
-    "prelu": device_function(lambda x, slope: x if x > float32(0) else rounded_product(x, slope)),
+    "prelu": device_function(
+        lambda x, slope: x if x > float32(0) else ptx.rounded_product(x, slope)
+    ),
     "bit": device_function(lambda x, k: float32(int32(int32(x) >> int32(k) & 1))),
+    "round": ptx.nearest_whole,
+    "sqrt": ptx.sqrt,
+    "exp": ptx.exp,
+    "log": ptx.log,
+    "tanh": ptx.tanh,
+    "erf": ptx.erf,
 }
 _INPUTS = [
     device_function(lambda call: call.source),
@@ -93,10 +98,10 @@ def epilogue_function(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
 
 def input_prefetcher(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     """`fetch(call, numbers, places, channel)` draws what the stages will read into the cache."""
-    last_channel, (place_count, octets, octet_step, _) = epilogue.shape[2] - 1, fragment
+    place_count, octets, octet_step, _ = fragment
 
     def prefetcher(index: int, layout: Layout) -> DeviceFunction:
-        address, base = addresser(layout), _INPUTS[index]
+        address, base, last_channel = addresser(layout), _INPUTS[index], layout.shape[2] - 1
 
         @device_function
         def fetch(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
@@ -179,7 +184,43 @@ def _levels(stage: LevelsStage, epilogue: Epilogue, fragment: Fragment) -> Devic
     return count
 
 
+def _even_levels(
+    stage: specs.EvenLevelsStage, epilogue: Epilogue, fragment: Fragment
+) -> DeviceFunction:
+    """Guess the level as `Levels.guess` describes, and compare with the two bounds there."""
+    place_count, octets, octet_step, _ = fragment
+    table, bounds, channel_bytes = stage.table, stage.bounds, stage.channel_bytes
+    low, highest, row_bytes, load = stage.low, stage.count - 2, epilogue.row_bytes, ptx.loader(4)
+
+    @device_function
+    def count(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
+        signs, origins = registers(OCTET, float32), registers(OCTET, float32)
+        slopes, near = registers(OCTET, float32), registers(2, float32)
+        for octet in unrolled(octets):
+            first = channel + octet * octet_step
+            column = advance(call.tables, 4 * first) + table
+            load_octet(signs, column)
+            load_octet(origins, column + row_bytes)
+            load_octet(slopes, column + 2 * row_bytes)
+            for each in unrolled(place_count * OCTET):
+                index = each % OCTET
+                at = (each // OCTET * octets + octet) * OCTET + index
+                y = numbers[at] * signs[index]
+                guess = ptx.rounded_product(
+                    ptx.rounded_difference(y, origins[index]), slopes[index]
+                )
+                level = int32(min(guess, float32(highest)) if guess > float32(0) else float32(0))
+                address = advance(call.tables, (first + index) * channel_bytes + 4 * level) + bounds
+                load(near, 0, address)
+                load(near, 1, address + 4)
+                level += int32(y >= near[0]) + int32(y >= near[1])
+                numbers[at] = float32(int32(low + level))
+
+    return count
+
+
 _STAGES: dict[type, Any] = {ExpressionStage: _elementwise, LevelsStage: _levels}
+_STAGES[specs.EvenLevelsStage] = _even_levels
 
 
 def _store_values(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:

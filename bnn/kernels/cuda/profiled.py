@@ -4,9 +4,9 @@ The grid's blocks cut the work into tiles of windows, octets and images. A profi
 the size of those tiles, which is an argument. A block's threads share its tile.
 """
 
-from typing import assert_never
+from typing import Any
 
-from bnn.kernels.cuda import direct, pointwise
+from bnn.kernels.cuda import direct, reductions, specs, views
 from bnn.kernels.cuda.epilogue import epilogue_function, set_place
 from bnn.kernels.cuda.ptx import (
     DeviceFunction,
@@ -29,29 +29,28 @@ from bnn.kernels.cuda.signs import mask_loader
 from bnn.kernels.cuda.specs import (
     OCTET,
     Arguments,
-    DirectDot,
     Epilogue,
     Fragment,
-    Mapping,
-    Pooling,
     ProfileKernel,
     SoftmaxKernel,
 )
 from bnn.packing import ceil_div
 from bnn.values import Shape
 
+# Each makes `compute(call, numbers, places, channel)`, which yields an octet for each place.
+_COMPUTATIONS: dict[type, Any] = {
+    specs.DirectDot: direct.dot,
+    specs.Pooling: reductions.pool,
+    specs.ChannelPooling: reductions.channel_pool,
+    specs.Mapping: views.mapping,
+    specs.Gathering: views.gathering,
+    specs.Interpolation: views.interpolation,
+}
+
 
 def profile_kernel(spec: ProfileKernel) -> DeviceFunction:
-    operation, together = spec.operation, spec.together
-    match operation:
-        case DirectDot():
-            compute = direct.dot(operation, spec.epilogue, together)
-        case Pooling():
-            compute = pointwise.pool(operation, spec.epilogue, together)
-        case Mapping():
-            compute = pointwise.mapping(operation, spec.epilogue, together)
-        case _:
-            assert_never(operation)
+    together = spec.together
+    compute = _COMPUTATIONS[type(spec.operation)](spec.operation, spec.epilogue, together)
     finish = _octet_epilogue(spec.epilogue, together)
     kind, size = float32 if spec.epilogue.is_float else int32, together * OCTET
 
@@ -67,7 +66,7 @@ def profile_kernel(spec: ProfileKernel) -> DeviceFunction:
 
 
 def softmax_kernel(spec: SoftmaxKernel) -> DeviceFunction:
-    visit = pointwise.softmax(spec, _octet_epilogue(spec.epilogue, 1))
+    visit = reductions.softmax(spec, _octet_epilogue(spec.epilogue, 1))
     return _over_tiles(visit, spec.epilogue.shape, 1)
 
 

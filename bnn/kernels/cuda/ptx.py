@@ -5,6 +5,7 @@ become registers as long as every index is a constant, which loops over `unrolle
 """
 
 import copy
+import math
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -224,6 +225,10 @@ rounded_product = _instruction("mul.rn.f32 $0, $1, $2;", "f", "ff")
 rounded_sum = _instruction("add.rn.f32 $0, $1, $2;", "f", "ff")
 rounded_difference = _instruction("sub.rn.f32 $0, $1, $2;", "f", "ff")
 rounded_quotient = _instruction("div.rn.f32 $0, $1, $2;", "f", "ff")
+sqrt = _instruction("sqrt.rn.f32 $0, $1;", "f", "f")
+nearest_whole = _instruction("cvt.rni.f32.f32 $0, $1;", "f", "f")  # halves go to even
+exp, log = device_function(lambda x: math.exp(x)), device_function(lambda x: math.log(x))
+tanh, erf = device_function(lambda x: math.tanh(x)), device_function(lambda x: math.erf(x))
 pack_halves = _instruction(
     "{.reg .b16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b};}", "r", "ff"
 )

@@ -57,13 +57,27 @@ class LevelsStage:
 
 
 @dataclass(frozen=True)
+class EvenLevelsStage:
+    """The table's rows are signs, origins and slopes. A channel's `bounds` lie together."""
+
+    low: int
+    table: int
+    bounds: int
+    count: int
+    channel_bytes: int  # 0 where all channels have the same bounds
+
+
+Stage = ExpressionStage | LevelsStage | EvenLevelsStage
+
+
+@dataclass(frozen=True)
 class Epilogue:
     """What becomes of an operation's numbers. With no `bounds`, a bit is its number's sign."""
 
     shape: Shape
     is_float: bool
     row_bytes: int
-    stages: tuple[ExpressionStage | LevelsStage, ...]
+    stages: tuple[Stage, ...]
     others: tuple[Layout, ...]  # the inputs after the source
     value: Layout | None
     bits: Layout | None
@@ -145,10 +159,38 @@ class Mapping:
 
 
 @dataclass(frozen=True)
+class Gathering:
+    """Tables of offsets into an image, seen as the `flat` layout. One read takes `run` channels."""
+
+    flat: Layout
+    rows: int
+    columns: int
+    channels: int
+    run: int
+    fill: float
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    source: Layout
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class ChannelPooling:
+    source: Layout
+    mean: bool
+
+
+Computation = DirectDot | Pooling | Mapping | Gathering | Interpolation | ChannelPooling
+
+
+@dataclass(frozen=True)
 class ProfileKernel:
     """One kernel for all seven profiles. A thread computes `together` images at once."""
 
-    operation: DirectDot | Pooling | Mapping
+    operation: Computation
     epilogue: Epilogue
     together: int
 

@@ -6,12 +6,14 @@ from typing import assert_never
 import numpy as np
 
 from bnn import operations
+from bnn.errors import DeviceError
 from bnn.expressions import tabulated
-from bnn.kernels.cuda.specs import Edges, Epilogue, ExpressionStage, LevelsStage, Product
+from bnn.kernels.cuda import specs
+from bnn.kernels.cuda.specs import OCTET, Edges, Epilogue, ExpressionStage, LevelsStage, Product
 from bnn.kernels.launch import Launch
 from bnn.kernels.layout import Layout
 from bnn.kernels.operands import borders, window_walk
-from bnn.packing import pack_bits, round_up
+from bnn.packing import pack_bits, pad_axis, round_up
 
 _ALIGNMENT = 128
 _WIDEST_TILE = 128
@@ -86,16 +88,46 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
     return epilogue, tables
 
 
-def _stage(stage: operations.Stage, tables: Tables) -> ExpressionStage | LevelsStage:
+def _stage(stage: operations.Stage, tables: Tables) -> specs.Stage:
     match stage:
         case operations.Elementwise():
             expression, rows = tabulated(stage.expression, tables.channels)
             table = tables.add(tables.rows(rows, np.float32, 1))
             return ExpressionStage(expression, table, len(rows))
+        case operations.Levels() if guess := stage.guess():
+            table = tables.add(tables.rows(np.vstack([stage.sign, *guess]), np.float32))
+            count, is_shared = stage.bounds.shape[1], (stage.bounds == stage.bounds[0]).all()
+            bounds = stage.bounds[:1] if is_shared else pad_axis(stage.bounds, 0, tables.padded)
+            channel_bytes = 0 if is_shared else 4 * count
+            return specs.EvenLevelsStage(stage.low, table, tables.add(bounds), count, channel_bytes)
         case operations.Levels():
             rows = np.vstack([stage.sign, stage.bounds.T])
             return LevelsStage(stage.low, tables.add(tables.rows(rows, np.float32)), len(rows))
     assert_never(stage)
+
+
+def make_gathering(gather: operations.Gather, source: Layout, tables: Tables) -> specs.Gathering:
+    size, *strides = source.strides
+    if size >= 1 << 31:
+        raise DeviceError("a gather's input is too large for the GPU; place that layer on the CPU")
+    rows, columns, channels = (
+        np.where(table[:, 0] < 0, -1, table @ strides + start)
+        for table, start in zip(
+            (gather.rows, gather.columns, gather.channels), (source.origin, 0, 0), strict=True
+        )
+    )
+    # Whole octets can be read at once if each is all fill, or eight aligned neighbours.
+    starts = channels[::OCTET].repeat(OCTET)[: len(channels)]
+    neighbours = np.where(starts < 0, -1, starts + np.arange(len(channels)) % OCTET)
+    is_aligned = not (np.r_[rows, columns, starts, size].clip(0) % OCTET).any()
+    return specs.Gathering(
+        Layout((1, 1, size), source.element, size, offset=source.offset),
+        tables.add(rows.astype(np.int32)),
+        tables.add(columns.astype(np.int32)),
+        tables.add(tables.rows(channels, np.int32, -1)),
+        OCTET if is_aligned and np.array_equal(channels, neighbours) else 1,
+        gather.fill,
+    )
 
 
 def make_product(launch: Launch, tables: Tables) -> tuple[Product, np.ndarray]:

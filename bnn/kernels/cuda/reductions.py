@@ -1,4 +1,4 @@
-"""Operations without weights. Each fills `numbers` with one octet for each of its places."""
+"""Pools over a window or over the channels, and softmax."""
 
 import math
 
@@ -17,38 +17,16 @@ from bnn.kernels.cuda.ptx import (
     registers,
     unrolled,
 )
-from bnn.kernels.cuda.specs import OCTET, Arguments, Epilogue, Mapping, Pooling, SoftmaxKernel
+from bnn.kernels.cuda.specs import (
+    OCTET,
+    Arguments,
+    ChannelPooling,
+    Epilogue,
+    Pooling,
+    SoftmaxKernel,
+)
 
 _LONGEST_FLOAT32_SUM = 64
-
-
-def mapping(spec: Mapping, epilogue: Epilogue, together: int) -> DeviceFunction:
-    _, width, depth = spec.source.shape
-    channels, flattens, shift = epilogue.shape[2], spec.flattens, spec.shift or 0
-    gathers = flattens or spec.shift is not None
-    read = reader(spec.source, 1 if gathers else OCTET)
-    reads = min(OCTET, channels) if gathers else 1
-    kind = float32 if epilogue.is_float else int32
-    blank = epilogue.value.offset if epilogue.value else 0
-
-    @device_function
-    def compute(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
-        for at in unrolled(together * OCTET):
-            numbers[at] = 0  # spare channels must stay in range, or their bits could be set
-        for each in unrolled(together * reads):
-            place, index = each // reads, each % reads
-            image, y, x = places[place, 0], places[place, 1], places[place, 2]
-            at = place * OCTET + index
-            if not gathers:
-                read(numbers, at, call.source, image, y, x, channel)
-            else:
-                pixel, within = divide(minimum(channel + index, channels - 1), depth)
-                row, column = divide(pixel, width) if flattens else (y, int32(x - shift + pixel))
-                nearest = minimum(maximum(column, 0), width - 1)
-                read(numbers, at, call.source, image, row, nearest, within)
-                numbers[at] = numbers[at] if nearest == column else kind(blank)
-
-    return compute
 
 
 def pool(spec: Pooling, epilogue: Epilogue, together: int) -> DeviceFunction:
@@ -87,6 +65,41 @@ def pool(spec: Pooling, epilogue: Epilogue, together: int) -> DeviceFunction:
         for at in unrolled(size):
             if is_mean:
                 numbers[at] = totals[at] / float32(int32(counted))
+            else:
+                numbers[at] = totals[at]
+
+    return compute
+
+
+def channel_pool(spec: ChannelPooling, epilogue: Epilogue, together: int) -> DeviceFunction:
+    """A thread reduces whole pixels, in eight partial results."""
+    read, channels, is_mean = reader(spec.source), spec.source.shape[2], spec.mean
+    kind, size = float32 if epilogue.is_float else int32, together * OCTET
+    total_kind = np.float64 if is_mean and channels > OCTET * _LONGEST_FLOAT32_SUM else kind
+    start = 0 if is_mean else -math.inf if epilogue.is_float else -(1 << 31)
+
+    @device_function
+    def combine(total: float, number: float) -> float:
+        return total + number if is_mean else max(total, number)
+
+    @device_function
+    def compute(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
+        totals, seen = registers(size, total_kind), registers(OCTET, kind)
+        for at in unrolled(size):
+            totals[at], numbers[at] = start, 0
+        for first in range(0, channels, OCTET):
+            for place in unrolled(together):
+                read(seen, 0, call.source, places[place, 0], places[0, 1], places[0, 2], first)
+                for index in unrolled(OCTET):
+                    if int32(first + index) < channels:
+                        at = place * OCTET + index
+                        totals[at] = combine(totals[at], seen[index])
+        for place in unrolled(together):
+            at = place * OCTET
+            for index in unrolled(OCTET - 1):
+                totals[at] = combine(totals[at], totals[at + 1 + index])
+            if is_mean:
+                numbers[at] = totals[at] / float32(channels)
             else:
                 numbers[at] = totals[at]
 
