@@ -11,6 +11,8 @@ from bnn.network import Input
 # Resampling overshoots a little. Values much further out are on another scale.
 _RANGE_SLACK = 0.5
 _WIDE_RANGE = 100  # a model that takes values this large can't be meant to see just 0..1
+_INVERSES: dict[np.ufunc, np.ufunc] = {np.add: np.subtract, np.multiply: np.divide}
+_INVERSES |= {inverse: operation for operation, inverse in _INVERSES.items()}
 
 
 def scaling(taken: Input) -> list[tuple[np.ufunc, np.ndarray]]:
@@ -46,6 +48,14 @@ def input_values(images: np.ndarray, taken: Input) -> np.ndarray:
     for operation, operand in operations:
         operation(by_channel, operand, out=by_channel)
     return values
+
+
+def as_pixels(values: np.ndarray, taken: Input) -> np.ndarray:
+    """The nearest uint8 NHWC pixels to values that have this input's shape and scale."""
+    values = taken.to_nhwc(values)
+    for operation, operand in reversed(scaling(taken)):
+        values = _INVERSES[operation](values, operand)
+    return np.nan_to_num(values).clip(0, 255).round().astype(np.uint8)
 
 
 class FloatRange:

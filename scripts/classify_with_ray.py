@@ -194,7 +194,7 @@ class Classifier:
         try:
             columns, images = part.read(network)
             self.net = self.net or bnn.load(self.config, fall_back=False)
-            scores = self.net.predict(images)
+            scores = self.net.predict(images).reshape(len(images), network.score_count)
         except bnn.BnnError as error:  # Ray would bury the message in its own tracebacks
             return pa.table({"error": [str(error)], "kind": [type(error).__name__]})
         best = pa.array(best_classes(scores))

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
+from bnn.batches import Batch
 from bnn.data import DataSet
 from bnn.errors import notices
 from bnn.report.output import progress_bar
@@ -22,18 +21,18 @@ _FEWEST_LATENCIES, _MOST_LATENCIES = 3, 1000
 class Classified:
     """`seconds` went on `predict`, and `reading_seconds` on waiting for images."""
 
-    scores: np.ndarray
-    first_batch: np.ndarray
+    scores: Batch
+    first_batch: Batch
     seconds: float
     reading_seconds: float
 
 
-def classify(net: Net, images: DataSet) -> Classified:
-    scores = np.empty((len(images), net.network.score_count), np.float32)
+def classify(net: Net, images: DataSet, keep: bool = True) -> Classified:
+    """Unless asked to `keep` them all, each chunk's outputs overwrite those of the one before."""
+    scores = net.network.empty_outputs(len(images) if keep else 0)
     batch = net.batch_limit
     if batch < min(net.batch or 0, len(images)):
         notices.warning("That batch is too large, so images go %d at a time.", batch)
-    first_batch = np.empty(0)
     seconds = reading_seconds = 0.0
     done = warm_size = 0
     with progress_bar(len(images)) as advance:
@@ -45,7 +44,9 @@ def classify(net: Net, images: DataSet) -> Classified:
                 # A short last batch may need kernels of its own.
                 for count in (batch, len(images) % batch):
                     net.predict(first_batch[:count])
-            out = scores[done : done + len(chunk)]
+            if len(scores) < len(chunk):
+                scores = net.network.empty_outputs(len(chunk))
+            out = scores[done * keep :][: len(chunk)]
             predict = partial(net.predict, chunk, out)
             # The first call of each size may still have buffers and graphs to set up.
             times = wall_times(predict) if len(chunk) == warm_size else _warm_times(net, predict)
@@ -56,7 +57,7 @@ def classify(net: Net, images: DataSet) -> Classified:
     return Classified(scores, first_batch, seconds, reading_seconds)
 
 
-def latencies(net: Net, batch: np.ndarray) -> list[float]:
+def latencies(net: Net, batch: Batch) -> list[float]:
     """Milliseconds for one batch, call after call."""
     return _warm_times(net, partial(net.predict, batch, net.predict(batch)), _FEWEST_LATENCIES)
 

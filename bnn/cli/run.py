@@ -26,7 +26,12 @@ def run(
     no_fuse: Annotated[bool, Option("--no-fuse", help="Run each layer on its own.")] = False,
     random_weights: options.RandomWeightsFlag = False,
     output: Annotated[
-        Path | None, options.output_option("FILE", "Write the scores, as .csv or .npy.")
+        Path | None,
+        options.output_option("PATH", "Write the outputs: .csv, .npy, .npz, .png or a folder."),
+    ] = None,
+    output_range: Annotated[
+        str | None,
+        Option(metavar="LO,HI", help="The outputs that are black and white in pictures."),
     ] = None,
     plot: Annotated[
         Path | None,
@@ -36,11 +41,12 @@ def run(
         Path | None, options.output_option("FILE", "Write one batch's timings as a Chrome trace.")
     ] = None,
     overwrite: Annotated[
-        bool, options.overwrite_option("Let --trace replace a file that isn't a trace.")
+        bool,
+        options.overwrite_option("Let a trace or a picture replace a file that run didn't write."),
     ] = False,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """Classify images; print accuracy, speed and each layer's time."""
+    """Run a net on images; print accuracy, speed and each layer's time."""
     started = time.perf_counter()
     from dataclasses import replace
 
@@ -49,13 +55,15 @@ def run(
     from bnn.cli.measuring import classify, latencies
     from bnn.config import load_config, override
     from bnn.data import Hints
+    from bnn.data.hints import parse_range
     from bnn.errors import DataError
     from bnn.kernels.cores import available_cores
     from bnn.report.output import json_text, print_text
     from bnn.report.paths import ANY_FILE, Output, guard_outputs, net_files, spare_inputs
+    from bnn.report.pictures import Pictures, names_pictures
     from bnn.report.run_plot import PLOT_SUFFIXES, write_plot
     from bnn.report.runs import run_json, run_text
-    from bnn.report.scores import SCORES_SUFFIXES, write_scores
+    from bnn.report.scores import suffixes_for, write_scores
     from bnn.report.trace import trace_output, write_trace
 
     config = load_config(net, random_weights)
@@ -64,7 +72,13 @@ def run(
         raise DataError(f"{net} names no images to classify; give some with --data")
     # Bad devices, data and paths are all refused before any kernel compiles.
     config = on_this_machine(config, fall_back=device is None)
-    outputs = [Output(output, ANY_FILE, SCORES_SUFFIXES)] if output else []
+    network, span = config.network, parse_range("--output-range", output_range)
+    if plot and not network.gives_scores:
+        raise DataError(f"--plot draws classes, but the model gives {network.outputs_text}")
+    pictures = Pictures(network, span) if output and names_pictures(output, network) else None
+    if span and not pictures:
+        raise DataError("--output-range is for pictures: an --output that is a .png or a folder")
+    outputs = [Output(output, ANY_FILE, suffixes_for(network))] if output and not pictures else []
     outputs += [Output(plot, ANY_FILE, PLOT_SUFFIXES)] if plot else []
     outputs += [trace_output(trace)] if trace else []
     guard_outputs(outputs, net_files(config, data, labels), overwrite)
@@ -73,13 +87,18 @@ def run(
     opening_since = time.perf_counter()
     images = open_images(config, data, Hints.parse(data_layout, picture_range), limit, labels)
     opening_seconds = time.perf_counter() - opening_since  # a table is read whole as it opens
+    if picture_files := pictures.files(output, images) if pictures and output else []:
+        outputs += picture_files
+        guard_outputs(outputs, net_files(config, data, labels), overwrite)
     spare_inputs(outputs, images.files)
     if random_weights:
         images.labels = None  # so that no accuracy is printed or drawn
     config = replace(config, network=images.network)
     with load(config, kernel=kernel) as loaded:
-        classified = classify(loaded, images)
-        if output:
+        classified = classify(loaded, images, keep=bool(output) or network.gives_scores)
+        if pictures:
+            pictures.write(picture_files, classified.scores)
+        elif output:
             write_scores(output, classified.scores, images)
         if plot:
             write_plot(plot, classified.scores, images)

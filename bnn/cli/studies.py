@@ -84,6 +84,7 @@ def open_study(
     overwrite: bool,
 ) -> Iterator["Study"]:
     """Guard the files that the command will write, then get ready to measure."""
+    from bnn.batches import each_part
     from bnn.data import open_data
     from bnn.pixels import input_values
     from bnn.report.paths import guard_outputs, net_files, spare_inputs
@@ -103,7 +104,7 @@ def open_study(
 
         yield Study(
             config.network,
-            input_values(samples, config.network.input),
+            each_part(input_values, samples, config.network.inputs),
             _gpu(config, device),
             config.threads,
             config.precision,

@@ -9,7 +9,7 @@ import struct
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -237,7 +237,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
         raise damaged(path, error) from None
 
 
-def read_npz(path: Path, labelled: bool = True, training: bool = False) -> Source:
+def _members(path: Path) -> dict[str, zipfile.ZipInfo]:
     with _archive(path) as archive:
         members = {
             member.filename.removesuffix(".npy"): member
@@ -246,11 +246,38 @@ def read_npz(path: Path, labelled: bool = True, training: bool = False) -> Sourc
         }
     if not members:
         raise DataError(f"{path} holds no arrays; unzip it, or save a spreadsheet as CSV")
+    return members
+
+
+def _stored_member(path: Path, member: zipfile.ZipInfo) -> StoredArray:
+    name = f"{path} [{member.filename.removesuffix('.npy')}]"
+    found = _from_header(name, partial(_member, path, member.filename))
+    found.check_length(member.file_size)
+    return found
+
+
+def read_named(path: Path, names: Sequence[str], labelled: bool) -> list[Source]:
+    """An .npz's array for each name, or else its numbered ones. The first has any labels."""
+    members = _members(path)
+    numbered = ([f"{stem}_{at}" for at in range(len(names))] for stem in ("inputs", "arr"))
+    keys = next((keys for keys in (names, *numbered) if members.keys() >= set(keys)), None)
+    if keys is None:
+        raise DataError(
+            f"{path} holds {', '.join(list(members)[:8])}; name an array for each of the model's "
+            f"inputs: {', '.join(names)}"
+        )
+    sources = [_stored_member(path, members.pop(key)).source(path) for key in keys]
+    rest = {plain(key): member for key, member in members.items()}
+    if labelled and (labels := next((rest[key] for key in _NPZ_LABELS if key in rest), None)):
+        sources[0] = replace(sources[0], labels=_stored_member(path, labels).whole())
+    return sources
+
+
+def read_npz(path: Path, labelled: bool = True, training: bool = False) -> Source:
+    members = _members(path)
 
     def array(key: str) -> StoredArray:
-        found = _from_header(f"{path} [{key}]", partial(_member, path, members[key].filename))
-        found.check_length(members[key].file_size)
-        return found
+        return _stored_member(path, members[key])
 
     images, labels, part = _npz_keys(path, list(members), training)
     if labelled and not labels and len(members) > 1:

@@ -2,19 +2,21 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from bnn.batches import Batch, batch_of, concatenated, parts_of
 from bnn.data.fitting import Fitter, stored_layout
 from bnn.data.hints import NO_HINTS, Hints
 from bnn.data.labels import Classes, one_each
-from bnn.data.source import MAX_IMAGES, Source, in_memory
+from bnn.data.source import MAX_IMAGES, Block, Source, in_memory
 from bnn.errors import DataError
 from bnn.kernels.cores import available_cores
-from bnn.network import Network, best_classes
+from bnn.network import Input, Network, best_classes
 
 CHUNK_BYTES = 1 << 23
 MAX_READERS = 4
@@ -25,23 +27,38 @@ class DataSet:
     """Images ready for `predict`, with their labels (as score indices) and names, if any.
 
     Pixels are uint8, whatever the model takes; `bnn.pixels.input_values` gives the model's floats.
+    `others` are the sources of the network's other inputs, and then the images come as `Arrays`.
     """
 
     def __init__(
-        self, source: Source, network: Network, limit: int | None = None, hints: Hints = NO_HINTS
+        self,
+        source: Source,
+        network: Network,
+        limit: int | None = None,
+        hints: Hints = NO_HINTS,
+        others: Sequence[Source] = (),
     ) -> None:
-        source = _with_count(source, network)
+        pairs = zip((source, *others), network.inputs, strict=True)
+        source, *_ = self._sources = [_with_count(*pair) for pair in pairs]
+        if len({each.shape[0] for each in self._sources}) > 1:
+            counts = ", ".join(f"{each.shape[0]:,} in {each.title}" for each in self._sources)
+            raise DataError(f"the inputs must hold equally many images, not {counts}")
         self._count = min(source.shape[0], limit or source.shape[0])
         if self._count > MAX_IMAGES:
             raise DataError(
                 f"{source.title}: {self._count:,} images are past the limit of {MAX_IMAGES:,} "
                 "for one run; take fewer with --limit"
             )
-        if self._count < source.shape[0] and source.check_whole:
-            source.check_whole()
-        self._source, self._fit = source, Fitter(source, network.input, hints.layout)
-        self.network = network
-        self.title, self.files, self.is_random = source.title, source.files, source.is_random
+        for each in self._sources:
+            if self._count < each.shape[0] and each.check_whole:
+                each.check_whole()
+        pairs = zip(self._sources, network.inputs, strict=True)
+        self._source, self._fitters = source, [Fitter(*pair, hints.layout) for pair in pairs]
+        self._block_size = min(each.block_size for each in self._sources)
+        self.network, self.is_random = network, source.is_random
+        self.title = " and ".join(dict.fromkeys(each.title for each in self._sources))
+        self.files = tuple(file for each in self._sources for file in each.files)
+        self.are_files = source.folder is not None  # whether `names` are paths
         self.names = source.names and source.names[: self._count]
         self.labels = self._labels()
 
@@ -49,7 +66,7 @@ class DataSet:
         return self._count
 
     def _labels(self) -> np.ndarray | None:
-        if self._source.labels is None:
+        if self._source.labels is None or not self.network.gives_scores:
             return None
         title = str(self._source.labels_file or self.title)
         labels = one_each(self._source.labels, self._source.shape[0], title)
@@ -60,10 +77,10 @@ class DataSet:
         found = Classes(self.network).of_images(labels if from_one else labels[: len(self)], title)
         return None if found is None else found[: len(self)]
 
-    def chunks(self, batch: int = 1) -> Iterator[np.ndarray]:
+    def chunks(self, batch: int = 1) -> Iterator[Any]:
         """All the images in order, in whole batches where the source allows."""
         size = self._chunk_size(batch)
-        pieces: list[np.ndarray] = []
+        pieces: list[Batch] = []
         for piece in self._read_ahead(len(self), size):
             if sum(map(len, pieces)) + len(piece) > size:
                 yield _joined(pieces)
@@ -73,14 +90,15 @@ class DataSet:
         if pieces:
             yield _joined(pieces)
 
-    def _read_ahead(self, count: int, size: int) -> Iterator[np.ndarray]:
+    def _read_ahead(self, count: int, size: int) -> Iterator[Batch]:
         """Fitted blocks, which threads prepare while the caller computes."""
         readers = min(MAX_READERS, available_cores()) if self._source.parallel else 1
         pool = ThreadPoolExecutor(readers, thread_name_prefix="bnn-data")
-        pending: deque[Future[np.ndarray]] = deque()
+        pending: deque[Future[Batch]] = deque()
         try:
-            for block in self._source.blocks(count, min(size, self._source.block_size)):
-                pending.append(pool.submit(self._fit, block))
+            streams = (each.blocks(count, min(size, self._block_size)) for each in self._sources)
+            for blocks in zip(*streams, strict=True):
+                pending.append(pool.submit(self._fitted, blocks))
                 if len(pending) > readers:
                     yield pending.popleft().result()
             while pending:
@@ -88,42 +106,46 @@ class DataSet:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def _fitted(self, blocks: Sequence[Block]) -> Batch:
+        return batch_of(fit(block) for fit, block in zip(self._fitters, blocks, strict=True))
+
     def _chunk_size(self, batch: int) -> int:
-        wanted = self.network.input
-        widest = max(self._source.dtype.itemsize, 1 if self._fit.are_pixels else 4)
-        most = min(self._source.block_size, CHUNK_BYTES // (math.prod(wanted.shape) * widest))
+        read = sum(
+            math.prod(fit.wanted.shape) * max(source.dtype.itemsize, 1 if fit.are_pixels else 4)
+            for source, fit in zip(self._sources, self._fitters, strict=True)
+        )
+        most = min(self._block_size, CHUNK_BYTES // max(read, self.network.empty_outputs(1).nbytes))
         return max(1, most // batch) * batch
 
-    def head(self, count: int) -> np.ndarray:
+    def head(self, count: int) -> Any:
         """The first `count` images, or all if there are fewer."""
-        return np.concatenate(list(self._read_ahead(min(count, len(self)), self._chunk_size(1))))
+        return concatenated(self._read_ahead(min(count, len(self)), self._chunk_size(1)))
 
     def sample(self, count: int) -> dict[int, np.ndarray]:
-        """Up to `count` images by index, evenly spaced, since many sets are sorted by class."""
+        """Up to `count` of the first input's images by index, evenly spaced, as sets are sorted."""
         reach = min(len(self), _SAMPLE_REACH)
         chosen = set(np.linspace(0, reach - 1, count).astype(int).tolist())
         blocks = enumerate(self._source.blocks(reach, 1))
-        return {index: self._fit(block)[0] for index, block in blocks if index in chosen}
+        return {index: self._fitters[0](block)[0] for index, block in blocks if index in chosen}
 
-    def accuracy(self, scores: np.ndarray) -> float | None:
+    def accuracy(self, scores: Batch) -> float | None:
         """The share of images whose best class is their label."""
         if self.labels is None:
             return None
-        return int(np.count_nonzero(best_classes(scores) == self.labels)) / len(self)
+        return int(np.count_nonzero(best_classes(parts_of(scores)[0]) == self.labels)) / len(self)
 
 
-def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+def _joined(pieces: list[Batch]) -> Batch:
     """Empty `pieces` into one array."""
-    whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    whole = pieces[0] if len(pieces) == 1 else concatenated(pieces)
     pieces.clear()
     return whole
 
 
-def _with_count(source: Source, network: Network) -> Source:
+def _with_count(source: Source, wanted: Input) -> Source:
     """Make an array that is one image, with no axis for the count, a set of one."""
     as_set, as_one = (
-        stored_layout(shape, network.input, source.layout)
-        for shape in (source.shape[1:], source.shape)
+        stored_layout(shape, wanted, source.layout) for shape in (source.shape[1:], source.shape)
     )
     if as_set or not as_one:
         return source

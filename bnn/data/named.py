@@ -144,14 +144,14 @@ def _cause(error: Exception) -> str:
     return error.strerror or "the connection failed"
 
 
-def random_images(wanted: Input, count: int) -> Source:
+def random_images(wanted: Input, count: int, seed: int = 0) -> Source:
     """Noise for timing. Blocks repeat, so that making it is never what gets timed."""
     are_pixels = wanted.dtype == "uint8" or wanted.pixels is not None
     dtype = np.dtype(np.uint8 if are_pixels else np.float32)
 
     @cache
     def noise(images: int) -> np.ndarray:
-        random, shape = np.random.default_rng(0), (images, *wanted.shape)
+        random, shape = np.random.default_rng(seed), (images, *wanted.shape)
         if are_pixels:
             return random.integers(0, 256, shape, np.uint8)
         return random.standard_normal(shape, np.float32)

@@ -1,6 +1,8 @@
 """Choosing the reader for a name, a file or a folder."""
 
 import os
+import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 from bnn.data import arrays, cifar, folders, named
@@ -42,18 +44,51 @@ def open_data(
     """
     if limit is not None and limit < 1:
         raise DataError(f"the limit must be at least 1 image, not {limit}")
+    if labels is not None and not network.gives_scores:
+        raise DataError(f"labels need a row of scores, but the model gives {network.outputs_text}")
+    labelled, others = labels is None and network.gives_scores, []
     with reading(source):
-        # A file of labels is checked against every row, so then a table is read to its end.
-        found = _named(source, network, limit, prefer_sample, training) or _read(
-            source, network, None if labels else limit, training, labels is None, hints
-        )
+        if network.other_inputs:
+            found, *others = _for_each_input(source, network, limit, labelled, hints)
+        else:
+            # A file of labels is checked against every row, so then a table is read to its end.
+            found = _named(source, network, limit, prefer_sample, training) or _read(
+                source, network, None if labels else limit, training, labelled, hints
+            )
         if labels is not None:
             if found.is_random:
                 raise DataError("random images have no labels; leave out --labels")
             found = with_labels(found, expanded(labels), Classes(network))
-        if keep_planes and found.layout == "NCHW":
+        if keep_planes and found.layout == "NCHW" and not others:
             network = network.taking_planes()
-        return DataSet(found, network, limit, hints)
+        return DataSet(found, network, limit, hints, others)
+
+
+def _for_each_input(
+    source: str | Path, network: Network, limit: int | None, labelled: bool, hints: Hints
+) -> list[Source]:
+    """Random images, an .npz's arrays, or a folder's entries, by the names of the inputs."""
+    path, inputs = expanded(source), network.inputs
+    names = [taken.name for taken in inputs]
+    if isinstance(source, str) and source.lower() == named.RANDOM:
+        count = limit or named.RANDOM_IMAGES
+        return [named.random_images(taken, count, seed) for seed, taken in enumerate(inputs)]
+    if path.is_file() and zipfile.is_zipfile(path):
+        return arrays.read_named(path, names, labelled)
+    entries = list(path.iterdir()) if path.is_dir() else []
+    found = []
+    for taken in inputs:
+        own = [entry for entry in entries if taken.name in (entry.name, entry.stem)]
+        if len(own) != 1 or own[0].suffix.lower() in (*TABLE_SUFFIXES, ".bin"):
+            fault = "" if path.exists() else f"no file or folder is named {str(source)!r}, and "
+            raise DataError(
+                f"{fault}the model has the inputs {', '.join(names)}; give an .npz with an array "
+                "of each name, or a folder with one array file, picture or folder of each name"
+            )
+        # The readers fit images to a network's first input.
+        alone = replace(network, input=taken, other_inputs=[x for x in inputs if x is not taken])
+        found.append(_read(own[0], alone, None, False, labelled and not found, hints))
+    return found
 
 
 def _named(

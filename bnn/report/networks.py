@@ -1,5 +1,6 @@
 """A network's layers, shapes, size and operation counts."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from bnn.config import Config
 from bnn.layers import Layer, Weighted
 from bnn.model_files.description import layer_keys
+from bnn.network import INPUT, Network
 from bnn.profiles import device_label
 from bnn.report.output import facts, listed, table, with_prefix
 from bnn.values import shape_text
@@ -33,16 +35,44 @@ def network_json(name: str, config: Config) -> dict[str, Any]:
         }
         for layer, placement in zip(network.layers, config.placements, strict=True)
     ]
-    taken = network.input
     return {
         "net": name,
         "model": str(config.model_dir),
-        "input": {"shape": list(taken.shape), "dtype": taken.dtype, "layout": taken.layout},
-        "scores": network.score_count,
+        "input": {key: getattr(network.input, key) for key in ("shape", "dtype", "layout")},
+        **ends_json(network),
         "classes": list(network.classes),
         **{key: sum(row[key] for row in layers) for key in ("parameters", "bytes", "operations")},
         "layers": layers,
     }
+
+
+def ends_json(network: Network) -> dict[str, Any]:
+    outputs = zip(network.output_names, network.output_shapes.items(), strict=True)
+    return {
+        "inputs": [asdict(taken) for taken in network.inputs],
+        "outputs": [{"name": name, "layer": x, "shape": shape} for name, (x, shape) in outputs],
+        "scores": network.score_count if network.gives_scores else None,
+    }
+
+
+def ends_rows(about: dict[str, Any], classes: str = "") -> list[tuple[str, str]]:
+    """A row of facts for each input and output in `ends_json`."""
+    rows = [("input", _input_text(taken)) for taken in about["inputs"]]
+    if about["scores"]:
+        return [*rows, ("scores", f"{about['scores']}" + (f": {classes}" if classes else ""))]
+    shapes = ((x["name"], shape_text(x["shape"] or [1]), x["layer"]) for x in about["outputs"])
+    return rows + [("output", f"{name}: {shape}, from {layer}") for name, shape, layer in shapes]
+
+
+def _input_text(given: dict[str, Any]) -> str:
+    text = f"{given['name']}: " * (given["name"] != INPUT)
+    text += f"{shape_text(given['shape'])} {given['dtype']}, {given['layout']}"
+    if pixels := given["pixels"]:
+        text += f", pixels become {pixels['low']:g} to {pixels['high']:g}"
+        for words, key, plain in (("less", "mean", 0), ("over", "std", 1)):
+            if set(pixels[key]) != {plain}:
+                text += f", {words} {','.join(f'{number:g}' for number in pixels[key])}"
+    return text
 
 
 def _arrays(layer: Layer) -> list[np.ndarray]:
@@ -56,17 +86,15 @@ def _stored_bytes(layer: Layer) -> int:
 
 
 def network_text(about: dict[str, Any]) -> str:
-    taken, names = about["input"], listed(about["classes"], _SHOWN_CLASSES)
     summary = facts(
         [
             ("model", about["model"]),
-            ("input", f"{shape_text(taken['shape'])} {taken['dtype']}, {taken['layout']}"),
-            ("scores", f"{about['scores']}" + (f": {names}" if names else "")),
+            *ends_rows(about, listed(about["classes"], _SHOWN_CLASSES)),
             ("size", f"{about['parameters']:,} parameters in {with_prefix(about['bytes'])}B"),
             ("work", f"{with_prefix(about['operations'])}op for each image"),
         ]
     )
-    rows, before = [], "input"
+    rows, before = [], about["inputs"][0]["name"]
     for layer in about["layers"]:
         settings = {key: v for key, v in layer["settings"].items() if key != "channels"}
         if layer["inputs"] != [before]:

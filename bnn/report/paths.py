@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import permutations
 from pathlib import Path
 
 from bnn.config import DATA_NAMES, Config
@@ -43,9 +42,7 @@ def guard_outputs(outputs: Sequence[Output], inputs: Iterable[Path], overwrite: 
     spare_inputs(outputs, inputs)
     for output in outputs:
         _check_writable(output.path)
-    for first, second in permutations([output.path for output in outputs], 2):
-        if _collide(first, second):
-            raise DataError(f"{first} and {second} would be one file; give each output its own")
+    _check_apart([output.path for output in outputs])
     for output in outputs:
         if not overwrite and not _is_replaceable(output):
             raise DataError(f"{output.path} exists; choose another place, or add --overwrite")
@@ -118,11 +115,18 @@ def _identity(path: PathLike) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def _collide(first: Path, second: Path) -> bool:
-    """Whether they are one file, or `second` is needed as a folder for `first`."""
-    if (key := _identity(first)) and key == _identity(second):
-        return True
-    return resolved(first).is_relative_to(resolved(second))
+def _check_apart(paths: Sequence[Path]) -> None:
+    """Refuse two paths that are one file, or of which one is needed as a folder for the other."""
+    places: dict[object, int] = {}
+    keys = [(resolved(path), _identity(path)) for path in paths]
+    for index, pair in enumerate(keys):
+        places |= dict.fromkeys(filter(None, pair), index)
+    for index, (target, identity) in enumerate(keys):
+        for key in (identity, target, *target.parents):
+            if (other := places.get(key, index)) != index:
+                raise DataError(
+                    f"{paths[index]} and {paths[other]} would be one file; give each output its own"
+                )
 
 
 def _check_writable(path: Path) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bnn.batches import Batch, parts_of
 from bnn.data.dataset import DataSet
 from bnn.data.fitting import picture_shape
 from bnn.errors import DataError
@@ -25,9 +26,9 @@ _MAX_COUNTED_CLASSES = 20  # past this, cells are too small for their counts
 _BLUE, _WRONG = "#2f6fb0", "#c2410c"
 
 
-def write_plot(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
+def write_plot(path: PathLike, scores: Batch, data: DataSet) -> None:
     """Without labels, a count of each predicted class stands in for the matrix."""
-    guesses = best_classes(scores)
+    guesses = best_classes(parts_of(scores)[0])
     names = [short(name, 16) for name in data.network.class_names]
     summary = counted(len(data), "image")
     if (accuracy := data.accuracy(scores)) is not None:

@@ -1,29 +1,44 @@
-"""Files of scores: a table for people, or the bare array."""
+"""Files of outputs: a table of scores for people, or the bare arrays."""
 
 import csv
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+from bnn.batches import Batch, parts_of
 from bnn.data.dataset import DataSet
 from bnn.data.source import spans
 from bnn.files import PathLike, whole_file
-from bnn.network import best_classes
+from bnn.network import Network, best_classes
 from bnn.report.spreadsheets import as_text
 
-SCORES_SUFFIXES = (".csv", ".npy")
 _BLOCK_SCORES = 1 << 17
 
 
-def write_scores(path: PathLike, scores: np.ndarray, data: DataSet) -> None:
+def suffixes_for(network: Network) -> list[str]:
+    """The kinds of file that hold the network's outputs."""
+    if network.gives_scores:
+        return [".csv", ".npy", ".npz"]
+    return [".npz"] if len(network.outputs) > 1 else [".npy", ".npz", ".png"]
+
+
+def write_scores(path: PathLike, scores: Batch, data: DataSet) -> None:
+    arrays = parts_of(scores)
     with whole_file(path) as draft:
         if draft.suffix.lower() == ".csv":
-            _write_table(draft, scores, data)
+            _write_table(draft, arrays[0].reshape(len(scores), -1), data)
+        elif draft.suffix.lower() == ".npz":
+            # np.savez would take an output called "file" for its own argument.
+            with zipfile.ZipFile(draft, "w") as archive:
+                for name, array in zip(data.network.output_names, arrays, strict=True):
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
         else:
             with draft.open("wb") as file:
                 # Given a real file, NumPy writes it in C, and loses the cause of a failure.
-                np.save(SimpleNamespace(write=file.write), scores)
+                np.save(SimpleNamespace(write=file.write), arrays[0])
 
 
 def _write_table(path: Path, scores: np.ndarray, data: DataSet) -> None:

@@ -10,7 +10,7 @@ from torch_layers import as_rows, convolution, gemm, layer_forward, step
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.network import INPUT, Network
+from bnn.network import Network
 from bnn.values import Value
 
 INITIAL_SPREAD = 0.03
@@ -146,7 +146,9 @@ class BinaryModel(nn.Module):
 def _check_trainable(network: Network) -> None:
     if network.input.dtype != "uint8":
         raise ModelError("training takes pixels; set the input's dtype to uint8")
-    before = INPUT
+    if network.other_inputs or not network.gives_scores:
+        raise ModelError("training takes a classifier: one input, and one row of scores")
+    before = network.input.name
     for layer in network.layers:
         if layer.type not in TWINS or layer.inputs != (before,):
             raise ModelError(
