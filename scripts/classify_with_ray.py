@@ -307,6 +307,8 @@ def main(
     """Classify a folder of pictures, or Parquet files, on several Ray workers."""
     parquet = require("pyarrow.parquet", "ray")
     config = override(load_config(net), device)
+    if config.network.other_inputs or not config.network.gives_scores:
+        raise bnn.ModelError(f"{net} is no classifier: it needs one input, and one row of scores")
     outputs = [_result_file(output)]
     tables_in_source = _image_tables(source) if source.is_dir() else ()
     inputs = chain(net_files(config, source), (path for path, _ in tables_in_source))

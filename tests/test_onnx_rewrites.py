@@ -14,7 +14,7 @@ def ops(graph):
 
 
 def scores(graph, images):
-    tensors = {**graph.constants, graph.input.name: images}
+    tensors = {**graph.constants, graph.inputs[0].name: images}
     for node in graph.nodes:
         results = evaluate(node, [tensors.get(name) for name in node.inputs])
         tensors.update(zip(node.outputs, results, strict=True))

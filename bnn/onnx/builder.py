@@ -1,5 +1,6 @@
 """The layers made so far, and the source's tensors as views of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from bnn import layers
 from bnn.expressions import Operand, fold
-from bnn.network import INPUT, Input
+from bnn.network import Input, values_of
 from bnn.onnx.formulas import Formula, Operation, affine
 from bnn.onnx.graph import Node
 from bnn.onnx.staircases import Domain, Staircase, as_layer, staircase
@@ -61,13 +62,14 @@ class Landmark:
 class Builder:
     """Layers are made only when a result is needed, so that thresholds absorb all before them."""
 
-    def __init__(self, given: Input, sign_zero: Side | None = None) -> None:
+    def __init__(self, given: Sequence[Input], sign_zero: Side | None = None) -> None:
         self.sign_zero = sign_zero
         self.layers: dict[str, layers.Layer] = {}
-        self.values: dict[str, Value] = {INPUT: given.value}
+        self.inputs = {taken.name: taken for taken in given}
+        self.values: dict[str, Value] = values_of(given)
         self.origins: dict[str, list[Node]] = {}
         self.parities: dict[str, np.ndarray | None] = {}
-        self.exact = {INPUT}  # results that the source computes without rounding
+        self.exact = set(self.inputs)  # results that the source computes without rounding
         self.landmarks: dict[str, Landmark] = {}
         self.spanning_batch: list[Node] = []  # reductions of a whole tensor, batch and all
         self.sided_signs: set[str] = set()  # outputs of the Signs that `sign_zero` changed
@@ -126,7 +128,7 @@ class Builder:
         if key not in self._computed:
             nodes = [operation.node for operation in x.formula.operations]
             layer = self._computed[key] = self._applied(self.scaled(x), nodes)
-            if x.tensor and layer != INPUT:
+            if x.tensor and layer in self.layers:
                 self.landmarks.setdefault(layer, Landmark(x.tensor, x.formula, self._plain(layer)))
         return replace(x, layer=self._computed[key], formula=Formula())
 

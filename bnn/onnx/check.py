@@ -7,22 +7,24 @@ may be off by the tolerance, and so may a bit whose input lies within it of the 
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from bnn import layers, pixels, reference
+from bnn.batches import Batch, batch_of, concatenated, each_part
 from bnn.errors import DataError, RunError
-from bnn.network import INPUT, Network
+from bnn.network import Input, Network
 from bnn.onnx.builder import PADDING, Landmark, SourceTensor
 from bnn.onnx.conversion import Conversion
 from bnn.onnx.graph import UnsupportedNode
 from bnn.onnx.rewrites import free_batch
 from bnn.onnx.source import Source
-from bnn.scheduler.inputs import host_images
+from bnn.scheduler.inputs import host_batch
 from bnn.verification import TOLERANCES, magnitude
 
 # Given a batch of the source's inputs and the names of tensors, it returns those tensors.
-Runner = Callable[[np.ndarray, Collection[str]], Mapping[str, np.ndarray]]
+Runner = Callable[[Batch, Collection[str]], Mapping[str, np.ndarray]]
 
 _TOLERANCE = TOLERANCES["fp32"]
 _MOST_IMAGES, _FEWEST_IMAGES = 64, 2
@@ -47,13 +49,17 @@ def image_count(network: Network) -> int:
     return int(np.clip(_BUDGET // cost, _FEWEST_IMAGES, _MOST_IMAGES))
 
 
-def seeded_images(network: Network) -> np.ndarray:
+def seeded_images(network: Network) -> Batch:
+    rng, count = np.random.default_rng(0), image_count(network)
+    return batch_of(_seeded(given, count, rng) for given in network.inputs)
+
+
+def _seeded(given: Input, count: int, rng: np.random.Generator) -> np.ndarray:
     """Pixels, where the model says what they become, or else floats on each of the usual scales.
 
     Every fourth input holds only three different values, which brings out ties and zeros.
     """
-    rng, given = np.random.default_rng(0), network.input
-    noise = rng.integers(0, 256, (image_count(network), *given.shape), dtype=np.uint8)
+    noise = rng.integers(0, 256, (count, *given.shape), dtype=np.uint8)
     if given.dtype == "uint8" or given.pixels:
         noise[3::4] = np.array([0, 128, 255])[noise[3::4] % 3]
         return noise
@@ -64,44 +70,49 @@ def seeded_images(network: Network) -> np.ndarray:
     return images
 
 
-def check(conversion: Conversion, images: np.ndarray, run: Runner | None = None) -> np.ndarray:
-    """Raise a Disagreement at the first difference, or return the scores that both agree on.
+def check(conversion: Conversion, images: Any, run: Runner | None = None) -> Batch:
+    """Raise a Disagreement at the first difference, or return the outputs that both agree on.
 
     The images are taken as `predict` takes them. `run` replaces the source's run, node by node.
     """
-    given = conversion.network.input
-    images = host_images(images, given, pixels.FloatRange(given))
+    images = host_batch(images, conversion.network)
     if not len(images):
         raise DataError("there are no images to check on")
-    if given.dtype == "uint8":
-        images = images.astype(np.uint8, copy=False)
+    images = each_part(_bytes_if_taken, images, conversion.network.inputs)
     scores, start = [], 0
     for part, tensors in _source_tensors(conversion, images, run):
         with np.errstate(all="ignore"):  # NaN and infinity show as disagreements
             scores.append(_compare(conversion, part, tensors, start))
         start += len(part)
-    return np.concatenate(scores)
+    return concatenated(scores)
+
+
+def _bytes_if_taken(images: np.ndarray, given: Input) -> np.ndarray:
+    return images.astype(np.uint8, copy=False) if given.dtype == "uint8" else images
 
 
 def _source_tensors(
-    conversion: Conversion, images: np.ndarray, run: Runner | None
-) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-    """A few images at a time, with the source's scores and landmarks for them."""
+    conversion: Conversion, images: Batch, run: Runner | None
+) -> Iterator[tuple[Batch, dict[str, np.ndarray]]]:
+    """A few images at a time, with the source's outputs and landmarks for them."""
     network, graph = conversion.network, conversion.source
     values = sum(value.size for value in network.values.values())
-    if values * (graph.input.batch or 1) > _MOST_BATCH_VALUES:
+    if values * (graph.batch or 1) > _MOST_BATCH_VALUES:
         graph = free_batch(graph)
     run = run or Source(graph, conversion.sided_signs).tensors
-    wanted = [conversion.scores, *(mark.tensor for mark in conversion.landmarks.values())]
-    batch = graph.input.batch or 1
+    wanted = [
+        *conversion.outputs.values(),
+        *(mark.tensor for mark in conversion.landmarks.values()),
+    ]
+    batch = graph.batch or 1
     chunk = max(reference.chunk_size(network) // batch, 1) * batch
     for start in range(0, len(images), chunk):
         part = images[start : start + chunk]
-        fed = pixels.input_values(part, conversion.source_input)
+        fed = each_part(pixels.input_values, part, conversion.source_inputs)
         try:
             tensors = _in_batches(run, fed, batch, wanted)
         except UnsupportedNode:
-            if graph.input.batch:
+            if graph.batch:
                 raise
             # A Squeeze without axes loses the batch axis of a single image.
             tensors = _in_batches(run, fed, 2, wanted)
@@ -109,13 +120,13 @@ def _source_tensors(
 
 
 def _in_batches(
-    run: Runner, images: np.ndarray, batch: int, wanted: Sequence[SourceTensor]
+    run: Runner, images: Batch, batch: int, wanted: Sequence[SourceTensor]
 ) -> dict[str, np.ndarray]:
     """Each tensor as [images, values]. The last batch is filled up with the first images."""
     by_name = {tensor.name: tensor for tensor in wanted}
     rows: dict[str, list[np.ndarray]] = {name: [] for name in by_name}
     for start in range(0, len(images), batch):
-        found = run(images.take(range(start, start + batch), axis=0, mode="wrap"), by_name.keys())
+        found = run(images[np.arange(start, start + batch) % len(images)], by_name.keys())
         for name, tensor in by_name.items():
             rows[name].append(_by_image(found[name], tensor, batch))
     return {name: np.concatenate(parts)[: len(images)] for name, parts in rows.items()}
@@ -134,11 +145,11 @@ def _by_image(found: np.ndarray, tensor: SourceTensor, batch: int) -> np.ndarray
 
 
 def _compare(
-    conversion: Conversion, images: np.ndarray, tensors: Mapping[str, np.ndarray], first: int
-) -> np.ndarray:
-    network, output = conversion.network, conversion.scores.name
-    results = {INPUT: reference.input_values(network.input, images)}
-    slacks = {INPUT: np.zeros((len(images), 1, 1, 1))}
+    conversion: Conversion, images: Batch, tensors: Mapping[str, np.ndarray], first: int
+) -> Batch:
+    network, no_slack = conversion.network, np.zeros((len(images), 1, 1, 1))
+    results = reference.named_inputs(network, images)
+    slacks, outputs = dict.fromkeys(results, no_slack), {}
 
     def require(agree: np.ndarray, ours: np.ndarray, name: str, layer: layers.Layer) -> None:
         if not agree.all():
@@ -154,7 +165,7 @@ def _compare(
         result = reference.evaluate(layer, inputs)
         slack = _slack(layer, inputs, result, [slacks[name] for name in layer.inputs])
         if layer.name in conversion.exact or isinstance(layer, layers.Thresholded):
-            slack = slacks[INPUT]
+            slack = no_slack
         if mark := conversion.landmarks.get(layer.name):
             name, index = mark.tensor.name, mark.tensor.index.ravel()
             ours = _picked(result * mark.result.scale + mark.result.shift, index)
@@ -168,14 +179,15 @@ def _compare(
             require(agree | (index == PADDING), ours, name, layer)
             result = _as_in_source(mark, result, tensors[name])
             if result.dtype.kind == "f" and np.count_nonzero(index != PADDING) == result[0].size:
-                slack = slacks[INPUT]
+                slack = no_slack
         results[layer.name], slacks[layer.name] = result, slack
-
-    scores = result.reshape(len(images), -1).astype(np.float32)
-    allowed = np.broadcast_to(slack, result.shape).reshape(scores.shape)
-    agree = np.abs(scores - tensors[output]) <= allowed + _TOLERANCE * abs(scores)
-    require(agree, scores, output, layer)
-    return scores
+        if output := conversion.outputs.get(layer.name):
+            ours = outputs[layer.name] = result.reshape(len(images), -1).astype(np.float32)
+            allowed = np.broadcast_to(slack, result.shape).reshape(ours.shape)
+            agree = np.abs(ours - tensors[output.name]) <= allowed + _TOLERANCE * abs(ours)
+            require(agree, ours, output.name, layer)
+    shapes = network.output_shapes.items()
+    return batch_of(outputs[name].reshape(-1, *shape) for name, shape in shapes)
 
 
 def _slack(

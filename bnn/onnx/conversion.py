@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import onnx
 
 from bnn.errors import ModelError
-from bnn.network import INPUT, AxisOrder, Input, Network, PixelScale
-from bnn.onnx import refusals, rewrites
+from bnn.network import INPUT, MOST_COLOURS, AxisOrder, Input, Network, Output, PixelScale
+from bnn.onnx import rewrites
 from bnn.onnx.builder import Landmark, Side, SourceTensor
 from bnn.onnx.graph import Graph, Node, read_graph
-from bnn.onnx.metadata import read_metadata
+from bnn.onnx.metadata import InputMetadata, Metadata, read_metadata
 from bnn.onnx.pixels import scaling_pixels
 from bnn.onnx.translation import find_input, translate
 from bnn.ordering import fusing_order
@@ -26,16 +26,16 @@ _PRODUCERS_LAYOUTS: dict[str, AxisOrder] = {
 
 @dataclass(frozen=True, eq=False)
 class Conversion:
-    """`origins`, `landmarks` and `exact` go by layer name, and `sided_signs` by tensor name.
+    """`outputs`, `origins`, `landmarks` and `exact` go by layer name, `sided_signs` by tensor name.
 
-    `source` ends at `scores`. It takes `source_input`, which is the network's input unless the
+    `source` ends at `outputs`. It takes `source_inputs`, which are the network's inputs unless the
     pixel scale was folded in.
     """
 
     network: Network
     source: Graph
-    source_input: Input
-    scores: SourceTensor
+    source_inputs: Sequence[Input]
+    outputs: Mapping[str, SourceTensor]
     origins: Mapping[str, Sequence[Node]]
     landmarks: Mapping[str, Landmark]
     exact: frozenset[str]
@@ -54,55 +54,109 @@ def convert(
     metadata = read_metadata(model)
     whole = rewrites.drop_identities(read_graph(model))
     # The check runs this graph, so it is rewritten no further. Log after Softmax would underflow.
-    source = rewrites.drop_unused(rewrites.join_log_softmax(rewrites.drop_closing_choice(whole)))
+    unchosen = rewrites.drop_closing_choice(whole)
+    source = rewrites.drop_unused(rewrites.join_log_softmax(unchosen))
     tidy = rewrites.tidy(source)
     graph = rewrites.drop_straight_through(tidy)
     # A straight-through estimator leaves the source's bits a rounding away from +1 and -1.
     estimated = len(graph.nodes) < len(tidy.nodes)
-    producer, stated = model.producer_name.lower(), layout or metadata.layout
-    usual = next((order for name, order in _PRODUCERS_LAYOUTS.items() if name in producer), None)
-    given = find_input(graph, stated, usual or "NCHW")
-    if layout and layout != given.layout:
-        raise ModelError(f"the graph reads its input as {given.layout}; leave out --layout")
-    given = _with_pixels(given, pixels or metadata.pixels)
-    if not (stated or usual) and _is_colour_row(given):
-        raise ModelError(
-            "its input is a flat row, and nothing tells how a colour picture lies in it; give "
-            "--layout NCHW for one plane after another, or --layout NHWC for pixel after pixel"
-        )
-    source_input = given
-    if uint8 and given.dtype != "uint8":
-        if given.pixels is None:
-            raise ModelError("--uint8 needs --input-range, to know what pixels become")
-        graph = scaling_pixels(graph, given)
-        given = replace(given, dtype="uint8", pixels=None)
+    source_inputs = _inputs(graph, model.producer_name, metadata, pixels, layout)
+    inputs = list(source_inputs)
+    if uint8 and not any(given.pixels or given.dtype == "uint8" for given in inputs):
+        raise ModelError("--uint8 needs --input-range, to know what pixels become")
+    for place, given in enumerate(source_inputs):
+        if uint8 and given.pixels:
+            graph = scaling_pixels(graph, source.inputs[place].name, given)
+            inputs[place] = replace(given, dtype="uint8", pixels=None)
 
-    builder, last, scores = translate(
-        graph, given, sign_zero, {source.input.name, *source.producers}
-    )
-    refusals.require_single_images(builder.spanning_batch, source.input.batch)
+    # The builder numbers its layers, and a graph may number its inputs.
+    unnamed = [replace(given, name=f"{INPUT} {place}") for place, given in enumerate(inputs)]
+    builder, ends = translate(graph, unnamed, sign_zero, {*source.input_names, *source.producers})
+    shapes = dict(zip(unchosen.outputs, (end.index.shape for end in ends.values()), strict=True))
     for choice in rewrites.closing_choices(whole).values():
-        _check_choice_axis(choice, scores.index.shape)
-    order = fusing_order(builder.layers, builder.values, [last])
-    names = {INPUT: INPUT} | {made: f"L{place + 1}" for place, made in enumerate(order)}
+        _check_choice_axis(choice, shapes[choice.inputs[0]])
+    order = fusing_order(builder.layers, builder.values, ends)
+    names = {alias.name: given.name for alias, given in zip(unnamed, inputs, strict=True)}
+    for place, made in enumerate(order, 1):
+        names[made] = f"L{place}" + "_" * any(given.name == f"L{place}" for given in inputs)
     layers = [
         replace(layer, name=names[layer.name], inputs=tuple(names[read] for read in layer.inputs))
         for layer in (builder.layers[made] for made in order)
     ]
-    exact = {INPUT} if estimated else builder.exact
+    exact = builder.inputs if estimated else builder.exact
     signs = [
         name for name in source.producers if tidy.aliases.get(name, name) in builder.sided_signs
     ]
+    outputs, tensors = [], {}
+    folded = [x for x, given in zip(source_inputs, inputs, strict=True) if x.pixels != given.pixels]
+    for (made, end), name, tensor in zip(
+        ends.items(), graph.output_names, source.outputs, strict=True
+    ):
+        shape = _without_batch(end.index.shape)
+        scale = metadata.output_pixels.get(name) or _picture_scale(shape, folded)
+        outputs.append(Output(name, names[made], shape, scale))
+        tensors[names[made]] = replace(end, name=tensor)
+    if len(outputs) == len(shape) == 1:  # one row of scores needs no name
+        outputs = []
     return Conversion(
-        Network(replace(given, background=metadata.background), layers, metadata.classes),
+        Network(inputs[0], layers, metadata.classes, outputs, inputs[1:]),
         source,
-        source_input,
-        replace(scores, name=source.outputs[0]),
+        source_inputs,
+        tensors,
         {names[made]: builder.origins[made] for made in order},
         {names[made]: mark for made, mark in builder.landmarks.items() if made in names},
         frozenset(names[made] for made in exact if made in names),
         dict.fromkeys(signs, sign_zero) if sign_zero else {},
     )
+
+
+def _inputs(
+    graph: Graph,
+    producer: str,
+    metadata: Metadata,
+    pixels: PixelScale | None,
+    layout: AxisOrder | None,
+) -> list[Input]:
+    """`pixels` and `layout` are for those inputs that are pictures or, if none is, for all."""
+    usual = next((x for name, x in _PRODUCERS_LAYOUTS.items() if name in producer.lower()), None)
+    looks = [find_input(graph, declared, None, usual or "NCHW") for declared in graph.inputs]
+    are_pictures = [_is_picture(given) for given in looks]
+    inputs = []
+    for declared, is_picture in zip(graph.inputs, are_pictures, strict=True):
+        recorded = metadata.other_inputs.get(declared.name, InputMetadata()) if inputs else metadata
+        is_meant = is_picture or not any(are_pictures)
+        stated = (is_meant and layout) or recorded.layout
+        given = find_input(graph, declared, stated, usual or "NCHW")
+        if is_meant and layout and layout != given.layout:
+            raise ModelError(f"the graph reads its input as {given.layout}; leave out --layout")
+        given = _with_pixels(given, (is_meant and pixels) or recorded.pixels)
+        if not (stated or usual) and _is_colour_row(given):
+            raise ModelError(
+                "its input is a flat row, and nothing tells how a colour picture lies in it; give "
+                "--layout NCHW for one plane after another, or --layout NHWC for pixel after pixel"
+            )
+        name = declared.name if len(graph.inputs) > 1 else INPUT
+        inputs.append(replace(given, name=name, background=recorded.background))
+    return inputs
+
+
+def _is_picture(given: Input) -> bool:
+    height, width, channels = given.image_shape
+    return min(height, width) > 1 and channels <= MOST_COLOURS
+
+
+def _without_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of one image's tensor, less its batch axis, unless a reshape has taken that."""
+    axis = shape.index(1) if 1 in shape else len(shape)
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def _picture_scale(shape: tuple[int, ...], folded: Sequence[Input]) -> PixelScale | None:
+    """A picture in an input's colours stays on the scale that the input no longer records."""
+    for given in folded if len(shape) == 3 else ():
+        if shape[0 if given.layout == "NCHW" else 2] == given.image_shape[2]:
+            return given.pixels
+    return None
 
 
 def _check_choice_axis(choice: Node, shape: tuple[int, ...]) -> None:

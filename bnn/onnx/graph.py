@@ -103,13 +103,25 @@ class GraphInput:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """`aliases` holds, for each tensor that a rewrite has dropped, the one that stands for it."""
+    """`aliases` holds, for each tensor that a rewrite has dropped, the one that stands for it.
 
-    input: GraphInput
+    So `outputs` may change, while `output_names` stay as the file has them.
+    """
+
+    inputs: tuple[GraphInput, ...]
     nodes: Sequence[Node]
     constants: Mapping[str, np.ndarray]
     outputs: tuple[str, ...]
+    output_names: tuple[str, ...]
     aliases: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def batch(self) -> int | None:
+        return next((declared.batch for declared in self.inputs if declared.batch), None)
+
+    @property
+    def input_names(self) -> list[str]:
+        return [declared.name for declared in self.inputs]
 
     @cached_property
     def producers(self) -> dict[str, Node]:
@@ -145,18 +157,23 @@ def read_graph(model: onnx.ModelProto) -> Graph:
     if own := [(f.domain, f.name) for f in model.functions if f.domain not in _QONNX_DOMAINS]:
         model = inliner.inline_selected_functions(model, own)
     constants = {tensor.name: _array(tensor) for tensor in model.graph.initializer}
-    inputs = [entry for entry in model.graph.input if entry.name not in constants]
-    if len(inputs) != 1:
-        names = [entry.name for entry in inputs]
-        raise ModelError(f"the graph must have one input besides its weights, not {names}")
+    inputs = tuple(_input(entry) for entry in model.graph.input if entry.name not in constants)
+    if not inputs:
+        raise ModelError("the graph has no input besides its weights")
+    if len({declared.batch for declared in inputs} - {None}) > 1:
+        sizes = ", ".join(f"{x.batch or 'any'} for {x.name!r}" for x in inputs)
+        raise ModelError(
+            f"each input's first axis must be the batch, but its size is {sizes}; "
+            "export what is the same for all images as weights"
+        )
     nodes = []
     for node in (_node(proto, opset) for proto in model.graph.node):
         if node.op == "Constant" and isinstance(node.get("value"), np.ndarray):
             constants[node.output] = node.get("value")
         else:
             nodes.append(node)
-    outputs = tuple(entry.name for entry in model.graph.output)
-    graph = Graph(_input(inputs[0]), nodes, constants, outputs)
+    outputs = tuple(dict.fromkeys(entry.name for entry in model.graph.output))
+    graph = Graph(inputs, nodes, constants, outputs, outputs)
     return graph.with_nodes(_in_running_order(graph))
 
 
@@ -206,7 +223,7 @@ def _attribute(proto: onnx.AttributeProto) -> Any:
 
 
 def _in_running_order(graph: Graph) -> Sequence[Node]:
-    given = {"", graph.input.name, *graph.constants}
+    given = {"", *graph.input_names, *graph.constants}
     for name in graph.outputs:
         if name not in graph.producers and name not in given:
             raise ModelError(f"no node makes the output {name!r}")

@@ -1,6 +1,6 @@
 """Importing a model: read, convert, check."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def import_model(
     layout: AxisOrder | None = None,
     sign_zero: Side | None = None,
     uint8: bool = False,
-    images: np.ndarray | None = None,
+    images: np.ndarray | Mapping[str, np.ndarray] | None = None,
 ) -> Network:
     """Convert an ONNX or QONNX model, and check it on `images` or on seeded inputs.
 

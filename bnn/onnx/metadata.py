@@ -1,6 +1,6 @@
 """What ONNX has no place for, kept in a model's free-form properties across export and import."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 import pydantic
@@ -12,19 +12,32 @@ _KEY = "bnn"
 
 
 @dataclass(frozen=True)
-class Metadata:
+class InputMetadata:
     layout: AxisOrder | None = None
     pixels: PixelScale | None = None
-    classes: tuple[str, ...] = ()
     background: tuple[int, ...] = WHITE
+
+
+@dataclass(frozen=True)
+class Metadata(InputMetadata):
+    """The first input's, and all else. The other inputs and the outputs go by name."""
+
+    classes: tuple[str, ...] = ()
+    other_inputs: dict[str, InputMetadata] = field(default_factory=dict)
+    output_pixels: dict[str, PixelScale] = field(default_factory=dict)
 
 
 _JSON = pydantic.TypeAdapter(Metadata)
 
 
 def write_metadata(model: onnx.ModelProto, network: Network) -> None:
-    taken = network.input
-    metadata = Metadata(taken.layout, taken.pixels, tuple(network.classes), taken.background)
+    first, *others = (InputMetadata(x.layout, x.pixels, x.background) for x in network.inputs)
+    metadata = Metadata(
+        **vars(first),
+        classes=tuple(network.classes),
+        other_inputs={x.name: each for x, each in zip(network.other_inputs, others, strict=True)},
+        output_pixels={output.name: output.pixels for output in network.outputs if output.pixels},
+    )
     onnx.helper.set_model_props(model, {_KEY: _JSON.dump_json(metadata).decode()})
 
 

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from bnn import layers, reference
 from bnn.errors import notices
-from bnn.network import INPUT, Input, Network
+from bnn.network import Input, Network
 from bnn.onnx.graph import Graph, Node
 from bnn.pixels import scaling
 
@@ -22,26 +22,26 @@ _STUCK_SHARE = 0.98  # of a channel's values
 _MOST_STUCK = 0.75  # of the channels
 
 
-def scaling_pixels(graph: Graph, given: Input) -> Graph:
-    """The graph for uint8 pixels, with nodes that scale them as `predict` would for `given`."""
-    pixels = f"{graph.input.name}/pixels"
+def scaling_pixels(graph: Graph, name: str, given: Input) -> Graph:
+    """The graph with nodes that scale uint8 pixels for its input `name`, as `predict` would."""
+    pixels = f"{name}/pixels"
     nodes = [Node(pixels, "Cast", (pixels,), (f"{pixels}/0",), {"to": TensorProto.FLOAT})]
     constants = {}
     for place, (operation, by_channel) in enumerate(scaling(given), 1):
-        name, op = f"{pixels}/{place}/by", _OPERATORS[operation]
-        constants[name] = np.empty((1, *given.shape), np.float32)
-        given.to_nhwc(constants[name])[:] = by_channel
-        nodes.append(Node(pixels, op, (nodes[-1].output, name), (f"{pixels}/{place}",)))
-    nodes[-1] = replace(nodes[-1], outputs=(graph.input.name,))
-    taking = replace(graph.input, name=pixels, dtype="uint8")
-    return replace(graph.with_nodes([*nodes, *graph.nodes], **constants), input=taking)
+        operand, op = f"{pixels}/{place}/by", _OPERATORS[operation]
+        constants[operand] = np.empty((1, *given.shape), np.float32)
+        given.to_nhwc(constants[operand])[:] = by_channel
+        nodes.append(Node(pixels, op, (nodes[-1].output, operand), (f"{pixels}/{place}",)))
+    nodes[-1] = replace(nodes[-1], outputs=(name,))
+    taking = (replace(x, name=pixels, dtype="uint8") if x.name == name else x for x in graph.inputs)
+    return replace(graph.with_nodes([*nodes, *graph.nodes], **constants), inputs=tuple(taking))
 
 
 def notice_stuck_thresholds(network: Network) -> None:
     """Warn if pictures barely move the first thresholds, as when they come on the wrong scale."""
     given = network.input
     first = next((each for each in network.layers if isinstance(each, layers.Thresholded)), None)
-    if first is None:
+    if first is None or network.other_inputs:  # what goes with the pictures is unknown
         return
     # Noise at every brightness and contrast. Too wide a range leaves only black distinct from
     # white, so the darkest pixels are left out.
@@ -51,7 +51,7 @@ def notice_stuck_thresholds(network: Network) -> None:
     darkest, brightest = np.sort(ends, axis=0)[..., None]
     pixels = rng.uniform(darkest, brightest, (count, given.value.size))
     images = pixels.clip(_DARKEST, 255).astype(np.uint8)
-    results = {INPUT: reference.input_values(given, images).astype(np.float32)}
+    results = {given.name: reference.input_values(given, images).astype(np.float32)}
     for layer in network.layers[: network.layers.index(first) + 1]:
         results[layer.name] = reference.evaluate(layer, [results[name] for name in layer.inputs])
     levels = results[first.name].reshape(-1, network.values[first.name].channels)

@@ -7,7 +7,6 @@ import numpy as np
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.network import INPUT
 from bnn.onnx import geometry, pictures
 from bnn.onnx.builder import PADDING, Activation, Builder, Scaled
 from bnn.onnx.formulas import Formula, affine
@@ -77,7 +76,7 @@ def _rows_times(
         if not np.array_equal(rows, pictures.places(value.shape).reshape(-1, value.channels)):
             raise ModelError("it must multiply either a whole image or each pixel's channels")
         return _product(builder, node, x, layers.Conv(_ONE), weights.T[:, None, None])
-    if x.layer == INPUT and builder.values[builder.scaled(x).layer].kind == "bits":
+    if x.layer in builder.inputs and builder.values[builder.scaled(x).layer].kind == "bits":
         # A picture's few channels would fill a word for each pixel; a row packs them tightly.
         x = builder.flattened(x, node)
     places, value = rows[0], builder.values[x.layer]
@@ -157,7 +156,7 @@ def _absorbed(
 def _operand(builder: Builder, x: Activation, fill: np.ndarray | int | None) -> tuple[Scaled, int]:
     """What a product reads, and its padding. Whole numbers are read unscaled where they can be."""
     source = builder.scaled(x)
-    may_be_whole = source.layer == INPUT or builder.values[source.layer].kind != "float"
+    may_be_whole = source.layer in builder.inputs or builder.values[source.layer].kind != "float"
     if may_be_whole and (pad_value := _pad_value(source, fill)) is not None:
         return source, pad_value
     source = builder.scaled(builder.computed(x))

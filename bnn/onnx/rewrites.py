@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from bnn.errors import ModelError
 from bnn.onnx.graph import Graph, Node
 from bnn.onnx.operators import evaluate
 from bnn.onnx.peaks import limit_peak_ratios
@@ -133,10 +132,13 @@ def closing_choices(graph: Graph) -> dict[str, Node]:
 def drop_closing_choice(graph: Graph) -> Graph:
     """End at the scores that a closing TopK or ArgMax chooses among."""
     scores = {output: node.inputs[0] for output, node in closing_choices(graph).items()}
-    outputs = tuple(dict.fromkeys(scores.get(output, output) for output in graph.outputs))
-    if len(outputs) > 1:
-        raise ModelError(f"the graph must have one output, not {list(outputs)}; export the scores")
-    return replace(graph, outputs=outputs)
+    named: dict[str, str] = {}
+    for name, output in zip(graph.output_names, graph.outputs, strict=True):
+        if output not in scores:
+            named[name] = output
+        elif scores[output] not in (*graph.outputs, *named.values()):
+            named[scores[output]] = scores[output]
+    return replace(graph, outputs=tuple(named.values()), output_names=tuple(named))
 
 
 def fold_constants(graph: Graph, only: Sequence[str] = ()) -> Graph:
@@ -155,7 +157,7 @@ def fold_constants(graph: Graph, only: Sequence[str] = ()) -> Graph:
 
 def free_batch(graph: Graph) -> Graph:
     """Restate a graph for one image where its constants spell out a fixed batch size."""
-    batch, constants = graph.input.batch, {}
+    batch, constants = graph.batch, {}
 
     def for_one_image(node: Node, place: int, name: str) -> str:
         value = graph.constants.get(name, np.empty(0))
@@ -176,7 +178,8 @@ def free_batch(graph: Graph) -> Graph:
         replace(node, inputs=tuple(for_one_image(node, *item) for item in enumerate(node.inputs)))
         for node in graph.nodes
     ]
-    return replace(graph.with_nodes(nodes, **constants), input=replace(graph.input, batch=1))
+    inputs = tuple(replace(declared, batch=1) for declared in graph.inputs)
+    return replace(graph.with_nodes(nodes, **constants), inputs=inputs)
 
 
 def lower_channels_last(graph: Graph) -> Graph:

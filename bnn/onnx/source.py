@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from bnn.batches import Batch, parts_of
 from bnn.onnx import qonnx, runtime
 from bnn.onnx.graph import Graph, Node
 
@@ -18,7 +19,7 @@ class Source:
     """`sided_signs` maps a Sign's output name to the value, +1 or -1, that it gives for 0."""
 
     def __init__(self, graph: Graph, sided_signs: Mapping[str, int]) -> None:
-        self._input, self._sided_signs = graph.input.name, sided_signs
+        self._inputs, self._sided_signs = graph.input_names, sided_signs
         self._constants: dict[str, Any] = dict(graph.constants)
         self._nodes: list[Node] = []
         for node in graph.nodes:
@@ -28,9 +29,9 @@ class Source:
                 self._nodes.append(node)
         self._last_readers = {name: node for node in self._nodes for name in node.inputs}
 
-    def tensors(self, batch: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
+    def tensors(self, batch: Batch, names: Collection[str]) -> dict[str, np.ndarray]:
         """The named tensors for a batch of inputs, as float32."""
-        tensors = {**self._constants, self._input: batch}
+        tensors = self._constants | dict(zip(self._inputs, parts_of(batch), strict=True))
         for node in self._nodes:
             self._run(node, tensors)
             for name in node.inputs:

@@ -1,6 +1,6 @@
 """Walking a graph, node by node, for one image."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from onnx import helper
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.network import INPUT, MOST_COLOURS, AxisOrder, Input
+from bnn.network import MOST_COLOURS, AxisOrder, Input
 from bnn.onnx import (
     composites,
     elementwise,
@@ -28,7 +28,7 @@ from bnn.onnx import (
 )
 from bnn.onnx.builder import Activation, Builder, Side, SourceTensor
 from bnn.onnx.formulas import Formula
-from bnn.onnx.graph import Graph, Node, UnsupportedNode
+from bnn.onnx.graph import Graph, GraphInput, Node, UnsupportedNode
 from bnn.onnx.operators import evaluate
 
 _BINARISERS = {"Where", *elementwise.STAIRS}
@@ -57,38 +57,47 @@ _SUPPORTED = {"Shape", "Size", *moves.OPERATORS, *composites.OPERATORS, *_MAKERS
 
 
 def translate(
-    graph: Graph, given: Input, sign_zero: Side | None, in_source: Collection[str]
-) -> tuple[Builder, str, SourceTensor]:
-    """The layers for a graph, the name of the one that yields its scores, and those scores.
+    graph: Graph, given: Sequence[Input], sign_zero: Side | None, in_source: Collection[str]
+) -> tuple[Builder, dict[str, SourceTensor]]:
+    """The layers for a graph, and each of its outputs by the name of the layer that yields it.
 
     `in_source` names the tensors that the file has too, as rewrites add others.
     """
-    walk = _Walk(graph, given, sign_zero, in_source)
+    walk = _Walk(graph, dict(zip(graph.inputs, given, strict=True)), sign_zero, in_source)
     walk.visit_all()
-    (output,) = graph.outputs
-    scores = walk.tensors[output]
-    if not isinstance(scores, Activation) or output == graph.input.name:
-        raise ModelError(f"the output {output!r} is not computed from the input")
-    node, builder = graph.producers[output], walk.builder
-    with node.blamed():
-        last = pictures.in_order(builder, node, scores)
-    if last == INPUT:
-        last = builder.add(layers.Flatten(), [INPUT], node)
-    return builder, last, SourceTensor(output, scores.index)
+    builder, outputs = walk.builder, {}
+    for name in graph.outputs:
+        x = walk.tensors[name]
+        if not isinstance(x, Activation) or {*graph.outputs} <= {*graph.input_names}:
+            raise ModelError(f"the output {name!r} is not computed from the input")
+        node = graph.producers.get(name) or Node(name, "Identity", (name,), (name,))
+        with node.blamed():
+            layer = pictures.in_order(builder, node, x)
+        if layer in builder.inputs or layer in outputs:  # each output has a layer of its own
+            layer = builder.add(layers.Flatten(), [layer], node)
+        outputs[layer] = SourceTensor(name, x.index)
+    return builder, outputs
 
 
-def find_input(graph: Graph, stated: AxisOrder | None, usual: AxisOrder) -> Input:
-    """The input, laid out as the first window reads it, else as stated, else as it looks."""
-    declared = graph.input
+def find_input(
+    graph: Graph, declared: GraphInput, stated: AxisOrder | None, usual: AxisOrder
+) -> Input:
+    """An input, laid out as the first window reads it, else as stated, else as it looks."""
     if len(declared.shape) == 3:
         first, last = (size <= MOST_COLOURS for size in declared.shape[::2])
         usual = usual if first == last else "NCHW" if first else "NHWC"
     guess = Input(declared.shape, declared.dtype, stated or usual)
-    walk = _Walk(graph, Input((guess.value.size,), declared.dtype), sign_zero=1)
+    walk = _Walk(graph, {declared: Input((guess.value.size,), declared.dtype)}, sign_zero=1)
     for node in graph.nodes:
+        if any(name and name not in walk.tensors for name in node.inputs):
+            continue  # it depends on another input
         x = walk.tensors.get(node.inputs[0])
         try:
-            if isinstance(x, Activation) and x.layer == INPUT and node.op in _WINDOWED:
+            if (
+                isinstance(x, Activation)
+                and x.layer in walk.builder.inputs
+                and node.op in _WINDOWED
+            ):
                 return _as_read(guess, pictures.unpadded(x.index)[0])
             if walk.makes_layers(node):
                 break
@@ -116,15 +125,21 @@ def _as_read(guess: Input, planes: np.ndarray) -> Input:
 
 class _Walk:
     def __init__(
-        self, graph: Graph, given: Input, sign_zero: Side | None, in_source: Collection[str] = ()
+        self,
+        graph: Graph,
+        given: Mapping[GraphInput, Input],
+        sign_zero: Side | None,
+        in_source: Collection[str] = (),
     ) -> None:
         self.graph, self.in_source = graph, in_source
-        self.dtypes: dict[str, np.dtype] = {graph.input.name: np.dtype(graph.input.dtype)}
-        self.builder = Builder(given, sign_zero)
-        index = pictures.places(given.image_shape)
-        index = index.transpose(2, 0, 1) if given.planar else index
-        x = Activation(INPUT, index.reshape(1, *graph.input.shape), Formula())
-        self.tensors: dict[str, Any] = {**graph.constants, graph.input.name: x}
+        self.dtypes: dict[str, np.dtype] = {each.name: np.dtype(each.dtype) for each in given}
+        self.builder = Builder(list(given.values()), sign_zero)
+        self.tensors: dict[str, Any] = dict(graph.constants)
+        for declared, taken in given.items():
+            index = pictures.places(taken.image_shape)
+            index = index.transpose(2, 0, 1) if taken.planar else index
+            index = index.reshape(1, *declared.shape)
+            self.tensors[declared.name] = Activation(taken.name, index, Formula())
 
     def makes_layers(self, node: Node) -> bool:
         computed = any(isinstance(self.tensors.get(name), Activation) for name in node.inputs)
@@ -210,7 +225,7 @@ class _Walk:
     def _shared(self, name: str, x: Activation) -> Activation:
         """Make layers now for floats that several nodes read, so that they are computed once."""
         readers = [node for node in self.graph.readers.get(name, ()) if node.op != "Shape"]
-        floats = x.layer != INPUT and self.builder.values[x.layer].kind == "float"
+        floats = x.layer in self.builder.layers and self.builder.values[x.layer].kind == "float"
         wanted = len(readers) > 1 and any(node.op not in _BINARISERS for node in readers)
         if floats and wanted and not x.formula.has("stairs", "curve"):
             return self.builder.computed(x)

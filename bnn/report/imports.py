@@ -15,6 +15,7 @@ from bnn.network import INPUT, Network
 from bnn.onnx.conversion import Conversion
 from bnn.onnx.graph import Node
 from bnn.onnx.importer import has_low_bit_activations
+from bnn.report.networks import ends_json, ends_rows
 from bnn.report.output import facts, listed, table, with_prefix
 from bnn.values import Value, shape_text
 
@@ -49,6 +50,7 @@ def import_json(
         "source": str(file),
         "config": str(config),
         "input": asdict(network.input),
+        **ends_json(network),
         "check": {
             "images": checked,
             "data": data,
@@ -108,7 +110,7 @@ def import_text(about: dict[str, Any]) -> str:
     if check["sign_zero"]:
         agreed += f"; the source's bare Signs were made to give {check['sign_zero']:+} at 0"
     summary = [
-        ("input", _input_text(about["input"])),
+        *ends_rows(about),
         ("float", _floats_text([layer for layer in about["layers"] if layer["float"]])),
         ("check", agreed),
         ("config", about["config"]),
@@ -136,16 +138,6 @@ def _operators_text(layer: dict[str, Any]) -> str:
     return listed(operators, _SHOWN_OPERATORS)
 
 
-def _input_text(given: dict[str, Any]) -> str:
-    text = f"{shape_text(given['shape'])} {given['dtype']}, {given['layout']}"
-    if pixels := given["pixels"]:
-        text += f", pixels become {pixels['low']:g} to {pixels['high']:g}"
-        for words, key, plain in (("less", "mean", 0), ("over", "std", 1)):
-            if set(pixels[key]) != {plain}:
-                text += f", {words} {','.join(f'{number:g}' for number in pixels[key])}"
-    return text
-
-
 def notice_doubts(network: Network, checked: int, accuracy: float | None) -> None:
     """Say so if pictures can't be fed to the network, or seem to reach it on the wrong scale."""
     chance = 1 / network.class_count
@@ -153,7 +145,7 @@ def notice_doubts(network: Network, checked: int, accuracy: float | None) -> Non
         notices.warning(
             "The accuracy is near chance; check --input-range, --mean, --std and --layout."
         )
-    if network.input.dtype != "uint8" and network.input.pixels is None:
+    if not any(taken.dtype == "uint8" or taken.pixels for taken in network.inputs):
         notices.warning(
             "No --input-range was given, so this model takes arrays of floats but not pictures."
         )
@@ -164,7 +156,7 @@ def export_json(file: Path, network: Network) -> dict[str, Any]:
         "file": str(file),
         "bytes": file.stat().st_size,
         INPUT: asdict(network.input),
-        "scores": network.score_count,
+        **ends_json(network),
     }
 
 
@@ -172,7 +164,6 @@ def export_text(about: dict[str, Any]) -> str:
     return facts(
         [
             ("file", f"{about['file']}, {with_prefix(about['bytes'])}B"),
-            ("input", _input_text(about[INPUT])),
-            ("scores", str(about["scores"])),
+            *ends_rows(about),
         ]
     )
