@@ -1,7 +1,5 @@
 """Networks with several inputs and outputs."""
 
-from dataclasses import replace
-
 import numpy as np
 from cases import Builder
 
@@ -39,7 +37,7 @@ def enlarging(channels=3, pixels=None):
     taken = Input((channels, 4, 5), "float32" if pixels else "uint8", "NCHW", pixels)
     columns = np.arange(10) // 2 * channels
     gather = layers.Gather(np.arange(channels), np.arange(4) * 5 * channels, columns)
-    return replace(Network(taken, [gather]), outputs=[Output("wide", "L1")])
+    return Network(taken, [gather], outputs=[Output("wide", "L1")])
 
 
 def assert_same(found, expected):

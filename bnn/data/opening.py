@@ -76,7 +76,7 @@ def _for_each_input(
     if path.is_file() and zipfile.is_zipfile(path):
         return arrays.read_named(path, names, labelled)
     entries = list(path.iterdir()) if path.is_dir() else []
-    found = []
+    found: list[Source] = []
     for taken in inputs:
         own = [entry for entry in entries if taken.name in (entry.name, entry.stem)]
         if len(own) != 1 or own[0].suffix.lower() in (*TABLE_SUFFIXES, ".bin"):

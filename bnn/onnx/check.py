@@ -24,7 +24,7 @@ from bnn.scheduler.inputs import host_batch
 from bnn.verification import TOLERANCES, magnitude
 
 # Given a batch of the source's inputs and the names of tensors, it returns those tensors.
-Runner = Callable[[Batch, Collection[str]], Mapping[str, np.ndarray]]
+Runner = Callable[[Any, Collection[str]], Mapping[str, np.ndarray]]
 
 _TOLERANCE = TOLERANCES["fp32"]
 _MOST_IMAGES, _FEWEST_IMAGES = 64, 2

@@ -121,7 +121,7 @@ def _inputs(
     usual = next((x for name, x in _PRODUCERS_LAYOUTS.items() if name in producer.lower()), None)
     looks = [find_input(graph, declared, None, usual or "NCHW") for declared in graph.inputs]
     are_pictures = [_is_picture(given) for given in looks]
-    inputs = []
+    inputs: list[Input] = []
     for declared, is_picture in zip(graph.inputs, are_pictures, strict=True):
         recorded = metadata.other_inputs.get(declared.name, InputMetadata()) if inputs else metadata
         is_meant = is_picture or not any(are_pictures)

@@ -1,4 +1,4 @@
-"""A network as standard ONNX, which takes what `predict` takes and returns the same scores.
+"""A network as standard ONNX, which takes what `predict` takes and returns the same outputs.
 
 Inside the graph every value is float32: NCHW, or [N, C] from a flatten onwards.
 """
@@ -12,12 +12,11 @@ from onnx import TensorProto, helper, numpy_helper
 from bnn import layers
 from bnn.errors import ModelError
 from bnn.expressions import Operand, fold
-from bnn.network import INPUT, Network
+from bnn.network import Input, Network
 from bnn.onnx.metadata import write_metadata
 
 _OPSET = 13
 _IR_VERSION = 7
-_SCORES = "scores"
 _MOST_BYTES = 2_000_000_000  # a protocol buffer ends at 2 GiB
 _OPERATORS = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
 _OPERATORS |= {"maximum": "Max", "minimum": "Min", "prelu": "PRelu"}
@@ -31,14 +30,11 @@ def export_model(network: Network) -> onnx.ModelProto:
     writer = _Writer(network)
     for layer in network.layers:
         writer.add(layer)
-    dtype = TensorProto.UINT8 if network.input.dtype == "uint8" else TensorProto.FLOAT
-    graph = helper.make_graph(
-        writer.finish(),
-        "bnn",
-        [helper.make_tensor_value_info(INPUT, dtype, ["N", *network.input.shape])],
-        [helper.make_tensor_value_info(_SCORES, TensorProto.FLOAT, ["N", network.score_count])],
-        writer.constants,
-    )
+    types = {"uint8": TensorProto.UINT8, "float32": TensorProto.FLOAT}
+    inputs = [_declared(taken.name, types[taken.dtype], taken.shape) for taken in network.inputs]
+    ends = zip(network.output_names, network.output_shapes.items(), strict=True)
+    outputs = [writer.output(name, layer, shape) for name, (layer, shape) in ends]
+    graph = helper.make_graph(writer.nodes, "bnn", inputs, outputs, writer.constants)
     model = helper.make_model(
         graph,
         producer_name="bnn",
@@ -66,14 +62,18 @@ def _modes(coordinates: np.ndarray, size: int, scale: np.float32) -> set[str]:
     }
 
 
+def _declared(name: str, dtype: int, shape: tuple[int, ...]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, dtype, ["N", *shape])
+
+
 class _Writer:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
         self.flat: set[str] = set()  # the layers whose tensors are [N, C]
-        self.scope = INPUT
-        self.tensors = {INPUT: self._input()}
+        self.scope = ""
+        self.tensors = {taken.name: self._input(taken) for taken in network.inputs}
 
     def add(self, layer: layers.Layer) -> None:
         self.scope = layer.name
@@ -92,11 +92,14 @@ class _Writer:
             result = self._compute(layer, *map(fetch, layer.inputs))
         self.tensors[layer.name] = result
 
-    def finish(self) -> list[onnx.NodeProto]:
-        if self._row(self.network.layers[-1].name) == INPUT:
-            self._node("Identity", INPUT)
-        self.nodes[-1].output[0] = _SCORES
-        return self.nodes
+    def output(self, name: str, layer: str, shape: tuple[int, ...]) -> onnx.ValueInfoProto:
+        self.scope = layer
+        x = self._row(layer)
+        self._node("Identity", x if len(shape) == 1 else self._reshape(x, *shape))
+        # In ONNX, inputs and outputs share their names.
+        name += "_output" * any(taken.name == name for taken in self.network.inputs)
+        self.nodes[-1].output[0] = name
+        return _declared(name, TensorProto.FLOAT, shape)
 
     def _node(self, operator: str, *inputs: str | np.ndarray | np.generic, **options: Any) -> str:
         # The running number keeps names apart, whatever the layers are called.
@@ -114,12 +117,12 @@ class _Writer:
     def _reshape(self, x: str, *sizes: int) -> str:
         return self._node("Reshape", x, np.array([-1, *sizes], np.int64))
 
-    def _input(self) -> str:
-        given = self.network.input
-        x = self._floats(INPUT) if given.dtype == "uint8" else INPUT
+    def _input(self, given: Input) -> str:
+        self.scope = given.name
+        x = self._floats(given.name) if given.dtype == "uint8" else given.name
         height, width, channels = given.image_shape
         if given.shape == (channels,):
-            self.flat.add(INPUT)
+            self.flat.add(given.name)
             return x
         planar = given.planar or channels == 1
         sizes = (channels, height, width) if planar else (height, width, channels)

@@ -60,7 +60,7 @@ def ends_rows(about: dict[str, Any], classes: str = "") -> list[tuple[str, str]]
     rows = [("input", _input_text(taken)) for taken in about["inputs"]]
     if about["scores"]:
         return [*rows, ("scores", f"{about['scores']}" + (f": {classes}" if classes else ""))]
-    shapes = ((x["name"], shape_text(x["shape"] or [1]), x["layer"]) for x in about["outputs"])
+    shapes = ((x["name"], shape_text(x["shape"] or (1,)), x["layer"]) for x in about["outputs"])
     return rows + [("output", f"{name}: {shape}, from {layer}") for name, shape, layer in shapes]
 
 
