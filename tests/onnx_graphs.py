@@ -79,7 +79,7 @@ class Graph:
     def imported(self, **options):
         """Import the graph, and assert that it gives onnxruntime's scores."""
         network = import_model(self.model(), images=self.images[:2], **options)
-        expected = self.values().reshape(len(self.images), -1).astype(np.float32)
+        expected = self.values().astype(np.float32)
         found = reference.scores(network, self.images)
         np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-6)
         return network

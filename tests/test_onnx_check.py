@@ -219,7 +219,7 @@ def test_a_multi_threshold_takes_the_axis_that_is_plain(shape, layout, threshold
     graph = Graph(*shape)
     network = import_model(qonnx_model(graph, "MultiThreshold", thresholds, data_layout=layout))
     expected = np.moveaxis(np.moveaxis(graph.images, axis, -1) >= thresholds[:, 0], -1, axis)
-    np.testing.assert_array_equal(reference.scores(network, graph.images), expected.reshape(12, -1))
+    np.testing.assert_array_equal(reference.scores(network, graph.images), expected)
 
 
 @pytest.mark.parametrize(

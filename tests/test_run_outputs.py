@@ -15,7 +15,7 @@ from bnn.errors import DataError, RunError
 from bnn.report import scores as score_files
 from bnn.report.paths import ANY_FILE, Output, data_files, guard_outputs
 from bnn.report.run_plot import confusion, write_plot
-from bnn.report.scores import SCORES_SUFFIXES, write_scores
+from bnn.report.scores import write_scores
 from bnn.report.spreadsheets import as_text
 from tests.data_cases import CLASSES, LABELS, network, picture, pixels, put, saved
 
@@ -86,7 +86,7 @@ def test_bad_paths_are_refused_before_the_run(tmp_path):
         (images / "a.csv", "no file can be made"),
     ):
         with pytest.raises(DataError, match=message):
-            guard_outputs([Output(path, ANY_FILE, SCORES_SUFFIXES)], data_files(images), False)
+            guard_outputs([Output(path, ANY_FILE, (".csv", ".npy"))], data_files(images), False)
     path = put(tmp_path, "in/café/a.png", picture(GREY[0]))
     with pytest.raises(DataError, match="one of the inputs"):
         guard_outputs([Output(path, ANY_FILE)], data_files(tmp_path / "in"), False)
