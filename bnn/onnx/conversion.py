@@ -8,7 +8,7 @@ import onnx
 
 from bnn.errors import ModelError
 from bnn.network import INPUT, MOST_COLOURS, AxisOrder, Input, Network, Output, PixelScale
-from bnn.onnx import rewrites
+from bnn.onnx import refusals, rewrites
 from bnn.onnx.builder import Landmark, Side, SourceTensor
 from bnn.onnx.graph import Graph, Node, read_graph
 from bnn.onnx.metadata import InputMetadata, Metadata, read_metadata
@@ -72,6 +72,7 @@ def convert(
     # The builder numbers its layers, and a graph may number its inputs.
     unnamed = [replace(given, name=f"{INPUT} {place}") for place, given in enumerate(inputs)]
     builder, ends = translate(graph, unnamed, sign_zero, {*source.input_names, *source.producers})
+    refusals.require_single_images(builder.spanning_batch, source.batch)
     shapes = dict(zip(unchosen.outputs, (end.index.shape for end in ends.values()), strict=True))
     for choice in rewrites.closing_choices(whole).values():
         _check_choice_axis(choice, shapes[choice.inputs[0]])
