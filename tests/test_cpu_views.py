@@ -66,7 +66,7 @@ def every_reader(build):
 @pytest.mark.usefixtures("target")
 @pytest.mark.parametrize("element", ["bit", "uint8", "int16", "int32", "float32"])
 def test_every_element(element):
-    for channels in (1, 5, 32, 76, 1100):
+    for channels in (1, 4, 5, 32, 76, 1100):
         network, images = every_reader(source(element, channels))
         cases.check(network, images, cases.everywhere(network), threads=1)
 

@@ -4,12 +4,13 @@ import numpy as np
 
 from bnn.kernels.cpu.arguments import GatherArguments, InterpolateArguments
 from bnn.kernels.cpu.epilogue import PASS_COST, routine
-from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, in_bytes, wrapped
-from bnn.kernels.cpu.records import LANES
+from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, in_bytes, lanes_for, wrapped
+from bnn.kernels.cpu.records import CACHE_LINE, LANES, MAX_BLOCK_PIXELS
 from bnn.kernels.cpu.regrouping import in_rows, in_words
 from bnn.kernels.launch import Launch
 from bnn.operations import Gather, Interpolate
 from bnn.packing import ceil_div
+from bnn.values import MAX_ELEMENTS
 
 ELEMENT_COST = 0.4  # nanoseconds for what is fetched one at a time
 _SHORT_RUN = 4  # shorter runs are quicker to fetch one element at a time
@@ -41,16 +42,27 @@ def gathering(
     is_bits, starts = layout.element == "bit", layout.origin + pixels.clip(0)
     shifts = np.where(pixels < 0, -1, starts % LANES * is_bits)
     runs, first_runs = _runs(channels)
-    kernel: tuple[str, ...] = ("gathers.runs", layout.element, dtype)
-    cost = PASS_COST * len(runs)
+    kernel: tuple[object, ...] = ("gathers.runs", layout.element, dtype)
+    cost, blocking = PASS_COST * len(runs), {}
     if len(channels) < _SHORT_RUN * len(runs):
-        kernel, cost = ("gathers.one_by_one", layout.element, dtype), ELEMENT_COST * len(channels)
+        fills = bool(min(pixels.min(), channels.min()) < 0)
+        pixel_step, channel_step = (in_bytes(layout, _usual_step(x)) for x in (pixels, channels))
+        transposes = pixel_step <= CACHE_LINE < channel_step
+        kernel = ("gathers.one_by_one", layout.element, dtype, fills, transposes)
+        cost = ELEMENT_COST * len(channels)
+        blocking = {"block_shape": (MAX_BLOCK_PIXELS, LANES)} if transposes else {}
     elif is_bits and not (launch.value or launch.stages or launch.threshold):
         launch, kernel = in_words(launch), ("gathers.bit_runs",)
     tables = wrapped(shifts), channels.astype(np.int64), runs, first_runs
     given = GatherArguments(*tables, np.array([fill], dtype), layout.offset)
     places = in_bytes(layout, starts - shifts.clip(0))
-    return routine(name, launch, [PassPlan(kernel, given, launch.source.buffer, places)], cost)
+    return routine(
+        name, launch, [PassPlan(kernel, given, launch.source.buffer, places)], cost, **blocking
+    )
+
+
+def _usual_step(distances: np.ndarray) -> int:
+    return int(np.median(np.abs(np.diff(distances)))) if len(distances) > 1 else MAX_ELEMENTS
 
 
 def _runs(distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,5 +82,6 @@ def interpolate_routine(launch: Launch, samples: Interpolate) -> RoutinePlan:
     given = InterpolateArguments(wrapped(shares.view(np.int64).ravel()), row, column, layout.offset)
     corners = grid(row * samples.rows.astype(int), column * samples.columns.astype(int))
     places = in_bytes(layout, layout.origin) + corners
-    reader = PassPlan(("gathers.interpolate", layout.element), given, launch.source.buffer, places)
+    kernel = "gathers.interpolate", layout.element, lanes_for(layout)
+    reader = PassPlan(kernel, given, launch.source.buffer, places)
     return routine("resize", launch, [reader], 4 * PASS_COST * ceil_div(launch.shape[2], LANES))

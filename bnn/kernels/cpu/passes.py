@@ -37,6 +37,11 @@ def in_bytes(layout: Layout, elements: Any) -> Any:
     return elements * ELEMENT_BITS[layout.element] // 8
 
 
+def lanes_for(layout: Layout) -> int:
+    """How many of a pixel's channels to read at once: few for a picture's colours."""
+    return 4 if layout.shape[2] <= 4 and layout.element != "bit" else LANES
+
+
 def grid(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Every row's number plus every column's, in the order of an image's pixels."""
     return np.add.outer(rows, columns).ravel().astype(np.int64)

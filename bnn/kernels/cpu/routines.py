@@ -8,7 +8,15 @@ from bnn.kernels.cpu.dots import plan_dot
 from bnn.kernels.cpu.epilogue import PASS_COST, access, routine
 from bnn.kernels.cpu.gathers import gather_routine, interpolate_routine
 from bnn.kernels.cpu.maps import map_routine
-from bnn.kernels.cpu.passes import PassPlan, RoutinePlan, grid, in_bytes, pixel_places, wrapped
+from bnn.kernels.cpu.passes import (
+    PassPlan,
+    RoutinePlan,
+    grid,
+    in_bytes,
+    lanes_for,
+    pixel_places,
+    wrapped,
+)
 from bnn.kernels.cpu.records import BLOCK_VALUES, LANES, MAX_BLOCK_PIXELS
 from bnn.kernels.cpu.regrouping import in_rows, in_words
 from bnn.kernels.cpu.targets import Target
@@ -63,7 +71,7 @@ def _channel_pool_routine(launch: Launch, kind: str) -> RoutinePlan:
     layout, launch = launch.source.layout, in_rows(launch) or launch
     channels, side_by_side = layout.shape[2], launch.shape[2]
     reader = PassPlan(
-        ("pools.channel_pool", layout.element, kind),
+        ("pools.channel_pool", layout.element, kind, lanes_for(layout)),
         ChannelPoolArguments(channels, in_bytes(layout, layout.slots), layout.offset),
         launch.source.buffer,
         pixel_places(layout)[::side_by_side],

@@ -57,8 +57,8 @@ def number_reader(element: str) -> Any:
     return inline(read_number)
 
 
-def reader(element: str) -> Any:
-    """A function that reads a pixel's next LANES channels, of which `count` may exist."""
+def reader(element: str, lanes: int = LANES) -> Any:
+    """A function that reads a pixel's next `lanes` channels, of which `count` may exist."""
     if element == "bit":
 
         def read_bits(pixel: int, channel: int, count: int, offset: int) -> Any:
@@ -66,12 +66,12 @@ def reader(element: str) -> Any:
 
         return inline(read_bits)
 
-    stored, held = Tile(element, LANES), held_as(element)
+    stored, held = Tile(element, lanes), held_as(element)
     size, shifted = stored.itemsize, element == "uint8"
 
     def read_numbers(pixel: int, channel: int, count: int, offset: int) -> Any:
         address = pixel + size * channel
-        row = load(stored, address) if count >= LANES else load_some(stored, address, count)
+        row = load(stored, address) if count >= lanes else load_some(stored, address, count)
         return convert(held, row) + offset if shifted else convert(held, row)
 
     return inline(read_numbers)

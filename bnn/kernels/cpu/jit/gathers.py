@@ -1,5 +1,7 @@
 """The passes that fill a block from places that tables name."""
 
+from typing import Any
+
 from bnn.kernels.cpu.arguments import GatherArguments, InterpolateArguments, Run
 from bnn.kernels.cpu.jit import primitives as simd
 from bnn.kernels.cpu.jit.compiler import Kernel, inline
@@ -11,20 +13,31 @@ from bnn.kernels.cpu.targets import Target
 INTEGER = Tile("int32")
 
 
-def one_by_one(target: Target, element: str, dtype: str) -> Kernel:
-    read, number = number_reader(element), Tile(dtype)
+def one_by_one(target: Target, element: str, dtype: str, fills: bool, transposes: bool) -> Kernel:
+    """One that `transposes` goes channel by channel, as its pixels lie closer together."""
+    read, number, is_bit = number_reader(element), Tile(dtype), element == "bit"
 
-    def kernel(source: GatherArguments, block: CacheBlock) -> None:
-        fill = load(number, source.fill)
+    @inline
+    def fetch(source: GatherArguments, start: int, shift: int, distance: int) -> Any:
+        if fills and distance | shift < 0:
+            return load(number, source.fill)
+        return convert(dtype, read(start, distance + shift if is_bit else distance, source.offset))
+
+    def by_pixel(source: GatherArguments, block: CacheBlock) -> None:
         for pixel in range(block.pixels):
             start, shift = place(block, pixel), entry(source.shifts, block.position + pixel)
             for lane in range(block.channels):
-                distance, value = entry(source.distances, block.channel + lane), fill
-                if distance | shift >= 0:
-                    value = convert(dtype, read(start, distance + shift, source.offset))
-                store(cell(block, pixel, lane), value)
+                distance = entry(source.distances, block.channel + lane)
+                store(cell(block, pixel, lane), fetch(source, start, shift, distance))
 
-    return kernel
+    def by_channel(source: GatherArguments, block: CacheBlock) -> None:
+        for lane in range(block.channels):
+            distance = entry(source.distances, block.channel + lane)
+            for pixel in range(block.pixels):
+                start, shift = place(block, pixel), entry(source.shifts, block.position + pixel)
+                store(cell(block, pixel, lane), fetch(source, start, shift, distance))
+
+    return by_channel if transposes else by_pixel
 
 
 @inline
@@ -76,8 +89,8 @@ def bit_runs(target: Target) -> Kernel:
     return kernel
 
 
-def interpolate(target: Target, element: str) -> Kernel:
-    read = reader(element)
+def interpolate(target: Target, element: str, lanes: int) -> Kernel:
+    read = reader(element, lanes)
 
     @inline
     def column(top: int, down: int, share: Tile, channel: int, count: int, offset: int) -> Tile:
@@ -91,7 +104,7 @@ def interpolate(target: Target, element: str) -> Kernel:
             y, x = load(FLOAT, shares), load(FLOAT, shares + 4)
             # A neighbour that has no share may lie outside the image.
             down, across = source.row_step * (scalar(y) > 0), source.column_step * (scalar(x) > 0)
-            for lane in range(0, block.channels, LANES):
+            for lane in range(0, block.channels, lanes):
                 channel, count = block.channel + lane, block.channels - lane
                 left = column(corner, down, y, channel, count, source.offset)
                 right = column(corner + across, down, y, channel, count, source.offset)

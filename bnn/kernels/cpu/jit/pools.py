@@ -58,20 +58,20 @@ def _across_lanes(combine: Any, lanes: int) -> Any:
     return inline(lambda row: rest(combine(low(row), high(row))))
 
 
-def channel_pool(target: Target, element: str, kind: str) -> Kernel:
-    read, is_mean = reader(element), kind == "mean"
+def channel_pool(target: Target, element: str, kind: str, lanes: int) -> Kernel:
+    read, is_mean = reader(element, lanes), kind == "mean"
     dtype, combine, start = _reduction(element, kind)
-    totals, finish = Tile(dtype, LANES), _across_lanes(combine, LANES)
+    totals, finish = Tile(dtype, lanes), _across_lanes(combine, lanes)
 
     def kernel(pool: ChannelPoolArguments, block: CacheBlock) -> None:
         for pixel in range(block.pixels):
             for lane in range(block.channels):
                 source = place(block, pixel) + (block.channel + lane) * pool.column_step
                 total = full(totals, start)
-                for channel in range(0, pool.channels, LANES):
+                for channel in range(0, pool.channels, lanes):
                     count = pool.channels - channel
                     numbers = convert(dtype, read(source, channel, count, pool.offset))
-                    if count < LANES:
+                    if count < lanes:
                         numbers = simd.where(simd.first_lanes(totals, count), numbers, start)
                     total = combine(total, numbers)
                 result = finish(total)
