@@ -29,6 +29,7 @@ _MONOTONIC = (  # in each input, on either side of zero
     *(*_MEANS, layers.MaxPool, layers.ChannelMax, layers.Pointwise, layers.Thresholded),
     *(layers.Flatten, layers.Concat, layers.Gather),
 )
+_UNDERFLOW = 1e-32  # the least magnitude: results too small for a normal float32 may be 0
 _KEPT_BYTES = 1 << 30
 
 Range = tuple[np.ndarray, np.ndarray]
@@ -212,7 +213,8 @@ def _allowed(layer: layers.Layer, sources: Sequence[Range]) -> Range:
 def magnitude(layer: layers.Layer, source: np.ndarray, result: np.ndarray) -> np.ndarray:
     """For each image, the size of the numbers that the layer rounds, whether or not they cancel."""
     largest_in, largest_out = (
-        np.abs(x).max(axis=(1, 2, 3), keepdims=True) for x in (source, result)
+        np.abs(np.where(np.isfinite(x), x, 0)).max((1, 2, 3), keepdims=True) + _UNDERFLOW
+        for x in (source, result)
     )
     if isinstance(layer, layers.Weighted):
         rows = layer.weights.reshape(len(layer.weights), -1).astype(np.float32)
@@ -225,7 +227,7 @@ def magnitude(layer: layers.Layer, source: np.ndarray, result: np.ndarray) -> np
 def _outside(layer: layers.Layer, allowed: Range, found: np.ndarray) -> Mismatch | None:
     # Scores are float32, so large integer sums are compared as they round to it.
     low, high = (x.astype(np.float32) if found.dtype == np.float32 else x for x in allowed)
-    inside = (low <= found) & (found <= high)
+    inside = (low <= found) & (found <= high) | np.isnan(low) & np.isnan(found)
     if inside.all():
         return None
     at = np.unravel_index(np.argmin(inside), inside.shape)

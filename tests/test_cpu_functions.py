@@ -1,5 +1,6 @@
 """The CPU's float functions, over the whole range of float32."""
 
+import cases
 import numpy as np
 import pytest
 from test_cpu_kernels import target  # noqa: F401
@@ -52,3 +53,9 @@ def test_saturation_rises_steadily_to_one(function):
     found, _ = both_results([function()], np.linspace(2, 20, 100_000))
     assert (np.diff(found) >= 0).all()
     assert found[-1] == 1
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_verify_accepts_results_that_underflow_overflow_or_are_undefined(function):
+    network = Network(Input((1,), "float32"), [function()])
+    cases.check(network, np.float32([[-95], [0], [100]]), cases.everywhere(network))
