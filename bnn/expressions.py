@@ -13,8 +13,8 @@ import numpy as np
 
 # prelu(x, slope) is x if x > 0, else x * slope. bit(x, k) is bit k of the whole number x.
 PRIMITIVES = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "bit")
-# Of one argument. All but sqrt are approximations, which may differ between devices.
-FUNCTIONS = ("sqrt", "exp", "log", "tanh", "erf")
+# Of one argument. All but sqrt and round are approximations, which may differ between devices.
+FUNCTIONS = ("sqrt", "exp", "log", "tanh", "erf", "round")
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ _FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "sqrt": np.sqrt,
     "exp": np.exp,
     "log": np.log,
+    "round": np.rint,
     "tanh": np.tanh,
     "erf": np.frompyfunc(math.erf, 1, 1),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),

@@ -312,6 +312,8 @@ def gating_case(seed, tiny=False, count=3):
         build.scale()
         if function in (layers.Exp, layers.Sqrt, layers.Log) or join is layers.Divide:
             build.add(layers.Clip, *np.full((build.shape()[2], 2), (1.5, 4)).T)
+        if function is layers.Log:
+            build.add(layers.Round)
         build.add(function)
         build.add(join, inputs=(trunk, build.last)[:: 1 if turn % 5 == 4 else build.pick([1, -1])])
         build.scale()

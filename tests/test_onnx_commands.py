@@ -110,11 +110,22 @@ def test_bad_options_write_nothing(command, graph, options, message):
 
 
 def test_an_unsupported_graph_exits_2(command):
-    onnx.save(Graph(4).op("Sign").dense(2).model(), "m.onnx")
+    onnx.save(Graph(4).op("Sin").dense(2).model(), "m.onnx")
     result = command("import m.onnx --output out")
     assert (result.status, Path("out").exists()) == (2, False)
-    assert "m.onnx: node 'Sign_0' (Sign)" in result.err
-    assert "made to give -1 at 0" in command("import m.onnx --output out --sign-zero -1").out
+    assert "m.onnx: node 'Sin_0' (Sin)" in result.err
+
+
+def test_the_summary_counts_binary_layers_and_tells_of_kept_zeros(command):
+    graph = Graph(8).op("Sign")
+    onnx.save(graph.op("MatMul", graph.signs(8, 3) + 0.123).model(), "m.onnx")
+    kept = command("import m.onnx --output kept").out
+    assert "--sign-zero +1 or -1 is faster" in kept
+    assert "0 of 1 conv and gemm layers" in kept
+    sided = command("import m.onnx --output sided --sign-zero -1").out
+    assert "made to give -1 at 0" in sided
+    assert "1 of 1 conv and gemm layers" in sided
+    assert "faster" not in sided
 
 
 def test_a_disagreement_exits_1_and_writes_nothing(command, graph, monkeypatch):

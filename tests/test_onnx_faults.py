@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 from bnn import reference
-from bnn.errors import ModelError
 from bnn.model_files import save_model
 from bnn.onnx import import_model
 from tests.onnx_graphs import BINARISERS, Graph, types
@@ -91,9 +90,9 @@ def test_a_bare_sign_is_accepted_where_zero_cannot_occur():
         Graph(1, 4, 4).compare().conv(2, pads=[1, 1, 1, 1]),  # odd inside, even at the border
     ],
 )
-def test_a_bare_sign_is_refused_where_zero_can_occur(graph):
-    with pytest.raises(ModelError, match=r"'Sign_\d+' \(Sign\).*--sign-zero"):
-        import_model(graph.op("Sign").model())
+def test_a_bare_sign_keeps_its_zero_where_that_can_occur(graph):
+    network = graph.op("Sign").flatten().imported()
+    assert set(reference.scores(network, graph.images).flat) == {-1, 0, 1}
 
 
 @pytest.mark.parametrize(("side", "comparison"), [(1, "GreaterOrEqual"), (-1, "Greater")])

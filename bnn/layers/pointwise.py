@@ -162,6 +162,12 @@ class Erf(Function):
     type = "erf"
 
 
+class Round(Function):
+    """The nearest whole number, and of two the even one."""
+
+    type = "round"
+
+
 class Sigmoid(Function):
     type = "sigmoid"
 

@@ -19,14 +19,13 @@ from bnn.onnx.builder import PADDING, Landmark, SourceTensor
 from bnn.onnx.conversion import Conversion
 from bnn.onnx.graph import UnsupportedNode
 from bnn.onnx.rewrites import free_batch
+from bnn.onnx.slack import TOLERANCE, slack_of
 from bnn.onnx.source import Source
 from bnn.scheduler.inputs import host_batch
-from bnn.verification import TOLERANCES, magnitude
 
 # Given a batch of the source's inputs and the names of tensors, it returns those tensors.
 Runner = Callable[[Any, Collection[str]], Mapping[str, np.ndarray]]
 
-_TOLERANCE = TOLERANCES["fp32"]
 _MOST_IMAGES, _FEWEST_IMAGES = 64, 2
 # Rough costs in NumPy, in units of one operation of a matrix product. The budget is a few seconds.
 _BUDGET, _LAYER_COST, _VALUE_COST, _THRESHOLD_COST = 2e10, 2e6, 1000, 30
@@ -163,14 +162,16 @@ def _compare(
     for layer in network.layers:
         inputs = [results[name] for name in layer.inputs]
         result = reference.evaluate(layer, inputs)
-        slack = _slack(layer, inputs, result, [slacks[name] for name in layer.inputs])
-        if layer.name in conversion.exact or isinstance(layer, layers.Thresholded):
+        is_thresholded = isinstance(layer, layers.Thresholded)
+        if layer.name in (conversion.landmarks if is_thresholded else conversion.exact):
             slack = no_slack
+        else:
+            slack = slack_of(layer, inputs, result, [slacks[name] for name in layer.inputs])
         if mark := conversion.landmarks.get(layer.name):
             name, index = mark.tensor.name, mark.tensor.index.ravel()
             ours = _picked(result * mark.result.scale + mark.result.shift, index)
-            if isinstance(layer, layers.Thresholded):
-                agree = np.abs(ours - tensors[name]) <= _TOLERANCE * np.abs(ours).max()
+            if is_thresholded:
+                agree = np.abs(ours - tensors[name]) <= TOLERANCE * np.abs(ours).max()
                 if not agree.all():
                     agree |= _picked(_borderline(mark, inputs[0], slacks[layer.inputs[0]]), index)
             else:
@@ -184,24 +185,10 @@ def _compare(
         if output := conversion.outputs.get(layer.name):
             ours = outputs[layer.name] = result.reshape(len(images), -1).astype(np.float32)
             allowed = np.broadcast_to(slack, result.shape).reshape(ours.shape)
-            agree = np.abs(ours - tensors[output.name]) <= allowed + _TOLERANCE * abs(ours)
+            agree = np.abs(ours - tensors[output.name]) <= allowed + TOLERANCE * abs(ours)
             require(agree, ours, output.name, layer)
     shapes = network.output_shapes.items()
     return batch_of(outputs[name].reshape(-1, *shape) for name, shape in shapes)
-
-
-def _slack(
-    layer: layers.Layer, inputs: list[np.ndarray], result: np.ndarray, slacks: list[np.ndarray]
-) -> np.ndarray:
-    """How far a result may be off, for each image and perhaps each channel."""
-    own = _TOLERANCE * magnitude(layer, inputs[0], result)
-    if isinstance(layer, layers.Scale):
-        return own + slacks[0] * np.abs(layer.scale) + _TOLERANCE * np.abs(layer.shift)
-    carried = sum(slack.max(axis=-1, keepdims=True) for slack in slacks)
-    if isinstance(layer, layers.Weighted):
-        rows = layer.weights.reshape(len(layer.weights), -1).astype(np.float32)
-        carried = carried * np.linalg.norm(rows, axis=1).max()
-    return own + carried
 
 
 def _picked(result: np.ndarray, index: np.ndarray) -> np.ndarray:

@@ -40,6 +40,8 @@ class Conversion:
     landmarks: Mapping[str, Landmark]
     exact: frozenset[str]
     sided_signs: Mapping[str, Side]
+    ternary_signs: frozenset[str]  # layers that keep a Sign's 0
+    corrections: frozenset[str]  # products that only complete another one
 
 
 def convert(
@@ -107,7 +109,9 @@ def convert(
         {names[made]: builder.origins[made] for made in order},
         {names[made]: mark for made, mark in builder.landmarks.items() if made in names},
         frozenset(names[made] for made in exact if made in names),
-        dict.fromkeys(signs, sign_zero) if sign_zero else {},
+        dict.fromkeys(signs, sign_zero or 1),
+        frozenset(names[made] for made in builder.ternary_signs if made in names),
+        frozenset(names[made] for made in builder.corrections if made in names),
     )
 
 

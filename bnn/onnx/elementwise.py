@@ -1,4 +1,4 @@
-"""Elementwise operators with constant operands: each extends its input's formula."""
+"""Elementwise operators that are functions of one value: each extends that value's formula."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,11 +8,12 @@ import numpy as np
 from onnx import TensorProto
 
 from bnn.errors import ModelError
-from bnn.onnx import curves, gathers, moves, pictures
+from bnn.expressions import Expression, Operand, fold
+from bnn.onnx import gathers, moves, pictures, spellings
 from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula, Kind, Operation
 from bnn.onnx.graph import Node
-from bnn.onnx.operators import batch_norm_factors, evaluate, threshold_axis
+from bnn.onnx.operators import evaluate, threshold_axis
 
 ARITHMETIC = {"Add", "Sum", "Sub", "Mul", "Div"}
 _COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"}
@@ -27,7 +28,7 @@ OPERATORS = {
     *("CastLike", "Relu", "LeakyRelu", "PRelu", "Abs", "Clip", "Min", "Max"),
     *ARITHMETIC,
     *STAIRS,
-    *curves.CURVES,
+    *spellings.CURVES,
     *_OF_LEVELS,
 }
 _ORDER_KEEPING_TYPES = {
@@ -40,14 +41,17 @@ _ALONG_AN_AXIS = {"BatchNormalization", "MultiThreshold", "QuantizeLinear", "Deq
 
 
 def share_levels(node: Node, operands: Sequence[Activation]) -> bool:
-    """Whether a node mixes discrete functions of the same values, as in (x > 0) - (x <= 0)."""
+    """Whether a node mixes functions of the same values, of which stairs may make levels.
+
+    Examples are (x > 0) - (x <= 0), and x * (x > 0).
+    """
     first = operands[0]
     if any(x.layer != first.layer or not np.array_equal(x.index, first.index) for x in operands):
         return False
-    formulas = [x.formula for x in operands]
+    smooth = sum(not x.formula.stepped for x in operands)
     if node.op == "Where":
-        return formulas[0].discrete and all(each.discrete or each.monotone for each in formulas)
-    return all(each.discrete and not each.unassigned for each in formulas)
+        return first.formula.stepped
+    return smooth <= (node.op in ("Add", "Sum", "Sub", "Mul", "Max", "Min"))
 
 
 def apply(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
@@ -59,7 +63,9 @@ def apply(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     x = operands[0]
     if node.op == "Cast" and not x.formula.discrete and node.get("to") == TensorProto.FLOAT:
         return x
-    if node.op in STAIRS and not x.formula.discrete and not x.formula.monotone:
+    for operand in operands:
+        builder.note(operand)
+    if node.op in STAIRS and not x.formula.discrete and not x.formula.turns_are_known:
         return apply(builder, node, _with_operand(inputs, builder.computed(x)))
     x = _broadcast(node, x, inputs)
     channels = builder.values[x.layer].channels
@@ -142,8 +148,9 @@ def _over_rows(node: Node) -> Node:
 
 
 def _extended(node: Node, arguments: list[Any]) -> Formula:
-    first, *others = [x for x in arguments if isinstance(x, Activation)]
-    formula = first.formula
+    operands = [x for x in arguments if isinstance(x, Activation)]
+    operands.sort(key=lambda x: not x.formula.stepped)  # so that a mix follows its stairs
+    first, formula = operands[0], operands[0].formula
 
     def run(y: np.ndarray, x: np.ndarray) -> np.ndarray:
         values = [
@@ -152,27 +159,17 @@ def _extended(node: Node, arguments: list[Any]) -> Formula:
         ]
         return evaluate(node, values)[0]
 
-    if others:
-        operation = Operation(node, "curve", run, monotone=False)
-        return formula.then(operation, *(other.formula for other in others))
-    if node.op == "Equal" and not formula.discrete:
-        sides = [_extended(replace(node, op=op), arguments) for op in ("Greater", "Less")]
-        operation = Operation(node, "stairs", run, monotone=False)
-        return Formula((*formula.operations, operation), tuple(sides))
-    kind, parameters, monotone = _meaning(node, _with_operand(arguments, None), formula.discrete)
-    wide = tuple(np.asarray(parameter, np.float64) for parameter in parameters)
-    if kind in ("affine", "prelu") and not all(np.isfinite(each).all() for each in wide):
+    inputs = [Operand(operands.index(x)) if isinstance(x, Activation) else x for x in arguments]
+    spelling = spellings.spelled(node, inputs)
+    if others := tuple(x.formula for x in operands[1:]):
+        return formula.then(Operation(node, "mix", run, spelling, monotone=False, others=others))
+    constants = [given for given in inputs if isinstance(given, np.ndarray)]
+    if formula.discrete and any(_is_inexact(node, each.dtype) for each in constants):
+        return formula.then(Operation(node, "curve", run, monotone=False))
+    kind, monotone, turn = _meaning(node, inputs, formula.discrete, spelling)
+    if kind in ("affine", "prelu") and not _is_finite(spelling):
         raise ModelError("its constants hold NaN, infinity or a negative variance")
-    branches = [
-        _extended(node, _with_operand(arguments, replace(first, formula=branch)))
-        for branch in formula.unassigned
-    ]
-    if not all(branch.discrete or branch.monotone for branch in branches):
-        raise ModelError("it follows a masked assignment, and both rises and falls")
-    spelling = curves.spelled(node, _with_operand(arguments, None))
-    return replace(formula, unassigned=()).then(
-        Operation(node, kind, run, wide, monotone, spelling), *branches
-    )
+    return formula.then(Operation(node, kind, run, spelling, monotone, turn))
 
 
 def is_narrow(dtype: np.dtype) -> bool:
@@ -180,51 +177,49 @@ def is_narrow(dtype: np.dtype) -> bool:
     return dtype.kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4)
 
 
-def _meaning(node: Node, inputs: list[Any], discrete: bool) -> tuple[Kind, Sequence[Any], bool]:
-    """An operation's kind, its parameters, and whether it is monotone.
+def _is_inexact(node: Node, dtype: np.dtype) -> bool:
+    return (node.op in ARITHMETIC and is_narrow(dtype)) or (node.op, dtype.kind) == ("Div", "i")
 
-    In `inputs`, None marks the place of the computed operand.
-    """
-    constants = [given for given in inputs if given is not None]
-    may_wrap = node.op in ARITHMETIC and any(is_narrow(each.dtype) for each in constants)
-    if discrete and may_wrap:
-        return "curve", (), False
-    match node.op, inputs:
-        case "Add" | "Sum", _:
-            return "affine", (1, sum(constants)), True
-        case "Sub", [None, constant]:
-            return "affine", (1, -constant.astype(np.float64)), True
-        case "Sub", [constant, None]:
-            return "affine", (-1, constant), True
-        case "Mul", _:
-            return "affine", (constants[0], 0), True
-        case "Div", [None, constant] if constant.all():
-            return "affine", (1 / constant.astype(np.float64), 0), True
-        case "Neg", _:
-            return "affine", (-1, 0), True
-        case "BatchNormalization", [None, *parameters]:
-            with np.errstate(all="ignore"):
-                return "affine", batch_norm_factors(node, *parameters), True
-        case "DequantizeLinear", [None, scale, *_]:
-            return "affine", (scale, -scale * node.setting("zero_point", inputs, 2, 0)), True
-        case "Relu", _:
-            return "prelu", (0,), True
-        case "LeakyRelu" | "PRelu" | "Abs", [None, *_]:
-            slope = -1 if node.op == "Abs" else node.setting("alpha", inputs, 1, 0.01)
-            return "prelu", (slope,), bool(np.all(slope >= 0))
-        case "Clip", [None, *_]:
-            low = node.setting("min", inputs, 1, -np.inf)
-            return "clip", (low, node.setting("max", inputs, 2, np.inf)), True
-        case "Max", [_, _]:
-            return "clip", (constants[0], np.inf), True
-        case "Min", [_, _]:
-            return "clip", (-np.inf, constants[0]), True
-    if node.op in STAIRS and (inputs[0] is None or node.op in _COMPARISONS):
-        return "stairs", (), node.op != "Equal"
-    if node.op in curves.CURVES or curves.spelled(node, inputs):
-        return "curve", (), node.op in curves.RISING
+
+def _is_finite(spelling: Expression | None) -> bool:
+    return bool(
+        fold(
+            spelling,
+            lambda leaf: isinstance(leaf, Operand) or np.isfinite(np.float64(leaf)).all(),
+            lambda _, *parts: all(parts),
+        )
+    )
+
+
+def _meaning(
+    node: Node, inputs: list[Any], discrete: bool, spelling: Expression | None
+) -> tuple[Kind, bool, np.ndarray | None]:
+    """An operation's kind, whether it is monotone, and if it isn't, where it turns."""
+    constants = [given for given in inputs if isinstance(given, np.ndarray)]
+    is_first = isinstance(inputs[0], Operand)
+    match node.op:
+        case "Add" | "Sum" | "Sub" | "Mul" | "Neg":
+            return "affine", True, None
+        case "BatchNormalization" | "DequantizeLinear" if is_first:
+            return "affine", True, None
+        case "Div" if is_first and constants[0].all():
+            return "affine", True, None
+        case "Div" if is_first:
+            raise ModelError("it divides by 0")
+        case "Relu" | "LeakyRelu" | "PRelu" | "Abs" if is_first:
+            slope = -1 if node.op == "Abs" else node.setting("alpha", inputs, 1, 0)
+            return "prelu", bool(np.all(slope >= 0)), np.zeros(())
+        case "Clip" | "Max" | "Min" if spelling:
+            return "clip", True, None
+        case "Equal":
+            return "stairs", False, constants[0]
+    if node.op in STAIRS and (is_first or node.op in _COMPARISONS):
+        return "stairs", True, None
+    if node.op in spellings.CURVES or (spelling and node.op in ("Div", "Pow")):
+        return "curve", node.op in spellings.RISING, None
     if discrete:
         # A choice between two constants keeps the order; anything else is judged level by level.
-        choice = node.op == "Where" and inputs[0] is None
-        return "curve", (), choice or (node.op == "Cast" and node.get("to") in _ORDER_KEEPING_TYPES)
+        choice = node.op == "Where" and is_first
+        keeps_order = node.op == "Cast" and node.get("to") in _ORDER_KEEPING_TYPES
+        return "curve", choice or keeps_order, None
     raise ModelError("in this form it is supported only on the result of a binariser or quantiser")

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bnn.expressions import Expression, with_leaves
+from bnn.expressions import Expression, X, with_leaves
 from bnn.onnx.graph import Node
 
-Kind = Literal["affine", "prelu", "clip", "curve", "stairs"]
+Kind = Literal["affine", "prelu", "clip", "curve", "stairs", "mix"]
 Apply = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -20,37 +20,32 @@ Apply = Callable[[np.ndarray, np.ndarray], np.ndarray]
 class Operation:
     """`apply` takes the result so far, and the formula's own argument.
 
-    `parameters` are an affine's scale and shift, a PReLU's slope, or a clip's limits.
-    A curve, such as Tanh, becomes the layers of its `spelling`. Stairs, such as Sign, give levels.
+    Stairs, such as Sign, give discrete levels. A mix, such as Where, also reads `others`, which
+    are formulas of the same argument. If no thresholds absorb an operation, it becomes the layers
+    of its `spelling`. One that isn't monotone may be so on either side of a `turn`, as Abs is.
     """
 
     node: Node
     kind: Kind
     apply: Apply
-    parameters: tuple[np.ndarray, ...] = ()
-    monotone: bool = True
     spelling: Expression | None = None
+    monotone: bool = True
+    turn: np.ndarray | None = None
+    others: tuple["Formula", ...] = ()
 
 
 @np.errstate(over="ignore")
 def affine(node: Node, scale: np.ndarray | float = 1, shift: np.ndarray | float = 0) -> Operation:
     factor, offset = np.asarray(scale, np.float32), np.asarray(shift, np.float32)
-    return Operation(node, "affine", lambda y, _: y * factor + offset, (factor, offset))
+    spelling = "add", ("multiply", X, factor), offset
+    return Operation(node, "affine", lambda y, _: y * factor + offset, spelling)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Formula:
-    """A chain of operations. It is discrete if one of them is stairs.
-
-    A discrete formula that is not monotone changes only where one of its monotone `parts` does.
-
-    A masked assignment, such as x[x > 0] = 1, leaves some inputs to a continuous formula in
-    `unassigned`. It has levels only if later assignments cover those inputs too.
-    """
+    """A chain of operations."""
 
     operations: tuple[Operation, ...] = ()
-    parts: tuple["Formula", ...] = ()
-    unassigned: tuple["Formula", ...] = ()
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         y = x
@@ -59,48 +54,56 @@ class Formula:
                 y = operation.apply(y, x)
         return y
 
+    def __getitem__(self, part: slice) -> "Formula":
+        return Formula(self.operations[part])
+
+    def then(self, operation: Operation) -> "Formula":
+        return Formula((*self.operations, operation))
+
     def has(self, *kinds: Kind) -> bool:
         return any(operation.kind in kinds for operation in self.operations)
 
     @property
     def discrete(self) -> bool:
+        """Whether it may give levels. After x[x > 0] = 1, that depends on later assignments."""
         return self.has("stairs")
+
+    @property
+    def stepped(self) -> bool:
+        """Whether it is sure to give levels, as nothing continuous is mixed in after its stairs."""
+        for operation in reversed(self.operations):
+            if operation.kind == "stairs":
+                return True
+            if not all(other.stepped for other in operation.others):
+                return False
+        return False
 
     @property
     def monotone(self) -> bool:
         return all(operation.monotone for operation in self.operations)
 
     @property
-    def monotone_parts(self) -> tuple["Formula", ...]:
-        return self.parts or (self,)
-
-    def then(self, operation: Operation, *others: "Formula") -> "Formula":
-        """This formula and one more operation, which may be any mix of it and other formulas."""
-        operations = (*self.operations, operation)
-        if not self.discrete or (operation.monotone and not others):
-            return replace(self, operations=operations)
-        mixed = (self, *others)
-        parts = [part for each in mixed if each.discrete for part in each.monotone_parts]
-        rest = [x for each in mixed for x in (each.unassigned if each.discrete else (each,))]
-        return Formula(operations, tuple(dict.fromkeys(parts)), tuple(dict.fromkeys(rest)))
+    def turns_are_known(self) -> bool:
+        return all(each.monotone or each.turn is not None for each in self.operations)
 
     def tiled(self, channels: int, copies: int) -> "Formula":
         """The formula for a flattened value, whose channels repeat."""
 
         def repeated(constant: Any) -> Any:
-            return np.tile(constant, copies) if np.size(constant) > 1 else constant
+            by_channel = np.ndim(constant) and len(constant) > 1
+            return np.concatenate([constant] * copies) if by_channel else constant
 
         def tile(operation: Operation) -> Operation:
             def apply(y: np.ndarray, x: np.ndarray) -> np.ndarray:
                 result = operation.apply(y.reshape(-1, channels), x.reshape(-1, channels))
                 return result.reshape(y.shape)
 
-            parameters = tuple(map(repeated, operation.parameters))
-            spelling = operation.spelling and with_leaves(operation.spelling, repeated)
-            return replace(operation, apply=apply, parameters=parameters, spelling=spelling)
+            return replace(
+                operation,
+                apply=apply,
+                spelling=operation.spelling and with_leaves(operation.spelling, repeated),
+                turn=repeated(operation.turn),
+                others=tuple(other.tiled(channels, copies) for other in operation.others),
+            )
 
-        parts, unassigned = (
-            tuple(formula.tiled(channels, copies) for formula in group)
-            for group in (self.parts, self.unassigned)
-        )
-        return Formula(tuple(map(tile, self.operations)), parts, unassigned)
+        return Formula(tuple(map(tile, self.operations)))

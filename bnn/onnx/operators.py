@@ -95,7 +95,7 @@ def _rounded(node: Node, x: np.ndarray, default: str) -> np.ndarray:
     return _ROUNDINGS[mode](x)
 
 
-def _level_range(node: Node, bits: np.ndarray) -> tuple[float, float]:
+def level_range(node: Node, bits: np.ndarray) -> tuple[float, float]:
     if bits.size != 1 or bits.item() < 1 or bits.item() % 1:
         raise ModelError(f"its bit width must be one whole number, not {bits.tolist()}")
     count, narrow = 2.0 ** bits.item(), node.get("narrow", 0)
@@ -111,7 +111,7 @@ def _quant(
     if bits.item() == 1 and node.get("signed", 1):
         level = _bipolar(level)
     else:
-        level = _rounded(node, level.clip(*_level_range(node, bits)), "ROUND")
+        level = _rounded(node, level.clip(*level_range(node, bits)), "ROUND")
     return ((level - zero) * scale).astype(np.float32)
 
 
@@ -123,7 +123,7 @@ def _trunc(
         raise ModelError("it has no output scale; export it with a newer Brevitas")
     _, result_scale, bits = rest
     divisor = 2 ** np.rint(np.log2(result_scale / scale))
-    level = (np.rint(x / scale + zero) / divisor).clip(*_level_range(node, bits))
+    level = (np.rint(x / scale + zero) / divisor).clip(*level_range(node, bits))
     return ((_rounded(node, level, "FLOOR") - zero / divisor) * result_scale).astype(np.float32)
 
 

@@ -1,6 +1,6 @@
 """Conv, Gemm and MatMul: whole-number weights where there are any, with scales left for later."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,15 +8,30 @@ import numpy as np
 from bnn import layers
 from bnn.errors import ModelError
 from bnn.onnx import geometry, pictures
-from bnn.onnx.builder import PADDING, Activation, Builder, Scaled
+from bnn.onnx.assembly import Scaled
+from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula, affine
 from bnn.onnx.graph import Node
-from bnn.onnx.multiples import whole_multiples
+from bnn.onnx.multiples import whole_weights
 from bnn.onnx.rewrites import xnor_as_product
 from bnn.values import MAX_SUM
 
 _EXACT_IN_FLOAT32 = 1 << 24
 _ONE = np.ones((1, 1, 1, 1), np.int8)  # stands in for the weights of a conv that is only a geometry
+
+
+@dataclass(frozen=True, eq=False)
+class _Split:
+    """weights . (scale * q + shift) as factors * (rows . q) + centres * sum(q) + offset.
+
+    `unrounded` says that the source's own products are multiples of a power of two, and so exact.
+    """
+
+    rows: np.ndarray
+    factors: np.ndarray
+    centres: np.ndarray
+    offset: np.ndarray
+    unrounded: bool = False
 
 
 def conv(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
@@ -100,69 +115,129 @@ def _product(
     fill: np.ndarray | int = 0,
 ) -> tuple[str, Formula]:
     """A conv of the geometry of `like`, or else a gemm, and the formula that completes it."""
-    source, pad_value = _operand(builder, x, fill if like and any(like.padding) else None)
-    rows, factors, offset, unrounded = _absorbed(source, weights, like.groups if like else 1)
-    operand, value = source.layer, builder.values[source.layer]
-    if (
-        rows.dtype.kind == "i"
-        and rows.shape[1] * int(np.abs(rows).max()) * value.magnitude > MAX_SUM
-    ):
+    padding, groups = fill if like and any(like.padding) else None, like.groups if like else 1
+    source = _as_bits(builder, node, builder.scaled(x))
+    value = builder.values[source.layer]
+    is_input = source.layer in builder.inputs
+    if not is_input and value.kind != "float" and value.high - value.low < layers.MAX_LEVELS:
+        split, pad_value = _split(source, weights, groups, True), _pad_value(source, padding)
+        needs_border = pad_value is None or (pad_value != 0 and split.centres.any())
+        if split.rows.dtype.kind == "i" and (needs_border or split.centres.any()):
+            border = np.broadcast_to(fill, value.channels) if needs_border else None
+            return _corrected(builder, node, source, like, weights, split, border)
+    else:
+        split, pad_value = None, _pad_value(source, padding)
+    if pad_value is None or not (is_input or value.kind != "float"):
+        source, split = builder.scaled(builder.computed(x)), None
+        if (pad_value := _pad_value(source, padding)) is None:
+            raise ModelError("its input may be padded with one of 0, +1 and -1 only")
+    split = split or _split(source, weights, groups, False)
+    like = like and replace(like, pad_value=pad_value)
+    name = _sums(builder, node, source.layer, like, split.rows.reshape(weights.shape))
+    sums, operand = builder.values[name], builder.layers[name].inputs[0]
+    fits = sums.kind != "float" and sums.magnitude < _EXACT_IN_FLOAT32
+    if fits and split.unrounded and operand in builder.exact:
+        builder.exact.add(name)
+    return name, _then_affine(Formula(), node, split.factors, split.offset)
+
+
+def _as_bits(builder: Builder, node: Node, source: Scaled) -> Scaled:
+    """Sums of a single bit, as a depthwise 1x1 convolution gives, are bits themselves."""
+    value, parity = builder.values[source.layer], builder.parities.get(source.layer)
+    if value.magnitude > 1 or parity is None or not parity.all():
+        return source
+    step = layers.Step(np.zeros(value.channels, np.int32))
+    return replace(source, layer=builder.add(step, [source.layer], node))
+
+
+def _sums(
+    builder: Builder, node: Node, operand: str, like: layers.Conv | None, weights: np.ndarray
+) -> str:
+    value = builder.values[operand]
+    is_whole = weights.dtype.kind == "i"
+    if is_whole and weights[0].size * int(np.abs(weights).max()) * value.magnitude > MAX_SUM:
         as_floats = layers.Scale(np.ones(value.channels), np.zeros(value.channels))
         operand = builder.add(as_floats, [operand], node)
     if like:
-        layer: layers.Weighted = replace(
-            like, weights=rows.reshape(weights.shape), pad_value=pad_value
-        )
+        layer: layers.Weighted = replace(like, weights=weights)
     else:
-        layer = layers.Gemm(rows)
-        operand = builder.flattened(Activation(operand, x.index, Formula()), node).layer
+        layer = layers.Gemm(weights.reshape(len(weights), -1))
+        whole = Activation(operand, pictures.places(value.shape), Formula())
+        operand = builder.flattened(whole, node).layer
     name = builder.add(layer, [operand], node)
-    sums = builder.values[name]
-    if sums.kind != "float":
-        if unrounded and sums.magnitude < _EXACT_IN_FLOAT32 and operand in builder.exact:
-            builder.exact.add(name)
-        if value.kind == "bits":
-            builder.parities[name] = _parity(layer)
-    return name, _then_affine(Formula(), node, factors, offset)
+    if value.kind == "bits" and builder.values[name].kind != "float":
+        builder.parities[name] = _parity(layer)
+    return name
 
 
-def _absorbed(
-    source: Scaled, weights: np.ndarray, groups: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | int, bool]:
-    """Split weights . (scale * q + shift) into factors * (rows . q) + offset, for each output.
+def _corrected(
+    builder: Builder,
+    node: Node,
+    source: Scaled,
+    like: layers.Conv | None,
+    weights: np.ndarray,
+    split: _Split,
+    fill: np.ndarray | None,
+) -> tuple[str, Formula]:
+    """A product of whole numbers, plus a thin float one for what isn't symmetric about 0.
 
-    The flag says that the source's own products are multiples of a power of two, and so exact.
+    The thin one reads two channels for each group. One is each pixel's sum, which the weights'
+    centres multiply. The other is 1, and so tells the picture from padding that is no level.
     """
-    scale, shift = (
-        np.repeat(numbers.reshape(groups, -1), len(weights) // groups, axis=0)
-        for numbers in (source.scale, source.shift)
+    groups, offset = like.groups if like else 1, split.offset
+    main = _sums(builder, node, source.layer, like, split.rows.reshape(weights.shape))
+    main = builder.add(layers.Scale(split.factors, 0 * split.factors), [main], node)
+    taps = weights.shape[1:3] if like else (1, 1)
+    summed = (1, 1, weights.shape[3]) if like else weights.shape[1:]
+    columns, is_sum = [], []
+    if split.centres.any():
+        columns.append(split.centres[:, None, None] * np.ones(taps))
+        is_sum.append(1)
+    if fill is not None:
+        columns.append(_times(weights, source.shift - fill, groups))
+        offset = _times(weights, fill, groups).sum(axis=(1, 2))
+        is_sum.append(0)
+    ones = np.ones((groups * len(columns), *summed), np.int8)
+    pixelwise = like and layers.Conv(ones, groups=groups)
+    read = totals = _sums(builder, node, source.layer, pixelwise, ones)
+    if fill is not None:
+        kept = np.tile(is_sum, groups)
+        read = builder.add(layers.Scale(kept, 1 - kept), [totals], node)
+    thin = _sums(builder, node, read, like, np.stack(columns, axis=-1))
+    builder.corrections |= {totals, thin}
+    return builder.add(layers.Add(), [main, thin], node), _then_affine(
+        Formula(), node, shift=offset
     )
-    offset = (weights.sum(axis=(1, 2), dtype=np.float64) * shift).sum(axis=1) if shift.any() else 0
-    common = source.scale[0]
+
+
+def _for_outputs(numbers: np.ndarray, outputs: int, groups: int) -> np.ndarray:
+    """The numbers of the channels that each output reads: [out, 1, 1, in / groups]."""
+    return np.repeat(numbers.reshape(groups, 1, 1, -1), outputs // groups, axis=0)
+
+
+def _times(weights: np.ndarray, numbers: np.ndarray, groups: int) -> np.ndarray:
+    """What each tap makes of a pixel of these numbers: [out, height, width]."""
+    spread = _for_outputs(numbers, len(weights), groups)[:, 0, 0]
+    return np.einsum("ohwc,oc->ohw", weights, spread, dtype=np.float64)
+
+
+def _split(source: Scaled, weights: np.ndarray, groups: int, may_centre: bool) -> _Split:
+    zeros, common = np.zeros(len(weights)), source.scale[0]
+    offset = _times(weights, source.shift, groups).sum(axis=(1, 2)) if source.shift.any() else zeros
     if (source.scale != common).any():
-        weights, common = weights * scale[:, None, None].astype(np.float32), 1
+        scale = _for_outputs(source.scale, len(weights), groups)
+        weights, common = weights * scale.astype(np.float32), 1
     rows = weights.reshape(len(weights), -1)
-    if not (found := whole_multiples(rows, layers.MAX_WEIGHT)):
-        return rows, np.full(len(rows), common), offset, False
-    whole, factors = found[0], found[1].astype(np.float64) * common
+    if not (found := whole_weights(rows, may_centre)):
+        return _Split(rows, zeros + common, zeros, offset)
+    whole, scale, centres = found
+    factors = scale.astype(np.float64) * common
     unrounded = (
         np.isin(np.abs(np.frexp(factors)[0]), (0, 0.5)).all()
         and not (2 * source.shift % np.where(source.scale, source.scale, 1)).any()
-        and np.array_equal(whole * found[1][:, None], rows)
+        and np.array_equal(whole * scale[:, None], rows)
     )
-    return whole, factors, offset, bool(unrounded)
-
-
-def _operand(builder: Builder, x: Activation, fill: np.ndarray | int | None) -> tuple[Scaled, int]:
-    """What a product reads, and its padding. Whole numbers are read unscaled where they can be."""
-    source = builder.scaled(x)
-    may_be_whole = source.layer in builder.inputs or builder.values[source.layer].kind != "float"
-    if may_be_whole and (pad_value := _pad_value(source, fill)) is not None:
-        return source, pad_value
-    source = builder.scaled(builder.computed(x))
-    if (pad_value := _pad_value(source, fill)) is None:
-        raise ModelError("its input may be padded with one of 0, +1 and -1 only")
-    return source, pad_value
+    return _Split(whole, factors, centres * common, offset, bool(unrounded))
 
 
 def _pad_value(source: Scaled, fill: np.ndarray | int | None) -> int | None:

@@ -71,6 +71,15 @@ def _multi_threshold(node: Node, x: np.ndarray, thresholds: np.ndarray) -> np.nd
     return compute("Add", scaled, node.get("out_bias", 0))
 
 
+def _quant_avg_pool(node: Node, x: np.ndarray) -> np.ndarray:
+    size, axis = node.attributes["kernel"], -1 if node.get("data_layout") == "NHWC" else 1
+    window = {"kernel_shape": [size, size], "strides": [node.attributes["stride"]] * 2}
+    means = compute("AveragePool", np.moveaxis(x, axis, 1), **window)
+    sums = compute("Round", compute("Mul", means, size**2)).astype(np.int64)
+    width = ((2 ** node.attributes["ibits"] - 1) * size**2).bit_length()
+    return np.moveaxis(sums >> max(width - node.attributes["obits"], 0), 1, axis).astype(np.float32)
+
+
 def _xnor_popcount(_: Node, *both: np.ndarray) -> np.ndarray:
     product = compute("MatMul", *(compute("Sub", compute("Mul", bits, 2), 1) for bits in both))
     return compute("Mul", compute("Add", product, both[0].shape[-1]), 0.5)
@@ -105,6 +114,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Trunc": _trunc,
     "MultiThreshold": _multi_threshold,
     "XnorPopcountMatMul": _xnor_popcount,
+    "QuantAvgPool2d": _quant_avg_pool,
     "Im2Col": _im2col,
     **dict.fromkeys(("ConvNHWC", "MaxPoolNHWC", "BatchNormalizationNHWC"), _channels_last),
 }

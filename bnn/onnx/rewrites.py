@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bnn.onnx import idioms
 from bnn.onnx.graph import Graph, Node
 from bnn.onnx.operators import evaluate
 from bnn.onnx.peaks import limit_peak_ratios
@@ -19,7 +20,7 @@ _BROADCASTS = (
 
 
 def tidy(graph: Graph) -> Graph:
-    """The importer's rewrites that change no rounding. The check runs the graph without them."""
+    """The importer's rewrites that keep whole sums exact. The check runs the graph without them."""
     for rewrite in (
         refuse_training,
         lower_channels_last,
@@ -30,6 +31,7 @@ def tidy(graph: Graph) -> Graph:
         lower_im2col,
         lower_masked_assignment,
         limit_peak_ratios,
+        idioms.restated,
         drop_unused,
     ):
         graph = rewrite(graph)
@@ -277,24 +279,8 @@ def join_log_softmax(graph: Graph) -> Graph:
 
 def drop_straight_through(graph: Graph) -> Graph:
     """Replace a straight-through estimator, (hard - soft) + soft, with `hard`."""
-
-    def hard(node: Node) -> str | None:
-        if node.op == "Add":
-            for first, second in (node.inputs, node.inputs[::-1]):
-                difference = graph.made_by(first, "Sub")
-                if difference and difference.inputs[1] == second:
-                    return difference.inputs[0]
-                if difference and difference.inputs[0] == difference.inputs[1]:
-                    return second
-        if node.op == "Sub" and (total := graph.made_by(node.inputs[0], "Add")):
-            for first, second in (total.inputs, total.inputs[::-1]):
-                if second == node.inputs[1]:
-                    return first
-        if node.op == "Sub" and (difference := graph.made_by(node.inputs[1], "Sub")):
-            return difference.inputs[1] if difference.inputs[0] == node.inputs[0] else None
-        return None
-
-    return drop_unused(_bypassing(graph, hard))
+    equal = idioms.cancellations(graph)
+    return drop_unused(_bypassing(graph, lambda node: equal.get(node.output)))
 
 
 def _bypassing(graph: Graph, equal_to: Callable[[Node], str | None]) -> Graph:

@@ -5,18 +5,26 @@ rounding, and negative or zero scales come out as they do in the source.
 """
 
 from dataclasses import dataclass
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.onnx.formulas import Formula
+from bnn.expressions import Expression, X
+from bnn.onnx.formulas import Formula, Operation
 from bnn.onnx.multiples import whole_multiples
 from bnn.values import Value
 
 # Floats are searched up to this size, which leaves a formula room to scale them without overflow.
 _LARGEST_FLOAT = np.float32(2.0**60)
 _LEVEL_TOLERANCE = 1e-6
+_MOST_BANDS = 8
+
+
+class NoThresholds(ModelError):
+    """No one step or quantize computes a formula, though several layers may."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,36 +71,59 @@ class Staircase:
 
 
 def staircase(formula: Formula, domain: Domain) -> Staircase:
-    changes = [_changes(part, domain) for part in formula.monotone_parts]
-    starts = np.sort(np.concatenate([domain.ends[:1], *changes]), axis=0)
+    starts = _starts(formula, domain)
     heights = formula(domain.numbers(starts)).astype(np.float64)
     if not np.isfinite(heights).all():
-        raise ModelError("its result is not finite; look for NaN or infinity in the weights")
-    if formula.unassigned:
-        before = (starts - 1).clip(domain.ends[0])
-        pieces = (starts[:, None] <= before).sum(axis=0) - 1
-        last = formula(domain.numbers(np.concatenate([before, domain.ends[1:]])))
-        if not np.array_equal(last, [*np.take_along_axis(heights, pieces, 0), heights[-1]]):
-            raise ModelError(
-                "a choice by it leaves some values as they were, so they are no levels"
-            )
+        raise NoThresholds("its result is not finite; look for NaN or infinity in the weights")
     return Staircase(domain, starts, heights)
 
 
-def _changes(formula: Formula, domain: Domain) -> np.ndarray:
-    """Every rank where a monotone formula changes. All spans that hold one are halved at once."""
+def _starts(formula: Formula, domain: Domain) -> np.ndarray:
+    """Ranks, in rising order, from each of which a formula is constant up to the next."""
+    pieces = _monotone_pieces(formula, domain)
+    return _merged(pieces, _changes(formula, domain, pieces))
+
+
+def _monotone_pieces(formula: Formula, domain: Domain) -> np.ndarray:
+    """Ranks, in rising order, from each of which a formula is monotone up to the next."""
+    turning = [place for place, each in enumerate(formula.operations) if not each.monotone]
+    if not turning:
+        return domain.ends[:1]
+    before, last = formula[: turning[-1]], formula.operations[turning[-1]]
+    if (turn := last.turn) is not None:
+        side = Operation(last.node, "stairs", lambda y, _: 1.0 * (y > turn) - (y < turn))
+        return _starts(before.then(side), domain)
+    if not last.others:
+        if not before.discrete:
+            raise NoThresholds("its input both rises and falls")
+        return _starts(before, domain)
+    # A mix is monotone wherever its stairs are constant and its other operand is monotone.
+    parts = (before, *last.others)
+    return _merged(*((_starts if x.stepped else _monotone_pieces)(x, domain) for x in parts))
+
+
+def _merged(*ranks: np.ndarray) -> np.ndarray:
+    """Each channel's different ranks. One that has fewer than the others repeats its first."""
+    merged = np.sort(np.concatenate(ranks), axis=0)
+    is_new = np.diff(merged, axis=0, prepend=merged[:1] - 1) > 0
+    return np.sort(np.where(is_new, merged, merged[0]), axis=0)[-is_new.sum(axis=0).max() :]
+
+
+def _changes(formula: Formula, domain: Domain, pieces: np.ndarray) -> np.ndarray:
+    """Every rank where a formula changes within a piece. All spans that hold one are halved."""
     first = domain.ends[:1]
-    spans = domain.ends[:, None]  # [low or high end, span, channel]
-    heights = formula(domain.numbers(domain.ends))[:, None]
+    lasts = np.maximum(np.concatenate([pieces[1:] - 1, domain.ends[1:]]), pieces)
+    spans = np.stack([pieces, lasts])  # [low or high end, span, channel]
+    heights = np.stack([formula(domain.numbers(ranks)) for ranks in spans])
     while True:
         if np.isnan(heights).any():
-            raise ModelError("its input is NaN; look for NaN or a negative variance before it")
+            raise NoThresholds("its input is NaN; look for NaN or a negative variance before it")
         changing = heights[0] != heights[1]
         count = changing.sum(axis=0).max()
         if count >= layers.MAX_LEVELS:
-            raise ModelError(f"it has more than {layers.MAX_LEVELS} levels; use at most 8 bits")
+            raise NoThresholds(f"it has more than {layers.MAX_LEVELS} levels")
         if not (changing & (spans[1] - spans[0] > 1)).any():
-            return np.sort(np.where(changing, spans[1], first), axis=0)[len(changing) - count :]
+            return np.where(changing, spans[1], first)
         kept = np.argsort(~changing, axis=0, stable=True)[None, :count]
         spans, heights = (np.take_along_axis(both, kept, axis=1) for both in (spans, heights))
         middle = (spans[0] + spans[1]) >> 1
@@ -113,6 +144,41 @@ def as_layer(stairs: Staircase) -> tuple[layers.Thresholded, np.ndarray, np.ndar
     low, high = int(levels.min()), int(levels.max())
     thresholds, below = _thresholds(stairs, levels, range(low + 1, high + 1))
     return layers.Quantize(thresholds, below, low), scale, shift
+
+
+def as_bands(stairs: Staircase) -> tuple[Expression, np.ndarray, np.ndarray]:
+    """For two levels that take turns: a spelling that is >= 0 just where the upper one holds.
+
+    It is how far x lies within the nearest band, whose sign no rounding can change. The scale and
+    the shift turn that sign into the heights.
+    """
+    if not (grid := _two_levels(stairs.heights)):
+        raise NoThresholds("it both rises and falls with its input, over more than two levels")
+    levels, scale, shift = grid
+    domain, (first, last) = stairs.domain, stairs.domain.ends
+    edges = np.diff(levels, axis=0, prepend=-1, append=-1)
+    ranks = np.concatenate([stairs.starts, [last + 1]])
+    count = max((edges > 0).sum(axis=0).max(), 1)
+    if count > _MOST_BANDS:
+        raise NoThresholds(f"it rises and falls with its input more than {_MOST_BANDS} times")
+    opens, closes = (
+        np.sort(np.where(found, ranks, last + 1), axis=0)[:count]
+        for found in (edges > 0, edges < 0)
+    )
+    bands = []
+    for low, high in zip(opens, closes - 1, strict=True):
+        is_band, sides = low <= last, []
+        for sign, end, is_open in ((1, low, low == first), (-1, high, high == last)):
+            if not (is_band & is_open).all():
+                is_edge = is_band & ~is_open
+                offset = np.where(is_edge, -sign * domain.numbers(end), np.where(is_band, 1, -1))
+                sides.append(("add", ("multiply", X, sign * is_edge), offset))
+        bands.append(_over("minimum", sides))
+    return _over("maximum", bands), scale, shift
+
+
+def _over(primitive: str, terms: list[Any]) -> Expression:
+    return tuple(reduce(lambda total, term: (primitive, total, term), terms))
 
 
 def _two_levels(heights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
@@ -140,7 +206,7 @@ def _even_levels(heights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
         found = whole_multiples((heights - origin).T, limit, _LEVEL_TOLERANCE)
         if found and np.ptp(found[0]) <= limit:
             return found[0].T, found[1], origin
-    raise ModelError("its levels are not evenly spaced")
+    raise NoThresholds("its levels are not evenly spaced")
 
 
 def _thresholds(
@@ -149,7 +215,7 @@ def _thresholds(
     """For each channel, the input at which each wanted level is reached, and from which side."""
     below = levels[0] > levels[-1]
     if (np.diff(levels, axis=0) * np.where(below, -1, 1) < 0).any():
-        raise ModelError("it both rises and falls with its input, which no threshold can express")
+        raise NoThresholds("it both rises and falls with its input, which no threshold can express")
     past_the_end = stairs.domain.ends[1] + 1
     ranks = [
         np.where((levels >= level) != below, stairs.starts, past_the_end).min(axis=0) - below

@@ -12,6 +12,7 @@ from bnn import layers
 from bnn.errors import ModelError
 from bnn.network import MOST_COLOURS, AxisOrder, Input
 from bnn.onnx import (
+    choices,
     composites,
     elementwise,
     geometry,
@@ -53,7 +54,14 @@ _MAKERS: dict[str, Callable[[Builder, Node, list[Any]], Activation]] = {
     **dict.fromkeys(("Softmax", "LogSoftmax"), reductions.softmax),
     **dict.fromkeys(elementwise.OPERATORS, elementwise.apply),
 }
-_SUPPORTED = {"Shape", "Size", *moves.OPERATORS, *composites.OPERATORS, *_MAKERS}
+_SUPPORTED = {
+    "Shape",
+    "Size",
+    *moves.OPERATORS,
+    *composites.OPERATORS,
+    *choices.OPERATORS,
+    *_MAKERS,
+}
 
 
 def translate(
@@ -202,6 +210,8 @@ class _Walk:
         emit = partial(self._emit, node)
         if node.op in composites.OPERATORS:
             return [composites.OPERATORS[node.op](emit, node, *inputs)]
+        if choices.is_needed(node, inputs):
+            return [choices.OPERATORS[node.op](self.builder, emit, node, *inputs)]
         if node.op in image_scales.PRODUCTS and (
             result := image_scales.scaled_afterwards(self.builder, emit, node, inputs)
         ):

@@ -40,6 +40,9 @@ def import_json(
             "type": layer.type,
             "shape": list(network.values[layer.name].shape),
             "arithmetic": _arithmetic(network, layer),
+            "binary": _is_binary(network, layer) and layer.name not in conversion.corrections,
+            "correction": layer.name in conversion.corrections,
+            "keeps_zero": layer.name in conversion.ternary_signs,
             "float": layer.name in floats,
             "integer_for_uint8": layer.name in floats - as_bytes,
             "nodes": _nodes(conversion.origins[layer.name]),
@@ -71,16 +74,23 @@ def _float_layers(network: Network) -> set[str]:
     return {layer.name for layer in network.layers if network.values[layer.name].kind == "float"}
 
 
+def _is_binary(network: Network, layer: Layer) -> bool:
+    """Whether it multiplies bits by weights of two values."""
+    reads_bits = network.values[layer.inputs[0]].kind == "bits"
+    return reads_bits and isinstance(layer, Weighted) and _weight_width(layer) == "1-bit"
+
+
 def _arithmetic(network: Network, layer: Layer) -> str:
     if not isinstance(layer, Weighted):
         return _width(network.values[layer.name])
+    return f"{_width(network.values[layer.inputs[0]])} x {_weight_width(layer)}"
+
+
+def _weight_width(layer: Weighted) -> str:
     if layer.weights.dtype == np.float32:
-        weights = "float"
-    elif layer.binary:
-        weights = "1-bit"
-    else:
-        weights = f"{max(int(np.ptp(layer.weights)), 1).bit_length()}-bit"
-    return f"{_width(network.values[layer.inputs[0]])} x {weights}"
+        return "float"
+    span = int(layer.weights.max()) - int(layer.weights.min())
+    return "1-bit" if layer.binary else f"{max(span, 1).bit_length()}-bit"
 
 
 def _width(value: Value) -> str:
@@ -108,17 +118,29 @@ def import_text(about: dict[str, Any]) -> str:
     if check["accuracy"] is not None:
         agreed += f", of which {check['accuracy']:.1%} are classed right"
     if check["sign_zero"]:
-        agreed += f"; the source's bare Signs were made to give {check['sign_zero']:+} at 0"
+        agreed += f"; the source's binarising Signs were made to give {check['sign_zero']:+} at 0"
     summary = [
         *ends_rows(about),
+        ("binary", _binary_text(about["layers"])),
         ("float", _floats_text([layer for layer in about["layers"] if layer["float"]])),
         ("check", agreed),
         ("config", about["config"]),
     ]
+    if ternary := [layer["name"] for layer in about["layers"] if layer["keeps_zero"]]:
+        kept = f"kept at the Signs of {listed(ternary, _NAMED_FLOATS)}, where exact zeros are meant"
+        summary.insert(-2, ("zeros", f"{kept}; --sign-zero +1 or -1 is faster, but changes them"))
     if not about["low_bit_activations"]:
         summary.insert(0, ("WARNING", "the graph has no binary or low-bit activations"))
     headers = ("layer", "type", "shape", "arithmetic", "from")
     return f"{table(headers, rows, len(headers))}\n\n{facts(summary)}"
+
+
+def _binary_text(layers: list[dict[str, Any]]) -> str:
+    products = [x for x in layers if x["type"] in ("conv", "gemm") and not x["correction"]]
+    text = f"{sum(x['binary'] for x in products)} of {len(products)} conv and gemm layers"
+    if corrections := sum(x["correction"] for x in layers):
+        text += f"; {corrections} thin ones correct for values that aren't symmetric about 0"
+    return text
 
 
 def _floats_text(floats: list[dict[str, Any]]) -> str:

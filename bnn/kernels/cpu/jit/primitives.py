@@ -302,6 +302,12 @@ def sqrt(tile: Tile) -> Rule:
 
 
 @primitive
+def round_even(tile: Tile) -> Rule:
+    name = f"llvm.rint.{_suffix(tile)}"
+    return _by_row(lambda builder, row: _call(builder, name, row.type, row), tile)
+
+
+@primitive
 def popcount(tile: Tile) -> Rule:
     name = f"llvm.ctpop.{_suffix(tile)}"
     return _by_row(lambda builder, row: _call(builder, name, row.type, row), tile)

@@ -24,6 +24,7 @@ _PRIMITIVES = {
     "prelu": inline(lambda x, slope: where(x > 0, x, x * slope)),
     "bit": inline(lambda x, k: convert("float32", convert("int32", x) >> convert("int32", k) & 1)),
     "sqrt": simd.sqrt,
+    "round": simd.round_even,
     "exp": functions.exp,
     "log": functions.log,
     "tanh": functions.tanh,

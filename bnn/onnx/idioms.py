@@ -1,0 +1,128 @@
+"""Rewrites of what frameworks spell with several nodes, into what those nodes compute."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bnn.onnx.graph import Graph, Node
+
+Terms = dict[str, float]
+
+
+def restated(graph: Graph) -> Graph:
+    """The graph with each idiom's last node replaced. The nodes before it are left unused."""
+    idioms = _Idioms(graph)
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        with node.blamed():
+            nodes += idioms.replacing(node) or [node]
+    return graph.with_nodes(nodes, **idioms.constants)
+
+
+def cancellations(graph: Graph) -> dict[str, str]:
+    """For each sum that works out to an earlier tensor, as (hard - soft) + soft does, that one."""
+    sums: dict[str, Terms] = {}
+    first: dict[frozenset[tuple[str, float]], str] = {}
+    found = {}
+    for node in graph.nodes:
+        total: Terms = defaultdict(float)
+        for name, factor in _summands(graph, node):
+            if factor.size > 1:
+                break
+            first.setdefault(frozenset({(name, 1)}), name)
+            for term, count in sums.get(name, {name: 1}).items():
+                total[term] += count * factor.item()
+        if total:
+            sums[node.output] = {term: count for term, count in total.items() if count}
+            earlier = first.setdefault(frozenset(sums[node.output].items()), node.output)
+            if node.op in ("Add", "Sub", "Sum") and earlier != node.output:
+                found[node.output] = earlier
+    return found
+
+
+def _summands(graph: Graph, node: Node) -> list[tuple[str, np.ndarray]]:
+    """The tensors that a node adds up, each with its constant factor, if that is all it does."""
+    one = np.ones((), np.float32)
+    match node.op, node.inputs:
+        case "Add" | "Sum", names:
+            return [(name, one) for name in names]
+        case "Sub", (first, second):
+            return [(first, one), (second, -one)]
+        case "Neg", (name,):
+            return [(name, -one)]
+        case "Mul", (name, factor) if factor in graph.constants:
+            return [(name, graph.constants[factor])]
+        case "Mul", (factor, name) if factor in graph.constants:
+            return [(name, graph.constants[factor])]
+    return []
+
+
+class _Idioms:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.constants: dict[str, np.ndarray] = {}
+
+    def replacing(self, node: Node) -> Sequence[Node] | None:
+        match node.op:
+            case "Add" | "Sub":
+                return self._two_slopes(node)
+            case "QuantAvgPool2d":
+                return self._shifted_sum(node)
+        return None
+
+    def _chain(self, node: Node, source: str, *steps: tuple[Any, ...]) -> list[Node]:
+        """Nodes for steps in turn. Each is an operator, its constants, and its attributes."""
+        nodes: list[Node] = []
+        for op, *rest in steps:
+            name = f"{node.output}/{len(nodes)}"
+            attributes = rest.pop() if rest and isinstance(rest[-1], dict) else {}
+            for place, operand in enumerate(rest):
+                rest[place] = f"{name}/{place}"
+                self.constants[rest[place]] = np.asarray(operand, np.float32)
+            output = node.output if len(nodes) == len(steps) - 1 else name
+            nodes.append(node.becoming(op, source, *rest, output=output, **attributes))
+            source = name
+        return nodes
+
+    def _unscaled(self, name: str, factor: np.ndarray) -> tuple[str, np.ndarray]:
+        """The tensor that this one is a constant multiple of, and `factor` times that constant."""
+        while (node := self.graph.made_by(name, "Mul", "Neg")) and (
+            found := _summands(self.graph, node)
+        ):
+            name, factor = found[0][0], factor * found[0][1]
+        return name, factor
+
+    def _two_slopes(self, node: Node) -> Sequence[Node] | None:
+        """a relu(x) + b relu(-x), which is Keras's PReLU and AdaBin's Maxout."""
+        terms = [self._unscaled(*term) for term in _summands(self.graph, node)]
+        for (rising, a), (falling, b) in (terms, terms[::-1]):
+            up, down = (self.graph.made_by(name, "Relu") for name in (rising, falling))
+            negated = down and self.graph.made_by(down.inputs[0], "Neg")
+            if up and negated and negated.inputs == up.inputs and a.all() and a.dtype.kind == "f":
+                return self._chain(node, up.inputs[0], ("PRelu", -b / a), ("Mul", a))
+        return None
+
+    def _shifted_sum(self, node: Node) -> Sequence[Node]:
+        """FINN's pool drops the low bits of each window's sum, until `obits` hold the largest."""
+        size, stride, taken, kept = (
+            node.attributes[name] for name in ("kernel", "stride", "ibits", "obits")
+        )
+        taps, top = size * size, 2**taken - 1
+        low = -(2 ** (taken - 1)) * node.get("signed", 0)
+        steps: list[tuple[Any, ...]] = [
+            ("AveragePool", {"kernel_shape": [size] * 2, "strides": [stride] * 2}),
+            ("Clip", low, low + top),
+            ("Mul", taps),
+            ("Round",),
+            ("Div", 2 ** max((top * taps).bit_length() - kept, 0)),
+            ("Floor",),
+        ]
+        if node.get("data_layout") == "NHWC":
+            steps = [
+                ("Transpose", {"perm": [0, 3, 1, 2]}),
+                *steps,
+                ("Transpose", {"perm": [0, 2, 3, 1]}),
+            ]
+        return self._chain(node, node.inputs[0], *steps)
