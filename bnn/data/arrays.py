@@ -34,7 +34,7 @@ _MAX_DEFLATE_RATIO = 1032
 
 # The names of images and of labels in an .npz, in order of preference. Either may be joined to
 # the name of a part, as in Keras's x_train and MedMNIST's test_images.
-_NPZ_IMAGES = ("images", "image", "imgs", "x", "inputs", "data", "features", "arr0")
+_NPZ_IMAGES = ("images", "image", "imgs", "x", "inputs", "inputs0", "data", "features", "arr0")
 _NPZ_LABELS = ("labels", "label", "targets", "target", "y", "arr1")
 
 
