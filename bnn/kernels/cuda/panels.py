@@ -24,8 +24,8 @@ def wide_kernel(product: Product, epilogue: Epilogue, hardware: Hardware) -> Ten
         width for width in _WIDTHS if round_up(channels, width) <= 1.34 * round_up(channels, 32)
     ]
     only_bits = not (epilogue.stages or epilogue.value)
-    if not only_bits:
-        # These wait on memory, so they want more warps, and registers for what they load.
+    if not only_bits or hardware.family == "blackwell":
+        # These need registers for the values that they load, or for the bytes that they unpack.
         widths = [width for width in widths if width <= 64]
     is_pooled, is_bits = product.pool != (1, 1), product.element == "bit"
     engine = hardware.engine(product.element, wide=True)
