@@ -68,12 +68,17 @@ def _operand_index(leaf: Any) -> int:
     return leaf.index if isinstance(leaf, Operand) else 0
 
 
-def as_function(expression: Expression, primitives: Mapping[str, Any]) -> Callable[..., Any]:
-    """A tabulated expression as `function(x, other, rows)`, for Numba to compile."""
+def as_function(
+    expression: Expression, primitives: Mapping[str, Any], row: str = "rows[{}]"
+) -> Callable[..., Any]:
+    """A tabulated expression as `function(x, other, rows, at)`, for Numba to compile.
+
+    `row` spells how a constant is found in `rows`, from its number and perhaps from `at`.
+    """
 
     def name(leaf: Operand | Row) -> str:
-        return f"rows[{leaf.index}]" if isinstance(leaf, Row) else "other" if leaf.index else "x"
+        return row.format(leaf.index) if isinstance(leaf, Row) else "other" if leaf.index else "x"
 
     body = fold(expression, name, lambda primitive, *parts: f"{primitive}({', '.join(parts)})")
-    function: Callable[..., Any] = eval(f"lambda x, other, rows: {body}", dict(primitives))
+    function: Callable[..., Any] = eval(f"lambda x, other, rows, at: {body}", dict(primitives))
     return function

@@ -92,7 +92,7 @@ def disassemble(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_90a"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a", "sm_120"])
 def test_kernels_assemble_and_stay_in_registers(target, disassemble):
     found = {"copy": specs.CopyKernel()}
     for precision in ("fp32", "fp16"):

@@ -65,6 +65,9 @@ def _nothing(call: Arguments, numbers: Registers, places: Registers, channel: in
     pass
 
 
+_unread = device_function(lambda numbers, at, base, image, y, x, channel: None)
+
+
 @device_function
 def set_place(places: Registers, at: int, image: int, y: int, x: int, is_stored: bool) -> None:
     places[at, 0], places[at, 1], places[at, 2], places[at, 3] = image, y, x, is_stored
@@ -130,33 +133,29 @@ def _in_turn(functions: list[DeviceFunction]) -> DeviceFunction:
 
 @cache
 def _evaluator(expression: Expression) -> DeviceFunction:
-    return device_function(as_function(expression, _PRIMITIVES))
+    return device_function(as_function(expression, _PRIMITIVES, f"rows[{OCTET} * {{}} + at]"))
 
 
 def _elementwise(stage: ExpressionStage, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     place_count, octets, octet_step, _ = fragment
     table, rows, row_bytes = stage.table, stage.rows, epilogue.row_bytes
     evaluate, other = _evaluator(stage.expression), other_input(stage.expression)
-    read, base = reader(epilogue.others[other - 1]) if other else _nothing, _INPUTS[other]
-    room, octet_room = max(rows, 1), max(rows, 1) * OCTET
+    read, base = reader(epilogue.others[other - 1]) if other else _unread, _INPUTS[other]
+    room, held, read_count = max(rows, 1) * OCTET, place_count * OCTET, place_count * bool(other)
 
     @device_function
     def transform(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
-        constants, own = registers(octet_room, float32), registers(room, float32)
-        seen = registers(OCTET, float32)
+        constants, seen = registers(room, float32), registers(held, float32)
         for octet in unrolled(octets):
             column = advance(call.tables, 4 * channel) + table + 4 * octet * octet_step
             for quad in unrolled(2 * rows):
                 load_quad(constants, 4 * quad, column + quad // 2 * row_bytes + quad % 2 * 16)
-            for place in unrolled(place_count):
-                if other:
-                    image, y, x = places[place, 0], places[place, 1], places[place, 2]
-                    read(seen, 0, base(call), image, y, x, channel + octet * octet_step)
-                for index in unrolled(OCTET):
-                    for row in unrolled(rows):
-                        own[row] = constants[row * OCTET + index]
-                    at = (place * octets + octet) * OCTET + index
-                    numbers[at] = evaluate(numbers[at], seen[index], own)
+            for place in unrolled(read_count):
+                image, y, x = places[place, 0], places[place, 1], places[place, 2]
+                read(seen, place * OCTET, base(call), image, y, x, channel + octet * octet_step)
+            for each in unrolled(held):
+                at = (each // OCTET * octets + octet) * OCTET + each % OCTET
+                numbers[at] = evaluate(numbers[at], seen[each], constants, each % OCTET)
 
     return transform
 

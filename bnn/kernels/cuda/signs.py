@@ -66,7 +66,8 @@ def _collector(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     place_count, octets, octet_step, _ = fragment
     run, table, has_bounds = fragment.run, epilogue.bounds or 0, epilogue.bounds is not None
     is_float = epilogue.is_float or bool(epilogue.stages)
-    kind = float32 if is_float else int32
+    kind, held = float32 if is_float else int32, place_count * OCTET
+    count = octets * held
 
     @device_function
     def miss(number: float, bound: float) -> float:
@@ -78,17 +79,15 @@ def _collector(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     @device_function
     def collect(call: Arguments, words: Registers, numbers: Registers, channel: int) -> None:
         bounds = registers(OCTET, kind)
-        for countdown in unrolled(octets):
-            octet = octets - 1 - countdown
-            if has_bounds:
-                load_octet(
-                    bounds, advance(call.tables, 4 * channel) + table + 4 * octet * octet_step
-                )
-            for each in unrolled(place_count * OCTET):
-                place, index = each // OCTET, OCTET - 1 - each % OCTET
-                number = numbers[(place * octets + octet) * OCTET + index]
-                at = (place * octets + octet) // run
-                words[at] = shift_in_sign(words[at], miss(number, bounds[index]))
+        for countdown in unrolled(count):
+            octet, each = octets - 1 - countdown // held, countdown % held
+            if has_bounds and each == 0:
+                column = advance(call.tables, 4 * channel) + table + 4 * octet * octet_step
+                load_octet(bounds, column)
+            place, index = each // OCTET, OCTET - 1 - each % OCTET
+            number = numbers[(place * octets + octet) * OCTET + index]
+            at = (place * octets + octet) // run
+            words[at] = shift_in_sign(words[at], miss(number, bounds[index]))
 
     return collect
 

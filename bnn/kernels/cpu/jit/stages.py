@@ -56,7 +56,7 @@ def elementwise(
                     y = full(FLOATS, convert("float32", one))
                 elif has_other:
                     y = convert("float32", read(place(block, pixel), channel, count, stage.offset))
-                store(address, evaluate(x, y, constants))
+                store(address, evaluate(x, y, constants, 0))
 
     return kernel
 
