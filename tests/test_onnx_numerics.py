@@ -9,7 +9,10 @@ from bnn import layers, reference
 from bnn.errors import ModelError
 from bnn.network import PixelScale
 from bnn.onnx import export_model, import_model
+from bnn.onnx.check import check
 from bnn.onnx.conversion import convert
+from bnn.onnx.files import read_model
+from bnn.report.imports import import_json
 from tests.onnx_graphs import Graph, types
 
 SAME = {"pads": [1, 1, 1, 1]}
@@ -99,6 +102,8 @@ SPELLINGS = {
     **{op: lambda g, op=op: logic(g, op) for op in ("And", "Or", "Xor")},
     "a rounded sigmoid": lambda g: g.op("Sigmoid").op("Round").op("Mul", 2.0).op("Sub", 1.0),
     "a curve of bits": lambda g: g.compare().pool(size=(1, 1)).op("Gelu"),
+    "the Sign of a pooled ReLU": lambda g: g.op("Relu").pool("AveragePool").op("Sign"),
+    "a rounded mean": lambda g: g.op("Sigmoid").pool("AveragePool").op("Round"),
     "one tap": lambda g: g.compare().conv(8, (1, 1), group=8),
 }
 
@@ -106,7 +111,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_binariser_is_known_by_what_it_computes(spelling):
     graph = SPELLINGS[spelling](floats(Graph(3, 5, 5, opset=20)))
-    assert is_binary(graph.conv(40).imported())
+    assert is_binary(graph.conv(40, **SAME).imported())
 
 
 @pytest.mark.parametrize("source", [Graph, lambda size: Graph(6).compare().dense(size)])
@@ -137,6 +142,10 @@ CHOICES = {
         "Where", of=[floats(g).op("Less", 0.0).last, x, floats(g.op("Relu", of=[x])).last]
     ),
     "a constant mask": lambda g, x: g.op("Where", of=[g.rng.random((8, 1, 1)) < 0.5, x, 2.0]),
+    "a sum that cancels": lambda g, x: g.op("Sub", x).op("Add", 0.5),
+    "logic on many levels": lambda g, x: g.op(
+        "Xor", of=[g.op("Round").op("Sub", x).op("Less", 0.0).last, g.op("Less", of=[x, 0.1]).last]
+    ).op("Where", 1.0, 3.0),
     "uneven levels": lambda g, x: g.quant(3).op("Tanh"),
 }
 
@@ -318,3 +327,15 @@ def test_a_bare_sign_knows_which_pixels_reach_zero():
     model = Graph(3, 6, 6).op("Sub", float(np.float32(77) / 255)).op("Sign").conv(4).model()
     assert not is_binary(import_model(model, pixels=PixelScale(0, 1)))
     assert is_binary(import_model(model, pixels=PixelScale(-1, 1)))
+
+
+@pytest.mark.parametrize(
+    "name", ["adabin_resnet20", "bireal_resnet20", "bisrnet", "bsrc2023_x4_v1"]
+)
+def test_published_networks_keep_their_binary_layers(test_data, name):
+    folder = test_data / "published" / name
+    conversion = convert(read_model(folder / "model.onnx.gz"))
+    check(conversion, np.load(folder / "expected.npz")["inputs"][:1])
+    summary = import_json(folder, folder, conversion, 1, None, None)
+    count = sum(layer["binary"] for layer in summary["layers"])
+    assert f"binary layers: {count}" in (folder / "SOURCE.txt").read_text().splitlines()

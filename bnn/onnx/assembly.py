@@ -11,6 +11,7 @@ from bnn.errors import ModelError
 from bnn.expressions import Expression, Operand
 from bnn.network import Input, values_of
 from bnn.onnx.graph import Node
+from bnn.onnx.limits import UNLIMITED, Limits, limits_of
 from bnn.values import Value
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -36,6 +37,7 @@ class Assembly:
         self.inputs = {taken.name: taken for taken in given}
         self.values: dict[str, Value] = values_of(given)
         self.origins: dict[str, list[Node]] = {}
+        self.limits: dict[str, Limits] = {}
         self.parities: dict[str, np.ndarray | None] = {}
         self.exact = set(self.inputs)  # results that the source computes without rounding
         self._computed: dict[Scaled, str] = {}
@@ -45,6 +47,8 @@ class Assembly:
         self.values[name] = layer.output([self.values[source] for source in inputs])
         self.layers[name] = replace(layer, name=name, inputs=tuple(inputs))
         self.origins[name] = list(origins)
+        known = [self.limits.get(source, UNLIMITED) for source in inputs]
+        self.limits[name] = limits_of(layer, self.values[name], known)
         if isinstance(layer, layers.MaxPool):
             self.parities[name] = self.parities.get(inputs[0])
         if isinstance(layer, layers.Thresholded) or (

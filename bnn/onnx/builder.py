@@ -12,6 +12,7 @@ from bnn.network import Input
 from bnn.onnx.assembly import Assembly, Scaled
 from bnn.onnx.formulas import Formula, Operation, affine
 from bnn.onnx.graph import Node
+from bnn.onnx.limits import UNLIMITED
 from bnn.onnx.staircases import Domain, NoThresholds, Staircase, as_bands, as_layer, staircase
 from bnn.onnx.zeros import RecurringValues, stays_zero
 
@@ -70,7 +71,7 @@ class Builder(Assembly):
         value = self.values[layer]
         if value.kind == "bits":
             return Domain(value, np.ones(value.channels, np.int64))
-        return Domain(value, self.parities.get(layer))
+        return Domain(value, self.parities.get(layer), self.limits.get(layer, UNLIMITED))
 
     def flattened(self, x: Activation, node: Node) -> Activation:
         """The same tensor over a flat layer, whose every element is a channel of its own."""

@@ -29,9 +29,10 @@ def cancellations(graph: Graph) -> dict[str, str]:
     for node in graph.nodes:
         total: Terms = defaultdict(float)
         for name, factor in _summands(graph, node):
-            if factor.size > 1:
+            if factor.size != 1 or not factor.any():
                 break
-            first.setdefault(frozenset({(name, 1)}), name)
+            if name not in graph.constants:  # a constant lacks the sum's shape
+                first.setdefault(frozenset({(name, 1)}), name)
             for term, count in sums.get(name, {name: 1}).items():
                 total[term] += count * factor.item()
         if total:

@@ -71,6 +71,8 @@ def spelled(node: Node, inputs: list[Any]) -> Expression | None:
     match node.op, inputs:
         case op, [_, _, *_] if op in _ARITHMETIC:
             return tuple(reduce(lambda total, each: (_ARITHMETIC[op], total, each), inputs))
+        case "Xor", [first, second]:
+            return "prelu", ("subtract", first, second), -1
         case "Where", [condition, *branches]:
             yes, no = (("finite", branch) for branch in branches)
             return "add", ("multiply", yes, condition), ("multiply", no, ("subtract", 1, condition))

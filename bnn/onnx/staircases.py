@@ -14,6 +14,7 @@ from bnn import layers
 from bnn.errors import ModelError
 from bnn.expressions import Expression, X
 from bnn.onnx.formulas import Formula, Operation
+from bnn.onnx.limits import UNLIMITED, Limits
 from bnn.onnx.multiples import whole_multiples
 from bnn.values import Value
 
@@ -32,10 +33,12 @@ class Domain:
     """The values that each channel can take, numbered by rank in rising order.
 
     `parity` says of each channel whether its integers are all odd or all even, where known.
+    Floats beyond their `limits` count as lying at them.
     """
 
     value: Value
     parity: np.ndarray | None = None
+    limits: Limits = UNLIMITED
 
     @property
     def ends(self) -> np.ndarray:
@@ -51,7 +54,8 @@ class Domain:
     def numbers(self, ranks: np.ndarray) -> np.ndarray:
         """As float32, which is how the source holds them. A float's bits rank its size."""
         if self.value.kind == "float":
-            return np.abs(ranks).astype(np.int32).view(np.float32) * np.sign(ranks).astype(np.int8)
+            sizes = np.abs(ranks).astype(np.int32).view(np.float32)
+            return (sizes * np.sign(ranks).astype(np.int8)).clip(*self.limits)
         return self.thresholds(ranks).astype(np.float32)
 
     def thresholds(self, ranks: np.ndarray) -> np.ndarray:

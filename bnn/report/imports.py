@@ -89,8 +89,9 @@ def _arithmetic(network: Network, layer: Layer) -> str:
 def _weight_width(layer: Weighted) -> str:
     if layer.weights.dtype == np.float32:
         return "float"
-    span = int(layer.weights.max()) - int(layer.weights.min())
-    return "1-bit" if layer.binary else f"{max(span, 1).bit_length()}-bit"
+    low, high = int(layer.weights.min()), int(layer.weights.max())
+    is_two_valued = ((layer.weights == low) | (layer.weights == high)).all()
+    return "1-bit" if is_two_valued else f"{(high - low).bit_length()}-bit"
 
 
 def _width(value: Value) -> str:
@@ -145,6 +146,7 @@ def _binary_text(layers: list[dict[str, Any]]) -> str:
 
 def _floats_text(floats: list[dict[str, Any]]) -> str:
     """Of many float layers, the costly ones are named and the rest are counted."""
+    floats = [{**layer, "type": "correction"} if layer["correction"] else layer for layer in floats]
     few = len(floats) <= _NAMED_FLOATS
     named = [layer for layer in floats if few or layer["type"] in ("conv", "gemm")]
     text = ", ".join(f"{layer['name']} {layer['type']}" for layer in named)

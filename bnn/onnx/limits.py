@@ -1,0 +1,35 @@
+"""The least and the greatest value of a layer's result, where they are known."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bnn import layers, reference
+from bnn.values import Value
+
+Limits = tuple[float, float]
+UNLIMITED: Limits = -np.inf, np.inf
+_MONOTONE = layers.Scale | layers.Relu | layers.Clip | layers.Function
+_MONOTONE_JOINS = layers.Add | layers.Maximum | layers.Minimum
+_AMONG_THEIR_INPUTS = (
+    *(layers.Pooling, layers.GlobalAvgPool, layers.ChannelMean, layers.ChannelMax),
+    *(layers.Flatten, layers.Concat, layers.Gather, layers.Resize),
+)
+
+
+def limits_of(layer: layers.Layer, result: Value, inputs: Sequence[Limits]) -> Limits:
+    if result.kind != "float":
+        return result.low, result.high
+    if isinstance(layer, _MONOTONE | _MONOTONE_JOINS):
+        with np.errstate(all="ignore"):
+            ends = reference.evaluate(layer, [np.array(each)[:, None] for each in inputs])
+    elif isinstance(layer, _AMONG_THEIR_INPUTS):
+        ends = np.array(inputs)
+        if isinstance(layer, layers.Gather):
+            tables = np.concatenate([layer.rows, layer.columns, layer.channels])
+            ends = np.append(ends, [layer.fill] * bool(tables.min() < 0))
+        elif isinstance(layer, layers.AvgPool) and any(layer.padding):
+            ends = np.append(ends, 0)
+    else:
+        return UNLIMITED
+    return UNLIMITED if np.isnan(ends).any() else (float(ends.min()), float(ends.max()))
