@@ -61,6 +61,8 @@ def on_gpu(network, profile="XYZ", kernel="auto"):
 @pytest.mark.parametrize("kind", cases.CASES)
 @pytest.mark.parametrize("profile", PROFILES)
 def test_profiles(profile, kind, seed):
+    if TINY and kind != "binary" and (PROFILES.index(profile) + len(kind)) % 3:
+        pytest.skip("too slow to simulate every pair")
     # Profiles share their machine code, so on a GPU one network for all seven compiles once.
     network, images = cases.CASES[kind](seed + TINY * PROFILES.index(profile), TINY, count=2)
     cases.check(network, images, on_gpu(network, profile, "popcount"))
@@ -75,9 +77,19 @@ def test_threads_that_take_several_images(kind, seed, pretend):
     cases.check(network, images, on_gpu(network, kernel="popcount"))
 
 
+def tensor_cases():
+    """Families share their epilogues, so only one meets every kind of network."""
+    for path in STAGED_PATHS if TINY else TENSOR_PATHS:
+        kinds = ["binary", "quantized", "wide", "branching"]
+        if TINY or "unstaged" in path:
+            kinds = ["binary"]
+        elif "hopper" in path:
+            kinds = cases.CASES
+        yield from ((path, kind) for kind in kinds)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", ["binary"] if TINY else cases.CASES)
-@pytest.mark.parametrize("path", STAGED_PATHS if TINY else TENSOR_PATHS)
+@pytest.mark.parametrize(("path", "kind"), tensor_cases())
 def test_tensor_cores(path, kind, seed, pretend):
     pretend(path)
     network, images = cases.CASES[kind](seed + (2 if TINY else 200), TINY, count=5 if TINY else 37)

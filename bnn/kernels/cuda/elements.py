@@ -81,27 +81,27 @@ def reader(layout: Layout, count: int = OCTET) -> DeviceFunction:
         numbers: Registers, at: int, base: int, image: int, y: int, x: int, channel: int
     ) -> None:
         words = registers(4, int32)
-        for part in unrolled(count // piece):
+        for each in unrolled(count):
+            part, index = each // piece, each % piece
             if whole_octets:
-                first = minimum(channel, last_octet)
-                load(words, 0, address(base, image, y, x, first) + part * piece_step)
+                first, further = minimum(channel, last_octet), part * piece_step
             else:
-                first = minimum(channel + part * piece, last_piece)
-                load(words, 0, address(base, image, y, x, first))
-            for index in unrolled(piece):
-                to, word = at + part * piece + index, words[index * bits >> 5]
-                if is_single:
-                    numbers[to] = as_float(word)
-                elif is_half:
-                    numbers[to] = high_half(word) if index & 1 else low_half(word)
-                elif bits == 1:
-                    numbers[to] = int32((word >> (first & 7 if count == 1 else index) & 1) * 2 - 1)
-                elif bits == 8:
-                    numbers[to] = int32((word >> (index * 8 & 31) & 0xFF) + offset)
-                elif bits == 16:
-                    numbers[to] = int32(((word >> (index * 16 & 31) & 0xFFFF) ^ 0x8000) - 0x8000)
-                else:
-                    numbers[to] = word
+                first, further = minimum(channel + part * piece, last_piece), 0
+            if index == 0:
+                load(words, 0, address(base, image, y, x, first) + further)
+            to, word = at + each, words[index * bits >> 5]
+            if is_single:
+                numbers[to] = as_float(word)
+            elif is_half:
+                numbers[to] = high_half(word) if index & 1 else low_half(word)
+            elif bits == 1:
+                numbers[to] = int32((word >> (first & 7 if count == 1 else index) & 1) * 2 - 1)
+            elif bits == 8:
+                numbers[to] = int32((word >> (index * 8 & 31) & 0xFF) + offset)
+            elif bits == 16:
+                numbers[to] = int32(((word >> (index * 16 & 31) & 0xFFFF) ^ 0x8000) - 0x8000)
+            else:
+                numbers[to] = word
 
     return read
 

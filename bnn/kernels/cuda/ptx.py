@@ -130,7 +130,10 @@ def registers(typing: Any, shape: Any, kind: Any) -> Any:
 
 @intrinsic
 def unrolled(typing: Any, count: Any) -> Any:
-    """`range(count)` for a constant count, marked for LLVM to unroll completely."""
+    """`range(count)` for a constant count, marked for LLVM to unroll completely.
+
+    The compiler for Blackwell may leave a loop rolled if its body ends with another such loop.
+    """
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         module, plain_branch = builder.module, builder.branch

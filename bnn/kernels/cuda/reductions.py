@@ -123,10 +123,11 @@ def softmax(spec: SoftmaxKernel, finish: DeviceFunction) -> DeviceFunction:
             read(numbers, 0, call.source, image, y, x, channel)
             for index in unrolled(OCTET):
                 total += math.exp(numbers[index] - peak) if channel + index < channels else 0.0
+        log_total = float32(math.log(total))
         while octet < stop:
             read(numbers, 0, call.source, image, y, x, octet * OCTET)
             for index in unrolled(OCTET):
-                logarithm = numbers[index] - peak - float32(math.log(total))
+                logarithm = numbers[index] - peak - log_total
                 numbers[index] = logarithm if is_log else math.exp(logarithm)
             finish(call, numbers, places, octet * OCTET)
             octet += stride
