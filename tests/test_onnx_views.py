@@ -342,7 +342,7 @@ def test_a_transposed_convolution_of_a_line():
 
 def test_a_refusal_lists_every_unsupported_node():
     graph = Graph(3, 6, 6).op("LRN", size=3).conv(2)
-    graph.op("Resize", "", np.array([1, 1, 2, 2.0]), mode="cubic").op("PartitionedCall")
+    graph.op("Resize", "", np.array([1, 1, 2, 2.0]), mode="area").op("PartitionedCall")
     x = graph.last
     zeros = graph.op("Shape").op("ConstantOfShape").last
     model = graph.op("Add", of=[x, zeros]).op("Hardmax").model()
@@ -353,5 +353,5 @@ def test_a_refusal_lists_every_unsupported_node():
     assert [line.split()[2] for line in lines] == [
         f"({op}):" for op in ("LRN", "Resize", "PartitionedCall", "Hardmax")
     ]
-    assert "cubic" in lines[1]
+    assert "area" in lines[1]
     assert "_jit_compiled_convolution_op = layer.convolution_op" in lines[2]

@@ -1,4 +1,4 @@
-"""Moving a scale that is computed for each image past a product, which then stays binary."""
+"""Moving a scale that is computed from the input past a product, which then stays binary."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from bnn import layers
 from bnn.onnx import gathers
-from bnn.onnx.builder import Activation, Builder
+from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.composites import Emit
 from bnn.onnx.formulas import Formula, affine
 from bnn.onnx.graph import Node
@@ -18,24 +18,49 @@ PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 def scaled_afterwards(
     builder: Builder, emit: Emit, node: Node, inputs: list[Any]
 ) -> Activation | None:
-    """product(q * s) as product(q) * s, where q is whole numbers and s is one for the image."""
+    """product(q * s) as product(q) * s, where q is whole numbers and each sum has a single s."""
     x, weights, bias = *inputs[:2], node.setting("bias", inputs, 2, None)
-    if not isinstance(x, Activation) or gathers.fill_of(x) or isinstance(bias, Activation):
+    if not isinstance(x, Activation) or Activation in (type(weights), type(bias)):
         return None
     maker = builder.layers.get(x.layer)
-    if not isinstance(maker, layers.Multiply) or x.formula.operations:
+    if not isinstance(maker, layers.Multiply) or x.formula.operations or gathers.fill_of(x):
         return None
     factor, source = sorted(maker.inputs, key=lambda name: builder.values[name].size)
     levels = replace(x, layer=source, tensor=None)
     if isinstance(scale := builder.layers.get(source), layers.Scale):
         formula = Formula((affine(node, scale.scale, scale.shift),))
         levels = replace(levels, layer=scale.inputs[0], formula=formula)
-    if builder.values[factor].size > 1 or builder.values[levels.layer].kind == "float":
+    value = builder.values[levels.layer]
+    if value.kind == "float" or value.shape != builder.values[x.layer].shape:
+        return None
+    places = np.broadcast_to(gathers.places(builder.values[factor].shape), value.shape).ravel()
+    index = _for_each_sum(node, np.where(x.index == PADDING, PADDING, places[x.index]), weights)
+    if index is None:
         return None
     sums = emit(node.op, levels, weights, **node.attributes)
-    result = emit("Mul", sums, Activation(factor, gathers.places((1,)), Formula()))
+    if node.op.startswith("Conv"):
+        index = index.repeat(sums.index.shape[1] // index.shape[1], axis=1)
+    result = emit("Mul", sums, Activation(factor, index, Formula()))
     if bias is None:
         return result
     if node.op == "Gemm":
         return emit("Add", result, bias * np.float32(node.get("beta", 1)))
     return emit("Add", result, bias.reshape(-1, *[1] * (result.index.ndim - 2)))
+
+
+def _for_each_sum(node: Node, scales: np.ndarray, weights: np.ndarray) -> np.ndarray | None:
+    """Which scale the terms of each sum share, if they do. A conv has one for each group."""
+    if not node.op.startswith("Conv"):
+        return _shared(scales.T if node.get("transA") else scales, (-1,))
+    grouped = scales.reshape(len(scales), node.get("group", 1), -1, *scales.shape[2:])
+    keeps_pixels = max(*weights.shape[2:], *node.get("strides", ()), 1) == 1 and not any(
+        any(node.get(key, ())) for key in ("pads", "output_padding", "output_shape")
+    )
+    found = _shared(grouped, (2,) if keeps_pixels else tuple(range(2, grouped.ndim)))
+    return None if found is None else found.squeeze(2)
+
+
+def _shared(scales: np.ndarray, axes: tuple[int, ...]) -> np.ndarray | None:
+    """The one scale along these axes. Padding is 0, and so suits any."""
+    found = scales.max(axis=axes, keepdims=True).clip(0)
+    return found if ((scales == found) | (scales == PADDING)).all() else None

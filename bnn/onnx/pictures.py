@@ -138,6 +138,16 @@ def along(builder: Builder, node: Node, x: Activation, axis: int) -> Activation:
     return replace(result, index=np.moveaxis(result.index, -1, axis).reshape(x.index.shape))
 
 
+def rows_as_pixels(builder: Builder, node: Node, x: Activation) -> Activation:
+    """The tensor over a layer that has a pixel for each row, with channels in one order for all."""
+    channels = builder.values[x.layer].channels
+    if is_whole(builder, x) and x.index.shape[-1] == channels:
+        pixels, order = np.divmod(x.index.reshape(-1, channels), channels)
+        if not (np.ptp(pixels, axis=1).any() or np.ptp(order, axis=0).any()):
+            return x
+    return along(builder, node, x, -1)
+
+
 def in_order(builder: Builder, node: Node, x: Activation) -> str:
     """A layer whose flattened result is the flattened tensor."""
     x = builder.computed(x)

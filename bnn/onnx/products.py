@@ -7,7 +7,7 @@ import numpy as np
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.onnx import geometry, pictures
+from bnn.onnx import gathers, geometry, moves, pictures
 from bnn.onnx.assembly import Scaled
 from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula, affine
@@ -75,26 +75,29 @@ def matrix_product(builder: Builder, node: Node, inputs: list[Any]) -> Activatio
         weights, bias = xnor_as_product(weights)
     if bias.size > 1 and bias.size != weights.shape[1]:
         raise ModelError(f"its bias of shape {list(bias.shape)} is not one for each output")
-    layer, formula = _rows_times(builder, node, x, index.reshape(-1, len(weights)), weights)
+    x = moves.viewed(x, index, gathers.fill_of(x))
+    if index.size == len(weights):
+        layer, formula = _row_times(builder, node, x, weights)
+        pixels = np.zeros((*index.shape[:-1], 1), np.int32)
+    else:  # the same product at every pixel
+        x = pictures.rows_as_pixels(builder, node, x)
+        pixels, order = x.index[..., :1] // len(weights), x.index.reshape(-1, len(weights))[0]
+        arranged = weights[np.argsort(order)].T[:, None, None]
+        layer, formula = _product(builder, node, x, layers.Conv(_ONE), arranged)
     formula = _then_affine(formula, node, scale=node.get("alpha", 1))
-    result = pictures.places(builder.values[layer].shape).reshape(*index.shape[:-1], -1)
+    result = pixels * weights.shape[1] + pictures.places(weights.shape[1:])
     if weights_first and result.ndim > 1:
         result = np.swapaxes(result, -1, -2)
     return Activation(layer, result, _then_affine(formula, node, shift=bias.ravel()))
 
 
-def _rows_times(
-    builder: Builder, node: Node, x: Activation, rows: np.ndarray, weights: np.ndarray
+def _row_times(
+    builder: Builder, node: Node, x: Activation, weights: np.ndarray
 ) -> tuple[str, Formula]:
-    value = builder.values[x.layer]
-    if len(rows) > 1:  # the same product at every pixel
-        if not np.array_equal(rows, pictures.places(value.shape).reshape(-1, value.channels)):
-            raise ModelError("it must multiply either a whole image or each pixel's channels")
-        return _product(builder, node, x, layers.Conv(_ONE), weights.T[:, None, None])
     if x.layer in builder.inputs and builder.values[builder.scaled(x).layer].kind == "bits":
         # A picture's few channels would fill a word for each pixel; a row packs them tightly.
         x = builder.flattened(x, node)
-    places, value = rows[0], builder.values[x.layer]
+    places, value = x.index.ravel(), builder.values[x.layer]
     if x.fill is not None and x.fill[x.index == PADDING].any():
         raise ModelError("its input may be padded with 0 only")
     # Earlier transposes and reshapes are absorbed by reordering the weights' rows.

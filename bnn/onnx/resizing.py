@@ -1,4 +1,4 @@
-"""Resize and Upsample. Nearest samples are a view, and linear ones are a layer."""
+"""Resize and Upsample. Nearest samples are a view, linear ones a layer, and cubic ones a filter."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,8 +25,8 @@ def resize(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     x, mode = inputs[0], node.get("mode", "nearest")
     if any(isinstance(given, Activation) for given in inputs[1:]):
         raise ModelError("its scales, sizes and region must be constants")
-    if mode not in ("nearest", "linear", "bilinear"):
-        raise ModelError(f"its mode is {mode!r}; only nearest and linear are supported")
+    if mode not in ("nearest", "linear", "bilinear", "cubic"):
+        raise ModelError(f"its mode is {mode!r}; only nearest, linear and cubic are supported")
     if node.op == "Upsample" or node.opset < 11:  # these have no region, and no choice of modes
         scales = np.asarray(node.setting("scales", inputs, 1, ()), np.float32)
         inputs, roundings = [x, None, scales], np.where(scales < 1, "ceil", "floor").tolist()
@@ -45,6 +45,10 @@ def resize(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
             _ROUNDINGS[rounding](places.astype(np.float64)).astype(np.int64)
             for rounding, places in zip(roundings, inside, strict=True)
         ]
+    elif mode == "cubic":
+        for axis, places in enumerate(wanted):
+            x = _cubic(builder, node, x, axis, places)
+        choices = [np.arange(size) for size in sizes]
     else:
         x, choices = _interpolated(builder, node, x, inside)
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
@@ -124,3 +128,28 @@ def _interpolated(
     for axis in axes:
         choices[axis] = np.arange(len(choices[axis]))
     return Activation(name, np.moveaxis(index, (0, 1), axes), Formula()), choices
+
+
+def _cubic(
+    builder: Builder, node: Node, x: Activation, axis: int, coordinates: np.ndarray
+) -> Activation:
+    """Along one axis, each sample's four neighbours become a group of a 1x1 convolution."""
+    size, a = x.index.shape[axis], node.get("cubic_coeff_a", -0.75)
+    if np.array_equal(coordinates, np.arange(size)):
+        return x
+    if axis == 0:
+        raise ModelError("it interpolates along the batch axis")
+    neighbours = np.floor(coordinates).astype(np.int64)[:, None] + np.arange(-1, 3)
+    distance = np.abs(neighbours - coordinates[:, None])
+    near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), np.polyval([1, -5, 8, -4], distance)
+    weights, inside = np.where(distance <= 1, near, a * far), neighbours.clip(0, size - 1)
+    if node.get("exclude_outside"):
+        weights[neighbours != inside] = 0
+        totals = weights.sum(axis=1, keepdims=True)
+        weights /= np.where(totals, totals, 1)
+    moves.require_room([x.index.size // size, inside.size])
+    taps = moves.viewed(x, x.index.take(inside.ravel(), axis), gathers.fill_of(x))
+    source = builder.computed(pictures.along(builder, node, taps, axis))
+    layer = layers.Conv(weights.astype(np.float32)[:, None, None], groups=len(weights))
+    index = source.index.take(np.arange(0, inside.size, 4), axis) // 4
+    return Activation(builder.add(layer, [source.layer], node), index, Formula())
