@@ -1,8 +1,9 @@
-"""Patterns from published networks: point clouds, computed scales and cubic skips."""
+"""Patterns from published networks: point clouds, computed scales, cubic skips, assignments."""
 
 import numpy as np
 import pytest
 
+from bnn.errors import ModelError
 from bnn.layers import Weighted
 from tests.onnx_graphs import Graph, types
 
@@ -18,11 +19,11 @@ def last_product_reads(network):
     return network.values[product.inputs[0]].kind
 
 
-def scaled_bits(graph, axes):
+def scaled_bits(graph, axes, op="Mul"):
     """Signs times the mean size of the values along these axes."""
     x = graph.last
     scale = graph.op("Abs").op("ReduceMean", np.array(axes)).last
-    return graph.op("Greater", of=[x, 0.0]).op("Where", 1.0, -1.0).op("Mul", scale)
+    return graph.op("Greater", of=[x, 0.0]).op("Where", 1.0, -1.0).op(op, scale)
 
 
 def test_a_dense_layer_for_each_point_of_a_cloud():
@@ -73,3 +74,47 @@ def test_a_choice_between_unrelated_branches():
         graph.op("Conv", of=["x", graph.signs(n, 3, 1, 1)]).last for n in (1, 4, 4)
     )
     graph.op("Greater", of=[mask, 0.0]).op("Where", first, second).imported()
+
+
+@pytest.mark.parametrize(
+    ("op", "shift", "reads"), [("Mul", 0, "bits"), ("Div", 0, "bits"), ("Mul", 1, "float")]
+)
+def test_constants_may_follow_a_computed_scale(op, shift, reads):
+    graph = scaled_bits(floats(3, 5, 6).conv(4, (1, 1)), [1, 2, 3], op)
+    graph.op("Mul", 0.3).op("Add", float(shift)).conv(5, pads=[1, 1, 1, 1])
+    assert last_product_reads(graph.imported()) == reads
+
+
+@pytest.mark.parametrize("size", [lambda g: g.op("Abs"), lambda g: g.op("Mul", g.last).op("Sqrt")])
+def test_a_choice_may_pass_over_a_quotient_whose_divisor_is_never_zero(size):
+    def choice(epsilon):
+        graph = floats(3, 4, 4)
+        x = graph.conv(4, (1, 1)).last
+        divisor = size(graph).op("ReduceMean", np.array([1])).op("Add", epsilon).last
+        quotient = graph.op("Div", of=[x, divisor]).last
+        return graph.op("Greater", of=[x, 0.0]).op("Where", quotient, x)
+
+    choice(1e-3).imported()
+    with pytest.raises(ModelError, match="NaN"):
+        choice(0.0).imported()
+
+
+@pytest.mark.parametrize(
+    ("part", "ending"),
+    [
+        (np.s_[:, 1:3], "concat gather conv gather"),
+        (np.s_[:, :, :, ::2], None),
+        (np.s_[:, 2], None),
+        (np.s_[:, :, 1:3, 2:], None),
+    ],
+)
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_an_assignment_to_part_of_a_tensor(part, ending, is_constant):
+    graph = Graph(3, 5, 6, batch=1, opset=19)
+    x = graph.conv(4, (1, 1)).last
+    places = np.stack([axis[part] for axis in np.indices((1, 4, 5, 6))], axis=-1)
+    new = np.full(places.shape[:-1], 2.0)
+    if not is_constant:
+        new = graph.op("Relu").op("GatherND", places).last
+    network = graph.op("ScatterND", of=[x, places, new]).conv(2).imported()
+    assert is_constant or not ending or types(network).endswith(ending)

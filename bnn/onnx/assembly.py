@@ -11,7 +11,7 @@ from bnn.errors import ModelError
 from bnn.expressions import Expression, Operand
 from bnn.network import Input, values_of
 from bnn.onnx.graph import Node
-from bnn.onnx.limits import UNLIMITED, Limits, limits_of
+from bnn.onnx.limits import UNLIMITED, Limits, limits_of, may_make_nan
 from bnn.values import Value
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -48,7 +48,7 @@ class Assembly:
         self.layers[name] = replace(layer, name=name, inputs=tuple(inputs))
         self.origins[name] = list(origins)
         known = [self.limits.get(source, UNLIMITED) for source in inputs]
-        self.limits[name] = limits_of(layer, self.values[name], known)
+        self.limits[name] = limits_of(self.layers[name], self.values[name], known)
         if isinstance(layer, layers.MaxPool):
             self.parities[name] = self.parities.get(inputs[0])
         if isinstance(layer, layers.Thresholded) or (
@@ -127,7 +127,7 @@ class Assembly:
         while waiting:
             seen.add(name := waiting.pop())
             layer = self.layers.get(name)
-            if isinstance(layer, layers.Divide | layers.Sqrt | layers.Log):
+            if layer and may_make_nan(layer, self.limits.get(layer.inputs[-1], UNLIMITED)):
                 raise ModelError("a value that it passes over may be NaN, as after Div or Log")
             if isinstance(layer, layers.Pointwise):
                 waiting |= {*layer.inputs} - seen

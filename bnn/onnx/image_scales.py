@@ -22,30 +22,46 @@ def scaled_afterwards(
     x, weights, bias = *inputs[:2], node.setting("bias", inputs, 2, None)
     if not isinstance(x, Activation) or Activation in (type(weights), type(bias)):
         return None
-    maker = builder.layers.get(x.layer)
-    if not isinstance(maker, layers.Multiply) or x.formula.operations or gathers.fill_of(x):
+    if gathers.fill_of(x) or not (found := _factored(builder, node, x)):
         return None
-    factor, source = sorted(maker.inputs, key=lambda name: builder.values[name].size)
-    levels = replace(x, layer=source, tensor=None)
-    if isinstance(scale := builder.layers.get(source), layers.Scale):
-        formula = Formula((affine(node, scale.scale, scale.shift),))
-        levels = replace(levels, layer=scale.inputs[0], formula=formula)
-    value = builder.values[levels.layer]
-    if value.kind == "float" or value.shape != builder.values[x.layer].shape:
-        return None
-    places = np.broadcast_to(gathers.places(builder.values[factor].shape), value.shape).ravel()
+    levels, op, factor = found
+    own, whole = builder.values[factor].shape, builder.values[x.layer].shape
+    places = np.broadcast_to(gathers.places(own), whole).ravel()
     index = _for_each_sum(node, np.where(x.index == PADDING, PADDING, places[x.index]), weights)
     if index is None:
         return None
     sums = emit(node.op, levels, weights, **node.attributes)
     if node.op.startswith("Conv"):
         index = index.repeat(sums.index.shape[1] // index.shape[1], axis=1)
-    result = emit("Mul", sums, Activation(factor, index, Formula()))
+    result = emit(op, sums, Activation(factor, index, Formula()))
     if bias is None:
         return result
     if node.op == "Gemm":
         return emit("Add", result, bias * np.float32(node.get("beta", 1)))
     return emit("Add", result, bias.reshape(-1, *[1] * (result.index.ndim - 2)))
+
+
+def _factored(builder: Builder, node: Node, x: Activation) -> tuple[Activation, str, str] | None:
+    """x as whole numbers with constant scales, Mul or Div, and the layer of the computed scale."""
+    maker = builder.layers.get(x.layer)
+    if isinstance(maker, layers.Multiply):
+        op, (factor, source) = "Mul", sorted(maker.inputs, key=lambda n: builder.values[n].size)
+    elif isinstance(maker, layers.Divide):
+        op, (source, factor) = "Div", maker.inputs
+    else:
+        return None
+    if any(operation.kind != "affine" for operation in x.formula.operations):
+        return None
+    after, scale, shift = builder.scaled(x), np.ones(1), np.zeros(1)
+    if isinstance(before := builder.layers.get(source), layers.Scale):
+        source, scale, shift = before.inputs[0], before.scale, before.shift
+    value = builder.values[source]
+    if value.kind == "float" or value.shape != builder.values[x.layer].shape:
+        return None
+    if after.layer != x.layer or after.shift.any():
+        return None
+    formula = Formula((affine(node, scale * after.scale, shift * after.scale),))
+    return replace(x, layer=source, formula=formula, tensor=None), op, factor
 
 
 def _for_each_sum(node: Node, scales: np.ndarray, weights: np.ndarray) -> np.ndarray | None:

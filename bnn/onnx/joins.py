@@ -1,4 +1,4 @@
-"""Where branches meet: arithmetic and concatenations."""
+"""Where branches meet: arithmetic, concatenations and assignments."""
 
 from dataclasses import replace
 from functools import reduce
@@ -12,6 +12,7 @@ from bnn.onnx import elementwise, gathers, moves, pictures
 from bnn.onnx.builder import PADDING, Activation, Builder
 from bnn.onnx.formulas import Formula, affine
 from bnn.onnx.graph import Node
+from bnn.onnx.operators import evaluate
 
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 ARITHMETIC: dict[str, type[layers.Layer]] = {
@@ -77,6 +78,31 @@ def concat(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
     indices = [x.index if isinstance(x, Activation) else np.full(x.shape, PADDING) for x in inputs]
     joined = next(x for x in inputs if isinstance(x, Activation))
     return moves.viewed(joined, np.concatenate(indices, axis, dtype=np.int32), fill.sum())
+
+
+def scatter(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
+    """An assignment to part of a tensor: a view of the old and the new values, joined."""
+    if isinstance(inputs[1], Activation) or node.get("reduction", "none") != "none":
+        raise ModelError("it must assign to constant places, with no reduction")
+    both = inputs[0], inputs[2]
+    old, new = (x.index.shape if isinstance(x, Activation) else x.shape for x in both)
+    # A slice is joined along its own axis, so that the view stays a single pass.
+    differing = [axis for axis, pair in enumerate(zip(old, new, strict=False)) if np.ptp(pair)]
+    if len(old) == len(new) > 1 and len(differing) == 1 and differing != [0]:
+        axis, shapes = differing[0], [old, new]
+    else:
+        axis, shapes = 1, [(1, int(np.prod(shape))) for shape in (old, new)]
+    parts = [_reshaped(x, shape) for x, shape in zip(both, shapes, strict=True)]
+    joined = concat(builder, node.becoming("Concat", axis=axis), parts)
+    before, after = np.split(joined.index, [shapes[0][axis]], axis)
+    (index,) = evaluate(node, [before.reshape(old), inputs[1], after.reshape(new)])
+    return moves.viewed(joined, index, gathers.fill_of(joined))
+
+
+def _reshaped(x: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(x, Activation):
+        return moves.viewed(x, x.index.reshape(shape), gathers.fill_of(x))
+    return x.reshape(shape)
 
 
 def _side_by_side(

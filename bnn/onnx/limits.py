@@ -23,6 +23,13 @@ def limits_of(layer: layers.Layer, result: Value, inputs: Sequence[Limits]) -> L
     if isinstance(layer, _MONOTONE | _MONOTONE_JOINS):
         with np.errstate(all="ignore"):
             ends = reference.evaluate(layer, [np.array(each)[:, None] for each in inputs])
+    elif isinstance(layer, layers.Prelu):
+        with np.errstate(all="ignore"):
+            ends = reference.evaluate(
+                layer, [np.array([*inputs[0], np.clip(0, *inputs[0])])[:, None]]
+            )
+    elif isinstance(layer, layers.Multiply) and len({*layer.inputs}) == 1:  # a square
+        return 0, np.inf
     elif isinstance(layer, _AMONG_THEIR_INPUTS):
         ends = np.array(inputs)
         if isinstance(layer, layers.Gather):
@@ -33,3 +40,11 @@ def limits_of(layer: layers.Layer, result: Value, inputs: Sequence[Limits]) -> L
     else:
         return UNLIMITED
     return UNLIMITED if np.isnan(ends).any() else (float(ends.min()), float(ends.max()))
+
+
+def may_make_nan(layer: layers.Layer, last_input: Limits) -> bool:
+    """Whether a divisor may be 0, or the input of a root or a logarithm negative."""
+    low, high = last_input
+    if isinstance(layer, layers.Divide):
+        return low <= 0 <= high
+    return isinstance(layer, layers.Sqrt | layers.Log) and low < 0

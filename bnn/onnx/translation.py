@@ -46,6 +46,7 @@ _MAKERS: dict[str, Callable[[Builder, Node, list[Any]], Activation]] = {
     "Conv": products.conv,
     "ConvTranspose": transposed.conv_transpose,
     "Concat": joins.concat,
+    **dict.fromkeys(("ScatterND", "ScatterElements"), joins.scatter),
     **dict.fromkeys(("Resize", "Upsample"), resizing.resize),
     **dict.fromkeys(("Gemm", "MatMul", "XnorPopcountMatMul"), products.matrix_product),
     **dict.fromkeys(("MaxPool", "AveragePool"), pooling.pool),
