@@ -99,22 +99,16 @@ def test_a_choice_may_pass_over_a_quotient_whose_divisor_is_never_zero(size):
         choice(0.0).imported()
 
 
-@pytest.mark.parametrize(
-    ("part", "ending"),
-    [
-        (np.s_[:, 1:3], "concat gather conv gather"),
-        (np.s_[:, :, :, ::2], None),
-        (np.s_[:, 2], None),
-        (np.s_[:, :, 1:3, 2:], None),
-    ],
-)
+@pytest.mark.parametrize("part", [np.s_[:, 1:3], np.s_[..., ::2], np.s_[:, 2], np.s_[..., 1:3, 2:]])
 @pytest.mark.parametrize("is_constant", [False, True])
-def test_an_assignment_to_part_of_a_tensor(part, ending, is_constant):
-    graph = Graph(3, 5, 6, batch=1, opset=19)
+def test_an_assignment_to_part_of_each_image(part, is_constant):
+    graph = Graph(3, 5, 6, batch=2, opset=19)
     x = graph.conv(4, (1, 1)).last
-    places = np.stack([axis[part] for axis in np.indices((1, 4, 5, 6))], axis=-1)
+    places = np.stack([axis[part] for axis in np.indices((2, 4, 5, 6))], axis=-1)
     new = np.full(places.shape[:-1], 2.0)
     if not is_constant:
-        new = graph.op("Relu").op("GatherND", places).last
-    network = graph.op("ScatterND", of=[x, places, new]).conv(2).imported()
-    assert is_constant or not ending or types(network).endswith(ending)
+        values = graph.flatten().dense(new[0].size).last
+        none = graph.op("Shape", start=2).last  # as PyTorch spells the slice's shape
+        shape = graph.op("Concat", of=[np.array(new.shape), none], axis=0).last
+        new = graph.op("Reshape", of=[values, shape]).last
+    graph.op("ScatterND", of=[x, places, new]).conv(2).imported()

@@ -161,12 +161,22 @@ def free_batch(graph: Graph) -> Graph:
     """Restate a graph for one image where its constants spell out a fixed batch size."""
     batch, constants = graph.batch, {}
 
+    def starts_shape(node: Node, place: int) -> bool:
+        if (node.op, place) == ("Concat", 0):
+            readers = graph.readers.get(node.output, ())
+            return bool(readers) and all(
+                starts_shape(x, x.inputs.index(node.output)) for x in readers
+            )
+        return node.op in ("Reshape", "Expand") and place == 1
+
     def for_one_image(node: Node, place: int, name: str) -> str:
         value = graph.constants.get(name, np.empty(0))
-        broadcast = node.op in _BROADCASTS or (node.op, place) == ("Gemm", 2)
-        if node.op in ("Reshape", "Expand") and place == 1 and value[:1].tolist() == [batch]:
+        broadcast = node.op in _BROADCASTS or (node.op, place) in (("Gemm", 2), ("ScatterND", 2))
+        if starts_shape(node, place) and value[:1].tolist() == [batch]:
             value = np.array([1, *value[1:]], np.int64)
-        elif broadcast and value.shape[:1] == (batch,) and (value == value[0]).all():
+        elif (broadcast and value.shape[:1] == (batch,) and (value == value[0]).all()) or (
+            (node.op, place) == ("ScatterND", 1) and _assigns_alike(value, batch)
+        ):
             value = value[:1]
         else:
             return name
@@ -182,6 +192,14 @@ def free_batch(graph: Graph) -> Graph:
     ]
     inputs = tuple(replace(declared, batch=1) for declared in graph.inputs)
     return replace(graph.with_nodes(nodes, **constants), inputs=inputs)
+
+
+def _assigns_alike(places: np.ndarray, batch: int | None) -> bool:
+    """Whether ScatterND's places are the same in each image of the batch."""
+    if places.ndim < 2 or len(places) != batch:
+        return False
+    images, within = places[..., 0], places[..., 1:]
+    return bool((np.arange(len(places)) == images.T).all() and (within == within[0]).all())
 
 
 def lower_channels_last(graph: Graph) -> Graph:
