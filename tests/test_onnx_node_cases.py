@@ -21,7 +21,7 @@ LAYERS = {
     *("LogSoftmax", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Split"),
     *("Gather", "Expand", "SpaceToDepth", "DepthToSpace", "Pad", "Resize", "ConvTranspose"),
     *("ReduceMin", "ReduceL1", "ReduceL2", "ReduceSumSquare", "LpNormalization"),
-    *("LayerNormalization", "InstanceNormalization", "ScatterND", "ScatterElements"),
+    *("LayerNormalization", "InstanceNormalization"),
 }
 
 
