@@ -157,6 +157,17 @@ def test_a_profile_spreads_its_own_axes_over_the_blocks(profile):
     assert windows == (25 if profile == "XYZ" else 1600 if "Y" in profile else 1)
 
 
+def test_a_row_of_zeros_never_shares_its_register_with_a_sum():
+    pytest.importorskip("numba_cuda")
+    from bnn.kernels.cuda import compiler
+
+    network, _ = cases.Builder(0, (96,)).step().gemm(8).done()
+    spec, _ = KernelChoice(gpu_steps(network)[-1], TARGETS["sm_75"]).build(wide=False)
+    products = re.findall(r"xor.popc {(\S+), (\S+)}, {(\S+)}", compiler.to_ptx(spec, (7, 5)))
+    assert len(products) == 32
+    assert not {row for *_, row in products} & {each for *sums, _ in products for each in sums}
+
+
 def test_tensor_kernels_are_refused_before_turing():
     network, _ = cases.Builder(0, (4, 4, 1)).conv(8).done()
     with pytest.raises(DeviceError, match="use 'auto' or 'popcount'"):

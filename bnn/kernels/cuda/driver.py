@@ -1,5 +1,6 @@
 """Calling the CUDA driver."""
 
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -40,9 +41,11 @@ class Context:
 
     def release_with(self, owner: object, release: Callable[[Any], object], resource: Any) -> None:
         """Free a resource once its owner is gone. At exit, the driver frees everything itself."""
+        maker = os.getpid()
 
         def finalize() -> None:
-            with self:
-                release(resource)
+            if os.getpid() == maker:  # in a forked child, the driver would crash
+                with self:
+                    release(resource)
 
         weakref.finalize(owner, finalize).atexit = False

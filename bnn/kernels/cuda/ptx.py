@@ -348,25 +348,31 @@ def mma(element: str) -> DeviceFunction:
         f"{'.and.popc' * (element == 'bit')} "
         f"{_listed(0, 4)}, {_listed(4, 4)}, {_listed(8, 2)}, {_listed(0, 4)};"
     )
-    return _warp_product(text)
+
+    def emit(builder: Any, sums: Any, at: Any, *words: Any) -> None:
+        fragments = [builder.trunc(word, _I32) for word in words]
+        _update(builder, text, _slots(builder, sums, at, 4), True, "r" * 6, fragments)
+
+    return _primitive(types.void, emit)
 
 
 def turing_mma(element: str) -> DeviceFunction:
     """`mma` in Turing's smaller shapes, which take one word at a time. Bits meet by XOR."""
-    operands, rows = _OPERANDS[element], 16 if element == "float16" else 8
-    name = f"mma.sync.aligned.m{rows}n8k{_DEPTHS[element] // 2}.row.col.{operands}.{operands[:3]}"
-    name += ".xor.popc" * (element == "bit")
-    lines = []
-    for word, half in product(range(2), range(16 // rows)):
-        sums, row = _listed(2 * half, rows // 4), _listed(4 + 2 * word + half, rows // 8)
-        lines.append(f"{name} {sums}, {row}, {_listed(8 + word, 1)}, {sums};")
-    return _warp_product("\n".join(lines))
+    operands, halves = _OPERANDS[element], 2 if element == "float16" else 1  # of 8 rows each
+    held = _listed(0, 2 * halves)
+    text = (
+        f"mma.sync.aligned.m{8 * halves}n8k{_DEPTHS[element] // 2}.row.col.{operands}"
+        f".{operands[:3]}{'.xor.popc' * (element == 'bit')} "
+        f"{held}, {_listed(2 * halves, halves)}, {_listed(3 * halves, 1)}, {held};"
+    )
 
-
-def _warp_product(text: str) -> DeviceFunction:
-    def emit(builder: Any, sums: Any, at: Any, *words: Any) -> None:
-        fragments = [builder.trunc(word, _I32) for word in words]
-        _update(builder, text, _slots(builder, sums, at, 4), True, "r" * 6, fragments)
+    def emit(builder: Any, sums: Any, at: Any, *given: Any) -> None:
+        # Each instruction stands alone. In one block, a sum could share a register with an input
+        # of the same value, and overwrite it before the next instruction has read it.
+        slots, words = _slots(builder, sums, at, 4), [builder.trunc(x, _I32) for x in given]
+        for word, half in product(range(2), range(0, 2, halves)):
+            inputs = [*words[2 * word + half :][:halves], words[4 + word]]
+            _update(builder, text, slots[2 * half :][: 2 * halves], True, "r" * len(inputs), inputs)
 
     return _primitive(types.void, emit)
 
