@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from bnn.network import Network as Network
     from bnn.network import Output as Output
     from bnn.network import PixelScale as PixelScale
+    from bnn.pytorch import from_torch as from_torch
+    from bnn.pytorch import to_torch as to_torch
     from bnn.scheduler.net import Net as Net
     from bnn.verification import verify as verify
 
@@ -23,9 +25,11 @@ _HOMES = {
     "Network": "network",
     "Output": "network",
     "PixelScale": "network",
+    "from_torch": "pytorch",
     "load": "api",
     "load_model": "model_files",
     "save_model": "model_files",
+    "to_torch": "pytorch",
     "verify": "verification",
 }
 __all__ = ["BnnError", "ConfigError", "DataError", "DeviceError", "ModelError", "RunError", *_HOMES]

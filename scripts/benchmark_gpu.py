@@ -77,7 +77,8 @@ def subject(name: str) -> tuple[bnn.Network, Any]:
     """The network, and the peer's function for it."""
     import gpu_peer
     import torch
-    from torch_layers import network_forward
+
+    from bnn.pytorch.modules import NetworkModule
 
     if name in RESIDUAL:
         import modern_networks
@@ -93,9 +94,9 @@ def subject(name: str) -> tuple[bnn.Network, Any]:
         network = networks.UNTUNED[name]()
     # fp16 rounds long sums, so it is in float64 that the peer must prove to be the same network.
     few = networks.images(network, 2)
-    exact = network_forward(network, torch.float64, "cpu")(torch.from_numpy(few))
+    exact = NetworkModule(network, torch.float64)(torch.from_numpy(few))
     np.testing.assert_array_equal(exact, reference.scores(network, few))
-    return network, network_forward(network, torch.half, "cuda")
+    return network, NetworkModule(network, torch.half).cuda()
 
 
 def images_for(network: bnn.Network, count: int) -> np.ndarray:

@@ -217,7 +217,7 @@ def test_help_imports_nothing_heavy():
                           env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})  # fmt: skip
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "verify" in done.stdout and "typer" in imported
-    assert not imported & {"numpy", "numba", "pydantic", "rich", "onnx"}
+    assert not imported & {"numpy", "numba", "pydantic", "rich", "onnx", "torch"}
 
 
 def test_an_interrupt_during_the_first_imports_ends_quietly(tmp_path):

@@ -134,7 +134,7 @@ def _read(
 def _read_folder(
     folder: Path, network: Network, training: bool, labelled: bool, hints: Hints
 ) -> Source:
-    folder = _part_folder(folder, Classes(network), training)
+    folder = part_folder(folder, Classes(network), training)
     if found := _published_files(folder, training):
         if found[0].suffix == ".bin":
             return cifar.read_batches(str(folder), found)
@@ -146,7 +146,7 @@ def _read_folder(
     return pictures.read_folder(folder, network, hints, labelled)
 
 
-def _part_folder(folder: Path, classes: Classes, training: bool) -> Path:
+def part_folder(folder: Path, classes: Classes, training: bool) -> Path:
     """The subfolder train/ or test/, if the folder is divided so."""
     with os.scandir(folder) as entries:
         names = sorted(entry.name for entry in entries if entry.is_dir())

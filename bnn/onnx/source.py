@@ -4,7 +4,7 @@ It runs node by node, so that a file which onnxruntime would reject whole, over 
 IR version or its declared shapes, is still judged by onnxruntime's arithmetic.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,18 @@ from bnn.onnx.graph import Graph, Node
 
 
 class Source:
-    """`sided_signs` maps a Sign's output name to the value, +1 or -1, that it gives for 0."""
+    """`sided_signs` maps a Sign's output name to the value, +1 or -1, that it gives for 0.
 
-    def __init__(self, graph: Graph, sided_signs: Mapping[str, int]) -> None:
-        self._inputs, self._sided_signs = graph.input_names, sided_signs
+    `adjust` sees a node, its inputs and a result, and gives the result that the graph goes on from.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        sided_signs: Mapping[str, int],
+        adjust: Callable[[Node, Sequence[Any], Any], Any] | None = None,
+    ) -> None:
+        self._inputs, self._sided_signs, self._adjust = graph.input_names, sided_signs, adjust
         self._constants: dict[str, Any] = dict(graph.constants)
         self._nodes: list[Node] = []
         for node in graph.nodes:
@@ -40,9 +48,11 @@ class Source:
         return {name: _as_floats(tensors[name]) for name in names}
 
     def _run(self, node: Node, tensors: dict[str, Any]) -> None:
+        inputs = [tensors[name] if name else None for name in node.inputs]
         with node.blamed():
-            results = self._results(node, [tensors[name] if name else None for name in node.inputs])
-        tensors.update(zip(node.outputs, results, strict=False))
+            results = self._results(node, inputs)
+        for name, result in zip(node.outputs, results, strict=False):
+            tensors[name] = self._adjust(node, inputs, result) if self._adjust else result
 
     def _results(self, node: Node, inputs: Sequence[Any]) -> list[Any]:
         if node.op in qonnx.OPERATORS:

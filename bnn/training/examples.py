@@ -1,7 +1,7 @@
 """Labelled images, and random variations of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -65,14 +65,22 @@ def open_part(source: str, network: Network, training: bool, hints: Hints) -> Da
 
 @dataclass(frozen=True)
 class Augmentation:
+    """Shifts and pasted patches are only for runs of `shift_epochs` and `paste_epochs` or more."""
+
     classes: int
     shift: int
     flip: bool
     paste: bool
+    shift_epochs: float = 0
+    paste_epochs: float = 0
+
+    def for_run(self, epochs: float) -> "Augmentation":
+        shift = self.shift if epochs >= self.shift_epochs else 0
+        return replace(self, shift=shift, paste=self.paste and epochs >= self.paste_epochs)
 
     def __call__(self, examples: Examples, gentle: bool) -> tuple[Tensor, Tensor]:
         """Varied images, and each class's share of each. Gentle variation pastes nothing."""
-        images = self._moved(examples.images)
+        images = self._moved(examples.images) if self.shift or self.flip else examples.images
         shares = functional.one_hot(examples.labels, self.classes).float()
         return _pasted(images, shares) if self.paste and not gentle else (images, shares)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from bnn.errors import DataError, notices
-from training.examples import Examples
+from bnn.training.examples import Examples
 
 
 @dataclass(frozen=True)

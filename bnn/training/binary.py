@@ -2,22 +2,50 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch_layers import as_rows, convolution, gemm, layer_forward, step
 
 from bnn import layers
 from bnn.errors import ModelError
 from bnn.network import Network
+from bnn.pytorch.layers import as_rows, convolution, gemm, layer_module, step
 from bnn.values import Value
 
 INITIAL_SPREAD = 0.03
 
 
 def _sign(x: Tensor) -> Tensor:
-    return torch.where(x.detach() > 0, 1.0, -1.0).to(x.dtype)
+    """+1 where x is positive, else -1. On a CPU, this is several times faster than a `where`."""
+    return x.detach().sign().sub_(0.5).sign_()
+
+
+class _WeightSign(torch.autograd.Function):
+    """Gradients pass straight through."""
+
+    @staticmethod
+    def forward(_: Any, latent: Tensor) -> Tensor:
+        return _sign(latent)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class _StepSign(torch.autograd.Function):
+    """The gradient is that of a parabolic ramp from -1 to 1 (Bi-Real Net, Liu et al. 2018)."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        context.save_for_backward(x)
+        return _sign(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        (x,) = context.saved_tensors
+        return x.abs().mul_(-2).add_(2).relu_().mul_(gradient)
 
 
 class Twin(nn.Module):
@@ -40,7 +68,7 @@ class WeightedTwin(Twin):
         self.latent = nn.Parameter((torch.randn(shape) * INITIAL_SPREAD).movedim(-1, 1))
 
     def signs(self) -> Tensor:
-        return self.latent - self.latent.detach() + _sign(self.latent)
+        return _WeightSign.apply(self.latent)
 
     def whole(self, sums: Tensor) -> Tensor:
         # Winograd and FFT convolutions land beside the integer.
@@ -70,7 +98,10 @@ class FixedTwin(Twin):
 
     def __init__(self, layer: layers.Layer, source: Value) -> None:
         super().__init__(layer, source)
-        self.forward = layer_forward(layer, torch.float32, "cpu")
+        self.fixed = layer_module(layer)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fixed(x)
 
 
 class StepTwin(Twin):
@@ -86,11 +117,7 @@ class StepTwin(Twin):
             thresholds, below = (part[:, None, None] for part in self.folded())
             signs = torch.where(below, -1, 1)
             return step(x, signs, thresholds * signs)
-        x = self.norm(x)
-        # The gradient is that of a parabolic ramp from -1 to 1 (Bi-Real Net, Liu et al. 2018).
-        near = x.clamp(-1, 1)
-        ramp = near * (2 - near.abs())
-        return ramp - ramp.detach() + _sign(x)
+        return _StepSign.apply(self.norm(x))
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """The thresholds and directions that pass just the sums whose batch norm is positive."""
@@ -123,7 +150,6 @@ class BinaryModel(nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        _check_trainable(network)
         self.network = network
         self.twins = nn.Sequential(
             *(TWINS[layer.type](layer, network.values[layer.inputs[0]]) for layer in network.layers)
@@ -143,7 +169,7 @@ class BinaryModel(nn.Module):
         return replace(self.network, layers=[twin.trained_layer() for twin in twins])
 
 
-def _check_trainable(network: Network) -> None:
+def check_trainable(network: Network) -> None:
     if network.input.dtype != "uint8":
         raise ModelError("training takes pixels; set the input's dtype to uint8")
     if network.other_inputs or not network.gives_scores:

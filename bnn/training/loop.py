@@ -2,7 +2,6 @@
 
 import gc
 import math
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from bnn.errors import RunError
-from training.examples import Augmentation, Examples
+from bnn.training.examples import Augmentation, Examples
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+Report = Callable[[str], None]  # takes a line of progress
 
 WEIGHT_DECAY = 0.075
 # Points of the schedule, as shares of its length.
@@ -30,13 +30,17 @@ EVALUATION_BATCH = 500
 
 @dataclass(frozen=True)
 class Schedule:
-    """Lasts `seconds` by the clock if given, else `epochs`."""
+    """Lasts `epochs`, or `seconds` by the clock if those end first. Either may be infinite."""
 
     epochs: float
-    seconds: float | None
+    seconds: float
     batch: int
     rate: float
     compiled: bool
+
+    def __str__(self) -> str:
+        limits = {"epochs": self.epochs, "s": self.seconds}
+        return ", or at most ".join(f"{x:g} {unit}" for unit, x in limits.items() if x < math.inf)
 
 
 class Stepper:
@@ -58,7 +62,7 @@ class Stepper:
                 {"params": others, "lr": self.other_rate, "weight_decay": 0.0},
             ],
             lr=self.weight_rate,
-            fused=self.on_gpu,
+            fused=True,
             capturable=self.on_gpu,
         )
         self.step = self._captured() if self.on_gpu else self._step
@@ -105,7 +109,12 @@ def _rounds(examples: Examples, batch: int) -> Iterator[Examples]:
 
 
 def fit(
-    model: nn.Module, loss: Loss, examples: Examples, augment: Augmentation, schedule: Schedule
+    model: nn.Module,
+    loss: Loss,
+    examples: Examples,
+    augment: Augmentation,
+    schedule: Schedule,
+    report: Report,
 ) -> dict[str, float]:
     """Train `model`, leave it ready to evaluate, and say how long that took."""
     batch = min(schedule.batch, len(examples))
@@ -115,14 +124,21 @@ def fit(
     stepper = Stepper(model, loss, *augment(examples[:batch], False), schedule.compiled)
     started, seen, tenths = time.monotonic(), 0, 0
 
+    def time_used() -> float:
+        return (time.monotonic() - started) / schedule.seconds
+
     def progress() -> float:
-        if schedule.seconds:
-            return (time.monotonic() - started) / schedule.seconds
-        return seen / (schedule.epochs * len(examples))
+        return max(time_used(), seen / (schedule.epochs * len(examples)))
+
+    def expected_epochs() -> float:
+        """Those of the whole run, at the speed so far."""
+        if math.isinf(schedule.seconds):
+            return schedule.epochs
+        return min(schedule.epochs, seen / len(examples) / max(time_used(), 1e-9))
 
     rounds = _rounds(examples, batch)
-    while progress() < 1:
-        images, shares = augment(next(rounds), progress() >= GENTLE_FROM)
+    while not seen or progress() < 1:
+        images, shares = augment.for_run(expected_epochs())(next(rounds), progress() >= GENTLE_FROM)
         for pair in zip(images.split(batch), shares.split(batch), strict=True):
             seen += batch
             stepper(*pair, schedule.rate, progress())
@@ -133,14 +149,14 @@ def fit(
             raise RunError(f"the loss became {last_loss}, so nothing was saved; lower --rate")
         if (reached := min(10, int(progress() * 10))) > tenths:
             tenths = reached
-            line = f"{tenths * 10:4}%  epoch {seen / len(examples):.1f}  loss {last_loss:.3f}"
-            print(line, file=sys.stderr, flush=True)
+            report(f"{tenths * 10:4}%  epoch {seen / len(examples):.1f}  loss {last_loss:.3f}")
     finished = time.monotonic()
     # A short run's calibration is short too, or on a CPU it would outlast the training.
     enough = max(EVALUATION_BATCH, round(seen * CALIBRATION_SHARE))
     _calibrate(model, examples.images[: min(enough, CALIBRATION_IMAGES)])
     return {
-        "epochs": round(seen / len(examples), 1),
+        "epochs": round(seen / len(examples), 2),
+        "steps": seen // batch,
         "seconds": round(finished - started, 1),
         "compile_seconds": round(started - opened, 1),
     }

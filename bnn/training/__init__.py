@@ -1,0 +1,1 @@
+"""Training binary networks. Most modules here import PyTorch."""
