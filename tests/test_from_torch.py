@@ -1,8 +1,10 @@
 """bnn.from_torch, on small modules that are written as people write them."""
 
 import inspect
+import re
 import sys
 from collections import namedtuple
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -236,3 +238,10 @@ def test_a_brevitas_model_keeps_its_bit_widths(bits):
     assert network.values[last.inputs[0]].kind == ("bits" if bits == 1 else "integer")
     assert last.weights.dtype == np.int8 and len(np.unique(last.weights)) <= 2**bits
     assert_agrees(network, nn.Sequential(module, Calling(lambda x: x.value)))
+
+
+def test_the_manuals_example_works(tmp_path, monkeypatch):
+    page, found = (Path(__file__).parents[1] / "docs/pytorch.md").read_text(), {}
+    monkeypatch.chdir(tmp_path)
+    exec(re.search("```python\n(.*?)```", page, re.S)[1], found)
+    torch.testing.assert_close(found["scores"], found["model"](found["images"]))

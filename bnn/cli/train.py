@@ -53,9 +53,7 @@ def train(
     ] = 0.02,
     shift: Annotated[
         int | None,
-        Option(
-            metavar="N", min=0, help="Move images by up to N pixels. By default 1 in long runs."
-        ),
+        Option(metavar="N", min=0, help="Move images up to N pixels. By default 1 in long runs."),
     ] = None,
     flip: Annotated[
         bool, Option("--flip", help="Mirror images too; wrong for digits and letters.")
@@ -73,7 +71,7 @@ def train(
     rate: Annotated[float, Option(metavar="R", help="The peak learning rate.")] = 0.004,
     seed: Annotated[
         int,
-        Option(metavar="N", min=0, max=2**32 - 1, help="For the weights and the images' order."),
+        Option(metavar="N", min=0, max=2**32 - 1, help="For all that is random."),
     ] = 0,
     device: Annotated[
         str | None, Option(metavar="D", help="cpu, gpu or gpu:K. By default a GPU, if any.")

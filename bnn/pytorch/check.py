@@ -67,7 +67,7 @@ class _Tensors(TorchDispatchMode):
 
 
 class _DataUses(TorchFunctionMode):
-    """Notes the lines that use `.data` of anything but a weight, as the tracer doesn't see those."""
+    """Notes the lines that use `.data` of anything but a weight, which the tracer can't see."""
 
     def __init__(self) -> None:
         super().__init__()
