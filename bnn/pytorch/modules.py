@@ -51,7 +51,8 @@ class NetworkModule(nn.Module):
         self.outputs = list(zip(network.output_names, network.output_shapes.items(), strict=True))
         # Each value is let go after its last reader, so that a deep network fits in memory.
         self.last_readers = {source: name for name, sources in self.wiring for source in sources}
-        self.last_readers |= dict.fromkeys(network.output_shapes)
+        for name in network.output_shapes:
+            self.last_readers.pop(name, None)
 
     def forward(self, *args: Any, **kwargs: Tensor) -> Any:
         given = _arguments(self.input_names, args, kwargs)
@@ -62,7 +63,7 @@ class NetworkModule(nn.Module):
         for (name, sources), layer in zip(self.wiring, self.layers, strict=True):
             values[name] = layer(*[values[source] for source in sources])
             for source in sources:
-                if self.last_readers[source] == name:
+                if self.last_readers.get(source) == name:
                     values.pop(source, None)
         found = {
             name: as_rows(values[layer]).reshape(-1, *shape)
@@ -100,7 +101,7 @@ class _Entry(nn.Module):
 
 def _arguments(names: list[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Tensor]:
     if len(args) == 1 and isinstance(args[0], Mapping) and not kwargs:
-        args, kwargs = (), dict(args[0])
+        return _arguments(names, (), dict(args[0]))
     if len(args) + len(kwargs) != len(names):
         raise DataError(f"the module takes a tensor for each of {names}")
     tensors = in_order(dict(zip(names, args, strict=False)) | kwargs, names, "the inputs")

@@ -34,6 +34,7 @@ class Schedule:
 
     epochs: float
     seconds: float
+    share: float  # of the whole run
     batch: int
     rate: float
     compiled: bool
@@ -133,8 +134,8 @@ def fit(
     def expected_epochs() -> float:
         """Those of the whole run, at the speed so far."""
         if math.isinf(schedule.seconds):
-            return schedule.epochs
-        return min(schedule.epochs, seen / len(examples) / max(time_used(), 1e-9))
+            return schedule.epochs / schedule.share
+        return min(schedule.epochs, seen / len(examples) / max(time_used(), 1e-9)) / schedule.share
 
     rounds = _rounds(examples, batch)
     while not seen or progress() < 1:
@@ -145,8 +146,9 @@ def fit(
             if progress() >= 1:
                 break
         last_loss = stepper.last_loss.item()
-        if not math.isfinite(last_loss):
-            raise RunError(f"the loss became {last_loss}, so nothing was saved; lower --rate")
+        # A sign hides an infinite weight from the loss.
+        if not (math.isfinite(last_loss) and all(p.sum().isfinite() for p in model.parameters())):
+            raise RunError("training diverged, so nothing was saved; lower --rate")
         if (reached := min(10, int(progress() * 10))) > tenths:
             tenths = reached
             report(f"{tenths * 10:4}%  epoch {seen / len(examples):.1f}  loss {last_loss:.3f}")

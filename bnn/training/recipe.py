@@ -83,20 +83,21 @@ def train(model: BinaryModel, parts: Split, options: Options, report: Report) ->
     compiled = on_gpu if options.compiled is None else options.compiled
 
     def run(name: str, learner: nn.Module, loss: Loss, share: float) -> dict[str, Any]:
-        schedule = Schedule(epochs * share, seconds * share, batch, options.rate, compiled)
+        schedule = Schedule(epochs * share, seconds * share, share, batch, options.rate, compiled)
         report(f"Training the {name} for {schedule}")
         learner.to(examples.images.device, memory_format=torch.channels_last)
         record = fit(learner, loss, examples, augment, schedule, report)
         return record | {"validation_accuracy": accuracy(learner, parts.validation)}
 
     if options.has_teacher(on_gpu) and takes_pictures(network):
-        teacher = Teacher(examples.images.shape[-1], network.score_count)
+        teacher, share = Teacher(examples.images.shape[-1], network.score_count), 1 - TEACHER_TIME
         taught = run("teacher", teacher, make_loss(teacher, None, 0), TEACHER_TIME)
-        record = run("binary network", model, make_loss(model, teacher, 0), 1 - TEACHER_TIME)
+        record = run("binary network", model, make_loss(model, teacher, 0), share)
         record["teacher"] = taught
     else:
-        record = run("binary network", model, make_loss(model, None, LABEL_SMOOTHING), 1)
-    used = augment.for_run(record["epochs"])
+        share = 1
+        record = run("binary network", model, make_loss(model, None, LABEL_SMOOTHING), share)
+    used = augment.for_run(record["epochs"] / share)
     record["options"] = {
         "minutes": options.minutes,
         "shift": used.shift,
