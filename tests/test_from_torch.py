@@ -92,6 +92,13 @@ def test_a_module_in_the_midst_of_training_is_left_as_it_was():
     assert_agrees(network, module)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_and_a_fixed_batch_size_convert():
+    dense = nn.Sequential(nn.Linear(192, 4), nn.ReLU())
+    module = nn.Sequential(Calling(lambda x: sign(x).view(6, 192)), torch.jit.script(dense))
+    assert_agrees(bnn.from_torch(module, IMAGES), module)
+
+
 def through_data(x):
     x.data = x.data.sign()
     return x
@@ -193,7 +200,7 @@ def test_a_pixel_scale_lets_the_network_take_pixels(uint8):
         (Small(), IMAGES.long(), "floats or uint8"),
         (Small(), IMAGES[:0], "equally many"),
         (Stereo(), (IMAGES, IMAGES[:2]), "equally many"),
-        (Small(), IMAGES[:, :2], r"Small: it fails on float32 \[2, 2, 8, 8\]"),
+        (Small(), IMAGES[:, :2], r"Small: it fails on float32 \[6, 2, 8, 8\]"),
         (Calling(lambda a, b: sign(a)), (IMAGES, IMAGES), "depends on 'b'"),
         (Calling(lambda x: (x, "text")), IMAGES, "output_1 is of type str"),
         (Calling(lambda x: None), IMAGES, "no tensor"),

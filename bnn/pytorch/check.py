@@ -106,7 +106,7 @@ def check_trace(subject: Subject, graph: Graph, images: Batch) -> None:
 def likely_cause(subject: Subject) -> str:
     """Why a trace may have lost a part of the module."""
     with _DataUses() as uses:
-        subject.run([part[: subject.batch] for part in subject.example])
+        subject.run_example()
     if uses.lines:
         return (
             f"Tracing drops what is done through .data, as in {' and '.join(uses.lines)}; "

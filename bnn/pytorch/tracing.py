@@ -40,9 +40,13 @@ class Subject(nn.Module):
         if len(counts := {len(part) for part in self.example}) != 1 or 0 in counts:
             shapes = ", ".join(str(list(part.shape)) for part in self.example) or "empty"
             raise DataError(f"the example is {shapes}; give equally many images for each input")
+        self.output_names: list[str] = []
         # With two images, the import can tell a module that mixes them.
         self.batch = min(len(self.example[0]), 2)
-        self.output_names: list[str] = []
+        try:
+            self.run_example()
+        except ModelError:  # its code may fix the batch size
+            self.batch = len(self.example[0])
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         named = dict(zip(self.input_names, inputs, strict=True))
@@ -60,12 +64,15 @@ class Subject(nn.Module):
             shapes = ", ".join(f"{part.dtype} {list(part.shape)}" for part in inputs)
             raise ModelError(f"it fails on {shapes}: {error}") from error
 
+    def run_example(self) -> list[np.ndarray]:
+        return self.run([part[: self.batch] for part in self.example])
+
     def traced(self) -> onnx.ModelProto:
         """Its outputs have numbers for names, as ONNX can't give an input's name to an output."""
-        first, file = [part[: self.batch] for part in self.example], io.BytesIO()
-        if not (count := len(self.run(first))):
+        if not (count := len(self.run_example())):
             raise ModelError("it returns no tensor")
-        tensors = tuple(map(torch.tensor, first))
+        tensors = tuple(torch.tensor(part[: self.batch]) for part in self.example)
+        file = io.BytesIO()
         try:
             # What the tracer warns of is for the check to find.
             with warnings.catch_warnings(action="ignore"), _exportable(self, tensors) as module:
@@ -93,7 +100,9 @@ def _exportable(module: nn.Module, inputs: tuple[Tensor, ...]) -> Iterator[nn.Mo
     """
     kinds = (kind for each in module.modules() for kind in type(each).__mro__)
     if not any(kind.__module__.startswith("brevitas.") for kind in kinds):
-        yield module
+        # The exporter takes TorchScript inside a module only once the whole is traced.
+        is_scripted = any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
+        yield torch.jit.trace(module, inputs, check_trace=False) if is_scripted else module
         return
     from brevitas.export.manager import ExportContext
     from brevitas.export.onnx.qonnx.manager import QONNXManager
@@ -119,7 +128,8 @@ def _copied(module: nn.Module) -> nn.Module:
     held = (x for each in module.modules() for x in [*vars(each).values(), *each.buffers(False)])
     results = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
     try:
-        return copy.deepcopy(module, results)
+        with torch.no_grad():
+            return copy.deepcopy(module, results)
     except Exception as error:
         raise ModelError(f"it can't be copied: {error}") from error
 
