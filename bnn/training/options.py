@@ -11,7 +11,7 @@ from bnn.errors import ConfigError
 EPOCHS = 100
 CPU_MINUTES = 2  # of a run with no stated length
 CPU_BATCH, GPU_BATCH = 64, 256  # a CPU gains more from many steps than from large ones
-# Each of these costs accuracy in a run of fewer epochs, which has no time to overfit.
+# A run of fewer epochs has no time to overfit, so it gains nothing from these.
 SHIFT_EPOCHS, CUTMIX_EPOCHS, TEACHER_EPOCHS = 10, 50, 50
 TEACHER_MINUTES = 1
 
