@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     from bnn.network import PixelScale as PixelScale
     from bnn.pytorch import from_torch as from_torch
     from bnn.pytorch import to_torch as to_torch
+    from bnn.scheduler.faults import FaultyNet as FaultyNet
     from bnn.scheduler.net import Net as Net
+    from bnn.scheduler.warming import warm as warm
     from bnn.verification import verify as verify
 
 # Imported on first use, so that `bnn --help` never waits for NumPy.
 _HOMES = {
+    "FaultyNet": "scheduler.faults",
     "Input": "network",
     "Net": "scheduler.net",
     "Network": "network",
@@ -31,6 +34,7 @@ _HOMES = {
     "save_model": "model_files",
     "to_torch": "pytorch",
     "verify": "verification",
+    "warm": "scheduler.warming",
 }
 __all__ = ["BnnError", "ConfigError", "DataError", "DeviceError", "ModelError", "RunError", *_HOMES]
 

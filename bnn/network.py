@@ -91,6 +91,16 @@ class Input:
         raise ModelError(f"the input's shape {list(self.shape)} must have one to three sizes")
 
     @property
+    def holds_features(self) -> bool:
+        """Whether it is a row of numbers that nothing marks as a picture."""
+        return len(self.view or self.shape) == 1 and self.pixels is None
+
+    @property
+    def noun(self) -> str:
+        """What reports and errors call one of its kind."""
+        return "row" if self.holds_features else "image"
+
+    @property
     def planar(self) -> bool:
         """Whether channels lie apart in memory, each as a picture of its own."""
         height, width, channels = self.image_shape
@@ -194,6 +204,10 @@ class Network:
     @property
     def inputs(self) -> tuple[Input, ...]:
         return self.input, *self.other_inputs
+
+    @property
+    def noun(self) -> str:
+        return "row" if all(taken.holds_features for taken in self.inputs) else "image"
 
     @property
     def output_names(self) -> list[str]:

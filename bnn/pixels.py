@@ -50,6 +50,12 @@ def input_values(images: np.ndarray, taken: Input) -> np.ndarray:
     return values
 
 
+def bit_values(booleans: np.ndarray, taken: Input) -> np.ndarray:
+    """Boolean features as bits: +1 and -1. A uint8 input, which has no -1, takes 1 and 0."""
+    values = booleans.astype(taken.dtype)
+    return values if taken.dtype == "uint8" else 2 * values - 1
+
+
 def as_pixels(values: np.ndarray, taken: Input) -> np.ndarray:
     """The nearest uint8 NHWC pixels to values that have this input's shape and scale."""
     values = taken.to_nhwc(values)

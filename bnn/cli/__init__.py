@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from bnn.cli import exporting, importing, info, run, sweep, train, tune, verify
+from bnn.cli import exporting, faults, importing, info, run, sweep, train, tune, verify, warm
 from bnn.errors import BnnError, RunError
 from bnn.report.output import print_text, show_notices
 
@@ -29,6 +29,8 @@ app.command("verify")(verify.verify)
 app.command("sweep")(sweep.sweep)
 app.command("tune")(tune.tune)
 app.command("train", cls=train.TrainCommand)(train.train)
+app.command("faults")(faults.faults)
+app.command("warm")(warm.warm)
 app.command("import")(importing.import_command)
 app.command("export")(exporting.export_command)
 app.command("info")(info.info)

@@ -25,7 +25,8 @@ def open_images(
     if data is not None:
         return opened(data)
     if config.data is None:
-        notices.warning("No data was named, so the images are random; choose some with --data.")
+        noun = config.network.noun
+        notices.warning("No data was named, so the %ss are random; choose some with --data.", noun)
         return opened("random")
     try:
         return opened(config.data, prefer_sample=True)

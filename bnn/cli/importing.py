@@ -62,6 +62,7 @@ def import_command(
     overwrite: Annotated[
         bool, options.overwrite_option("Replace a model that is already in the folder.")
     ] = False,
+    all_layers: options.AllLayersFlag = False,
     as_json: options.JsonFlag = False,
 ) -> None:
     """Convert an ONNX model to a model folder with a config, and check it against its source."""
@@ -109,7 +110,7 @@ def import_command(
     config = override(replace(Config.on_cpu(network, output), data=data), device="gpu")
     write_config(config, output / CONFIG)
     about = import_json(file, output / CONFIG, conversion, len(scores), data, accuracy)
-    print_text(json_text(about) if as_json else import_text(about))
+    print_text(json_text(about) if as_json else import_text(about, all_layers))
     notice_doubts(network, len(scores), accuracy)
     notice_likely_mistakes(network, pixels)
 

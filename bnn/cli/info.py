@@ -10,6 +10,7 @@ from bnn.cli import options
 def info(
     net: Annotated[str | None, typer.Argument(metavar="[NET]", help=options.NET_HELP)] = None,
     random_weights: options.RandomWeightsFlag = False,
+    all_layers: options.AllLayersFlag = False,
     as_json: options.JsonFlag = False,
 ) -> None:
     """List devices and versions, and a net's layers, size and work."""
@@ -23,5 +24,6 @@ def info(
     if as_json:
         print_text(json_text(about | machine | {"shipped_configs": shipped}))
     else:
-        rest = network_text(about) if about else f"Shipped configs: {', '.join(shipped)}"
+        rest = f"Shipped configs: {', '.join(shipped)}"
+        rest = network_text(about, all_layers) if about else rest
         print_text(f"{machine_text(machine)}\n\n{rest}")

@@ -30,12 +30,12 @@ class Classified:
 def classify(net: Net, images: DataSet, keep: bool = True) -> Classified:
     """Unless asked to `keep` them all, each chunk's outputs overwrite those of the one before."""
     scores = net.network.empty_outputs(len(images) if keep else 0)
-    batch = net.batch_limit
+    batch, noun = net.batch_limit, net.network.noun
     if batch < min(net.batch or 0, len(images)):
-        notices.warning("That batch is too large, so images go %d at a time.", batch)
+        notices.warning("That batch is too large, so %ss go %d at a time.", noun, batch)
     seconds = reading_seconds = 0.0
     done = warm_size = 0
-    with progress_bar(len(images)) as advance:
+    with progress_bar(len(images), f"{noun}s") as advance:
         waiting_since = time.perf_counter()
         for chunk in images.chunks(batch):
             reading_seconds += time.perf_counter() - waiting_since

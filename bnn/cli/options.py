@@ -21,6 +21,9 @@ def overwrite_option(help_text: str) -> Any:
 
 NetArgument = Annotated[str, Argument(metavar="NET", help=NET_HELP)]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
+AllLayersFlag = Annotated[
+    bool, Option("--all-layers", help="List every layer, even where the table is long.")
+]
 RandomWeightsFlag = Annotated[
     bool, Option("--random-weights", help="Read only model.yaml, and use seeded random weights.")
 ]

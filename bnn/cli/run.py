@@ -44,6 +44,7 @@ def run(
         bool,
         options.overwrite_option("Let a trace or a picture replace a file that run didn't write."),
     ] = False,
+    all_layers: options.AllLayersFlag = False,
     as_json: options.JsonFlag = False,
 ) -> None:
     """Run a net on images; print accuracy, speed and each layer's time."""
@@ -69,7 +70,7 @@ def run(
     config = load_config(net, random_weights)
     config = override(config, device, profile, kernel, threads, batch, not no_fuse, precision)
     if (output or plot) and data is None and config.data is None:
-        raise DataError(f"{net} names no images to classify; give some with --data")
+        raise DataError(f"{net} names no {config.network.noun}s to classify; give some with --data")
     # Bad devices, data and paths are all refused before any kernel compiles.
     config = on_this_machine(config, fall_back=device is None)
     network, span = config.network, parse_range("--output-range", output_range)
@@ -120,4 +121,4 @@ def run(
     if trace:
         write_trace(trace, timings)
     about = run_json(recorded, latencies_ms, timings)
-    print_text(json_text(about) if as_json else run_text(about, timings))
+    print_text(json_text(about) if as_json else run_text(about, timings, network.noun, all_layers))

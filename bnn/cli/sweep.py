@@ -35,6 +35,7 @@ def sweep(
     picture_range: options.PictureRangeOption = None,
     fresh: studies.FreshFlag = False,
     random_weights: options.RandomWeightsFlag = False,
+    all_layers: options.AllLayersFlag = False,
     as_json: options.JsonFlag = False,
 ) -> None:
     """Time every layer on the CPU and under every profile."""
@@ -54,5 +55,5 @@ def sweep(
     result = studies.study_json(net, study, random_weights) | sweep_json(found)
     if output:
         write_sweep(output, found, result, config.model_dir.name if config.model_dir else net)
-    print_text(json_text(result) if as_json else sweep_text(found))
+    print_text(json_text(result) if as_json else sweep_text(found, all_layers))
     studies.exit_if_wrong(study)

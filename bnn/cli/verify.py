@@ -56,9 +56,9 @@ def verify(
             raise
         notices.warning("%s\nChecking random images instead.", error)
         images = open_images(config, "random", hints, limit)
-    done = 0
+    done, unit = 0, f"{config.network.noun}s"
     config = replace(config, network=images.network)
-    with load(config, kernel=kernel) as loaded, progress_bar(len(images)) as advance:
+    with load(config, kernel=kernel) as loaded, progress_bar(len(images), unit) as advance:
         for chunk in images.chunks():
             verdict = verification.verify(loaded, chunk, advance)
             if found := verdict.mismatch:

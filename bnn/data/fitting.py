@@ -7,7 +7,7 @@ import numpy as np
 from bnn.data.source import Block, Source
 from bnn.errors import DataError, notices
 from bnn.network import MOST_COLOURS, AxisOrder, Input
-from bnn.pixels import FloatRange, scaling
+from bnn.pixels import FloatRange, bit_values, scaling
 from bnn.values import Shape, shape_text
 
 PICTURE_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
@@ -65,12 +65,15 @@ class Fitter:
         self.title, self.wanted = source.title, wanted
         shape = source.shape[1:]
         if source.dtype.kind not in "biuf":
-            raise DataError(f"{self.title} holds text, not images")
+            raise DataError(f"{self.title} holds text, not numbers")
         if (layout := stored_layout(shape, wanted, source.layout)) is None:
-            held = f"images of {shape_text(shape)}" if shape else "one number for each image"
+            noun = wanted.noun
+            held = f"{noun}s of {shape_text(shape)}" if shape else f"one number for each {noun}"
             raise DataError(
                 f"{self.title} holds {held}, but the model takes {shape_text(wanted.shape)}; "
-                "choose data of that size, or pass picture files, which are resized"
+                "choose data of that size"
+                + ", or pass picture files, which are resized"
+                * (not wanted.holds_features)
             )
         self.layout = layout
         self.channels = wanted.image_shape[2]
@@ -80,7 +83,10 @@ class Fitter:
             self._choose_row_layout(row_layout)
         self.are_pixels = source.dtype.kind != "f" or wanted.dtype == "uint8"
         self._range = FloatRange(wanted)
-        if self.are_pixels and wanted.dtype != "uint8" and not wanted.pixels:
+        self._are_bits = source.dtype.kind == "b" and wanted.holds_features
+        if self._are_bits:
+            self.are_pixels = wanted.dtype == "uint8"
+        elif self.are_pixels and wanted.dtype != "uint8" and not wanted.pixels:
             self._refuse_pixels(source)
             self.are_pixels = False
         elif self.are_pixels and scaling(wanted) and _first_range(source) == (0, 1):
@@ -125,7 +131,8 @@ class Fitter:
         )
 
     def __call__(self, read: Block) -> np.ndarray:
-        block = self._arranged(self._bytes(read()) if self.are_pixels else self._floats(read()))
+        block = bit_values(read(), self.wanted) if self._are_bits else read()
+        block = self._arranged(self._bytes(block) if self.are_pixels else self._floats(block))
         return block.reshape(len(block), *self.wanted.shape)
 
     def _bytes(self, block: np.ndarray) -> np.ndarray:
@@ -145,7 +152,9 @@ class Fitter:
             values = block.astype(np.float32, copy=False)
         least, most = float(values.min()), float(values.max())
         if not math.isfinite(least + most):
-            raise DataError(f"{self.title} holds NaN or infinite values; remove those images")
+            raise DataError(
+                f"{self.title} holds NaN or infinite values; remove those {self.wanted.noun}s"
+            )
         self._range.check(values, least, most, self.title)
         return values
 

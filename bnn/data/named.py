@@ -157,4 +157,4 @@ def random_images(wanted: Input, count: int, seed: int = 0) -> Source:
         return random.standard_normal(shape, np.float32)
 
     blocks = by_range(lambda start, stop: noise(stop - start))
-    return Source("random images", (count, *wanted.shape), dtype, blocks, is_random=True)
+    return Source(f"random {wanted.noun}s", (count, *wanted.shape), dtype, blocks, is_random=True)

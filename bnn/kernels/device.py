@@ -58,7 +58,8 @@ class Memory(Protocol):
 
     address: int
 
-    def write(self, data: np.ndarray) -> None: ...
+    def write(self, data: np.ndarray) -> None:
+        """Replace the first bytes."""
 
     def read(self, start: int, stop: int) -> np.ndarray: ...
 
@@ -68,7 +69,7 @@ class HostMemory:
         self.array, self.address = array, array.ctypes.data
 
     def write(self, data: np.ndarray) -> None:
-        self.array[:] = data
+        self.array[: len(data)] = data
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self.array[start:stop]

@@ -1,11 +1,14 @@
 """Devices by name. This is the only way from the rest of bnn to a back end."""
 
+import platform
+import re
 from collections.abc import Collection, Iterable
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from bnn.errors import DeviceError
+from bnn.kernels.cache import expect_misfit, warmed_for
 from bnn.kernels.device import Backend, Device, Memory
 from bnn.kernels.launch import Buffer, Launch
 from bnn.profiles import BACKENDS, CPU, gpu_ordinal
@@ -43,6 +46,20 @@ def gpu_problem(device: str = "gpu") -> str | None:
 def describe_gpus() -> list[dict[str, object]]:
     usable = [backend(kind) for kind in _ACCELERATORS if not gpu_problem(kind)]
     return [each.open(ordinal).describe() for each in usable for ordinal in range(each.count())]
+
+
+def processor(device: str) -> str:
+    """What the device's kernels are compiled for, such as cpu-x86_64-avx2. It suits a file name."""
+    about = open_device(device).describe()
+    parts = (platform.machine(), about["isa"]) if device == CPU else (about["name"],)
+    return re.sub(r"\W+", "-", " ".join(map(str, (_kind(device), *parts))).lower()).strip("-")
+
+
+def check_cache(device: str) -> None:
+    """Prepare a notice if the cache was warmed for this kind of device, but for other ones."""
+    warmed = [each for each in warmed_for() if each.startswith(f"{_kind(device)}-")]
+    if warmed and (own := processor(device)) not in warmed:
+        expect_misfit(own, warmed)
 
 
 def holder(array: Any) -> Backend | None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from bnn.files import PathLike, whole_file
+from bnn.errors import BnnError
+from bnn.files import PathLike, require, whole_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,6 +35,14 @@ def drawing(path: PathLike) -> Iterator["Figure"]:
         yield figure
         metadata = _PNG_METADATA if draft.suffix.lower() == ".png" else None
         figure.savefig(draft, dpi=130, bbox_inches="tight", pad_inches=0.2, metadata=metadata)
+
+
+def plotting_problem() -> str | None:
+    try:
+        require("matplotlib", "plot")
+    except BnnError as error:
+        return str(error)
+    return None
 
 
 def short(text: str, most: int) -> str:

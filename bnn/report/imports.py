@@ -16,7 +16,7 @@ from bnn.onnx.conversion import Conversion
 from bnn.onnx.graph import Node
 from bnn.onnx.importer import has_low_bit_activations
 from bnn.report.networks import ends_json, ends_rows
-from bnn.report.output import facts, listed, table, with_prefix
+from bnn.report.output import LONG_TABLE, facts, listed, short_note, table, with_prefix
 from bnn.values import Value, shape_text
 
 _SHOWN_OPERATORS = _NAMED_FLOATS = 8
@@ -101,7 +101,7 @@ def _width(value: Value) -> str:
     return f"{bits}-bit" if bits <= 8 else "integer"
 
 
-def import_text(about: dict[str, Any]) -> str:
+def import_text(about: dict[str, Any], all_layers: bool = False) -> str:
     rows = [
         [
             layer["name"],
@@ -113,7 +113,7 @@ def import_text(about: dict[str, Any]) -> str:
         for layer in about["layers"]
     ]
     check = about["check"]
-    agreed = f"agrees with the source on {check['images']} images of {check['data']}"
+    agreed = f"agrees with the source on {check['images']} {about['noun']}s of {check['data']}"
     if check["data"] is None:
         agreed = f"agrees with the source on {check['images']} seeded inputs"
     if check["accuracy"] is not None:
@@ -133,7 +133,12 @@ def import_text(about: dict[str, Any]) -> str:
     if not about["low_bit_activations"]:
         summary.insert(0, ("WARNING", "the graph has no binary or low-bit activations"))
     headers = ("layer", "type", "shape", "arithmetic", "from")
-    return f"{table(headers, rows, len(headers))}\n\n{facts(summary)}"
+    text = table(headers, rows, len(headers))
+    if len(rows) > LONG_TABLE and not all_layers:
+        kinds = Counter((layer["type"], layer["arithmetic"]) for layer in about["layers"])
+        totals = [[*kind, f"{count:,}"] for kind, count in kinds.most_common()]
+        text = f"{table(('type', 'arithmetic', 'layers'), totals, 2)}\n{short_note(len(rows))}"
+    return f"{text}\n\n{facts(summary)}"
 
 
 def _binary_text(layers: list[dict[str, Any]]) -> str:

@@ -1,5 +1,6 @@
 """A network's layers, shapes, size and operation counts."""
 
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +11,7 @@ from bnn.layers import Layer, Weighted
 from bnn.model_files.description import layer_keys
 from bnn.network import INPUT, Network
 from bnn.profiles import device_label
-from bnn.report.output import facts, listed, table, with_prefix
+from bnn.report.output import LONG_TABLE, facts, listed, short_note, table, with_prefix
 from bnn.values import shape_text
 
 _SHOWN_CLASSES = 12
@@ -49,7 +50,8 @@ def network_json(name: str, config: Config) -> dict[str, Any]:
 def ends_json(network: Network) -> dict[str, Any]:
     outputs = zip(network.output_names, network.output_shapes.items(), strict=True)
     return {
-        "inputs": [asdict(taken) for taken in network.inputs],
+        "inputs": [asdict(x) | {"features": x.holds_features} for x in network.inputs],
+        "noun": network.noun,
         "outputs": [{"name": name, "layer": x, "shape": shape} for name, (x, shape) in outputs],
         "scores": network.score_count if network.gives_scores else None,
     }
@@ -66,7 +68,8 @@ def ends_rows(about: dict[str, Any], classes: str = "") -> list[tuple[str, str]]
 
 def _input_text(given: dict[str, Any]) -> str:
     text = f"{given['name']}: " * (given["name"] != INPUT)
-    text += f"{shape_text(given['shape'])} {given['dtype']}, {given['layout']}"
+    text += f"{shape_text(given['shape'])} {given['dtype']}"
+    text += " features" if given["features"] else f", {given['layout']}"
     if pixels := given["pixels"]:
         text += f", pixels become {pixels['low']:g} to {pixels['high']:g}"
         for words, key, plain in (("less", "mean", 0), ("over", "std", 1)):
@@ -85,15 +88,17 @@ def _stored_bytes(layer: Layer) -> int:
     return sum(array.nbytes for array in _arrays(layer))
 
 
-def network_text(about: dict[str, Any]) -> str:
+def network_text(about: dict[str, Any], all_layers: bool = False) -> str:
     summary = facts(
         [
             ("model", about["model"]),
             *ends_rows(about, listed(about["classes"], _SHOWN_CLASSES)),
             ("size", f"{about['parameters']:,} parameters in {with_prefix(about['bytes'])}B"),
-            ("work", f"{with_prefix(about['operations'])}op for each image"),
+            ("work", f"{with_prefix(about['operations'])}op for each {about['noun']}"),
         ]
     )
+    if len(about["layers"]) > LONG_TABLE and not all_layers:
+        return f"{summary}\n\n{_totals_table(about['layers'])}"
     rows, before = [], about["inputs"][0]["name"]
     for layer in about["layers"]:
         settings = {key: v for key, v in layer["settings"].items() if key != "channels"}
@@ -109,3 +114,15 @@ def network_text(about: dict[str, Any]) -> str:
         )
     headers = ("layer", "type", "settings", "shape", "values", "device", "profile")
     return f"{summary}\n\n{table((*headers, 'parameters', 'operations'), rows, len(headers))}"
+
+
+def _totals_table(layers: list[dict[str, Any]]) -> str:
+    """A row for each kind of layer, those with the most work first."""
+    kinds: dict[tuple[str, ...], Counter[str]] = {}
+    for layer in layers:
+        totals = kinds.setdefault((layer["type"], layer["values"], layer["device"]), Counter())
+        totals.update(layers=1, parameters=layer["parameters"], operations=layer["operations"])
+    columns = "layers", "parameters", "operations"
+    ordered = sorted(kinds.items(), key=lambda entry: -entry[1]["operations"])
+    rows = [[*kind, *(f"{totals[key]:,}" for key in columns)] for kind, totals in ordered]
+    return f"{table(('type', 'values', 'device', *columns), rows, 3)}\n{short_note(len(layers))}"

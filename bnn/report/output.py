@@ -9,6 +9,9 @@ from contextlib import contextmanager
 
 from bnn.errors import notices
 
+LONG_TABLE = 40  # layers, past which a table of them takes its short form
+SHORT_TABLE = 10  # the layers that a short form still shows one by one
+
 
 def print_text(text: str) -> None:
     print(text, flush=True)
@@ -43,6 +46,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns
 
     alignments = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
     return tabulate(rows, headers, disable_numparse=True, colalign=alignments)
+
+
+def short_note(layers: int) -> str:
+    return f"This is the short form; --all-layers lists all {layers:,} layers."
 
 
 def facts(rows: Iterable[tuple[str, str]]) -> str:

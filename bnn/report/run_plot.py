@@ -30,7 +30,7 @@ def write_plot(path: PathLike, scores: Batch, data: DataSet) -> None:
     """Without labels, a count of each predicted class stands in for the matrix."""
     guesses = best_classes(parts_of(scores)[0])
     names = [short(name, 16) for name in data.network.class_names]
-    summary = counted(len(data), "image")
+    summary = counted(len(data), data.network.noun)
     if (accuracy := data.accuracy(scores)) is not None:
         summary = f"accuracy {accuracy:.2%} on {summary}"
     with drawing(path) as figure:

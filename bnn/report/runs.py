@@ -6,8 +6,8 @@ from typing import Any
 
 from bnn.profiles import CPU
 from bnn.report.machine import describe_machine
-from bnn.report.output import facts, milliseconds, three_digits
-from bnn.report.timings import layers_json, steps_json, timing_table
+from bnn.report.output import LONG_TABLE, facts, milliseconds, three_digits
+from bnn.report.timings import layers_json, short_timing_table, steps_json, timing_table
 from bnn.scheduler.timing import Timings
 from bnn.values import counted
 
@@ -32,12 +32,12 @@ def run_json(
     }
 
 
-def run_text(run: dict[str, Any], timings: Timings) -> str:
+def run_text(run: dict[str, Any], timings: Timings, noun: str, all_layers: bool) -> str:
     net = run["net"] + (", with random weights: for timing only" if run["random_weights"] else "")
-    rows = [("net", net), ("data", run["data"]), ("images", f"{run['images']:,}")]
+    rows = [("net", net), ("data", run["data"]), (f"{noun}s", f"{run['images']:,}")]
     if run["accuracy"] is not None:
         rows.append(("accuracy", f"{run['accuracy']:.2%}"))
-    speed = f"{three_digits(run['images_per_second'])} images/s in predict alone"
+    speed = f"{three_digits(run['images_per_second'])} {noun}s/s in predict alone"
     speed += f", in batches of {timings.batch:,}"
     if any(layer.device == CPU for layer in timings):
         speed += f", on {counted(run['threads'], 'CPU thread')}"
@@ -45,7 +45,7 @@ def run_text(run: dict[str, Any], timings: Timings) -> str:
     percentiles = ", ".join(f"p{p} {milliseconds(latency[f'p{p}'])}" for p in _PERCENTILES)
     apart = f"{run['compile_seconds']:.2f} s to compile or load kernels, "
     apart += f"{run['reading_seconds']:.2f} s waiting for data"
-    whole = f"{three_digits(run['total_images_per_second'])} images/s: "
+    whole = f"{three_digits(run['total_images_per_second'])} {noun}s/s: "
     whole += f"{run['total_seconds']:.2f} s in all, with loading, reading, timing and writing"
     rows += [
         ("speed", speed),
@@ -54,4 +54,5 @@ def run_text(run: dict[str, Any], timings: Timings) -> str:
         ("whole run", whole),
     ]
     title = f"Median times for a batch of {timings.batch:,}:"
-    return f"{facts(rows)}\n\n{title}\n{timing_table(timings)}"
+    table = timing_table if all_layers or len(timings) <= LONG_TABLE else short_timing_table
+    return f"{facts(rows)}\n\n{title}\n{table(timings)}"

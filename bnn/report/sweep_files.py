@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bnn.errors import BnnError, notices
-from bnn.files import require, whole_file
+from bnn.errors import notices
+from bnn.files import whole_file
 from bnn.profiles import gpu_ordinal
-from bnn.report.figures import PNG_SIGNATURE
+from bnn.report.figures import PNG_SIGNATURE, plotting_problem
 from bnn.report.paths import Output
 from bnn.report.sweeps import LAYER_COLUMNS, NETWORK_COLUMNS, write_csv
 from bnn.tuning.sweep import Sweep
@@ -23,7 +23,7 @@ def sweep_outputs(folder: Path) -> list[Output]:
         _NETWORKS: ",".join(NETWORK_COLUMNS).encode() + rb"\r?\n",
         _JSON: rb'\{\s*"net": .*"new_measurements": ',
     }
-    if not _plotting_problem():
+    if not plotting_problem():
         signatures |= dict.fromkeys((_HEAT_MAP, _THROUGHPUT), PNG_SIGNATURE)
     return [Output(folder / name, signature) for name, signature in signatures.items()]
 
@@ -33,7 +33,7 @@ def write_sweep(folder: Path, found: Sweep, result: dict[str, Any], model: str) 
     write_csv(folder / _NETWORKS, NETWORK_COLUMNS, result["networks"])
     with whole_file(folder / _JSON) as draft:
         draft.write_text(json.dumps(result, indent=1) + "\n")
-    if problem := _plotting_problem():
+    if problem := plotting_problem():
         notices.warning("There are no pictures, as %s", problem)
         return
     from bnn.report.sweep_plots import write_plots
@@ -42,11 +42,3 @@ def write_sweep(folder: Path, found: Sweep, result: dict[str, Any], model: str) 
     if found.gpu:
         machine = f"{result['hardware']['gpus'][gpu_ordinal(found.gpu)]['name']} and {machine}"
     write_plots(folder / _HEAT_MAP, folder / _THROUGHPUT, found, f"{model} on {machine}")
-
-
-def _plotting_problem() -> str | None:
-    try:
-        require("matplotlib", "plot")
-    except BnnError as error:
-        return str(error)
-    return None

@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter, NullFormatter, NullLocator
 
 from bnn.report.figures import FAINT, INK, drawing, short
-from bnn.report.sweeps import arrangement_label, cell, fastest
+from bnn.report.sweeps import arrangement_label, cell, clear_winner, slowest_layers
 from bnn.tuning.measurements import Measurement, Outcome
 from bnn.tuning.sweep import HYBRID, UNIFORM, ByBatch, Sweep
 
@@ -50,20 +50,8 @@ def _shown_batches(batches: list[int]) -> list[int]:
     return sorted({batches[0], *middle, batches[-1]})
 
 
-def _shown_layers(sweep: Sweep) -> list[str]:
-    """Those that take longest at the largest batch, in their own order."""
-    names = [layer.name for layer in sweep.network.layers]
-
-    def best_ms(name: str) -> float:
-        best = fastest(sweep.layers[name, each][sweep.batches[-1]] for each in sweep.candidates)
-        return best.ms if best else math.inf
-
-    kept = set(sorted(names, key=best_ms)[-_MOST_ROWS:])
-    return [name for name in names if name in kept]
-
-
 def _heat_map(figure: Figure, sweep: Sweep, title: str) -> None:
-    batches, names = _shown_batches(sweep.batches), _shown_layers(sweep)
+    batches, names = _shown_batches(sweep.batches), slowest_layers(sweep, _MOST_ROWS)
     types = {layer.name: layer.type for layer in sweep.network.layers}
     width = max(7.5, 2.2 + 0.53 * len(sweep.candidates) * len(batches))
     figure.set_size_inches(width, 2.0 + 0.27 * len(names))
@@ -84,7 +72,8 @@ def _heat_map(figure: Figure, sweep: Sweep, title: str) -> None:
     bar.set_label("time over the row's fastest")
     bar.minorticks_off()
     bar.outline.set_visible(False)
-    note = "A frame marks each row's fastest.   ~ was timed on fewer images, and scaled."
+    note = "A frame marks a row's fastest, if it is clear of the noise.   "
+    note += "~ was timed on a smaller batch, and scaled."
     figure.supxlabel(note, size=8, color=FAINT)
 
 
@@ -94,7 +83,7 @@ def _draw_cells(axes: Axes, grid: list[list[Outcome]]) -> Any:
     slowdown = ms / np.fmin.reduce(ms, axis=1, keepdims=True)
     image = axes.imshow(slowdown, cmap=_SHADES, norm=LogNorm(1, _SLOWEST_SHADE), aspect="auto")
     for y, row in enumerate(grid):
-        best = fastest(row)
+        best = clear_winner(row)
         for x, outcome in enumerate(row):
             ink = "white" if slowdown[y, x] > 25 else INK
             weight = "bold" if outcome is best else "normal"
@@ -129,14 +118,14 @@ def _throughput(figure: Figure, sweep: Sweep, title: str) -> None:
         axes.spines[["top", "right"]].set_visible(False)
         axes.spines[:].set_color(FAINT)
     first = panels[0]
-    first.set_ylabel("images a second")
+    first.set_ylabel(f"{sweep.network.noun}s a second")
     low, high = first.get_ylim()
     first.yaxis.set_major_formatter(EngFormatter())
     first.yaxis.set_minor_formatter(EngFormatter() if high < 20 * low else NullFormatter())
     handles = first.get_legend_handles_labels()[0][::-1]
     outcomes = (each for found in sweep.networks.values() for each in found.values())
     if any(isinstance(each, Measurement) and each.estimated for each in outcomes):
-        label = "scaled from\nfewer images"
+        label = f"scaled from\nfewer {sweep.network.noun}s"
         handles.append(Line2D([], [], ls="", marker="o", mfc="white", mec=FAINT, label=label))
     figure.legend(handles=handles, loc="outside right center", frameon=False)
 

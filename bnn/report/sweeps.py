@@ -1,13 +1,14 @@
 """A sweep as tables, JSON and CSV."""
 
 import csv
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bnn.files import whole_file
 from bnn.profiles import device_label
-from bnn.report.output import table, three_digits
+from bnn.report.output import LONG_TABLE, SHORT_TABLE, short_note, table, three_digits
 from bnn.report.spreadsheets import as_text
 from bnn.tuning.candidates import Candidate
 from bnn.tuning.measurements import Failure, Measurement, Outcome
@@ -19,6 +20,7 @@ _PLACE_COLUMNS = ("device", "profile", "kernel")
 LAYER_COLUMNS = ("batch", "layer", "type", *_PLACE_COLUMNS, *_OUTCOME_COLUMNS)
 NETWORK_COLUMNS = ("batch", "arrangement", *_PLACE_COLUMNS, "images_per_second", *_OUTCOME_COLUMNS)
 _MOST_FAILURES = 10
+_CLEAR_LEAD = 1.03  # the least that a winner's median beats the others by
 
 
 def outcome_json(outcome: Outcome) -> Row:
@@ -73,11 +75,15 @@ def arrangement_label(sweep: Sweep, arrangement: str) -> str:
     return "all on one device" if sweep.gpu else "all on the CPU"
 
 
-def sweep_text(sweep: Sweep) -> str:
-    notes = ["* fastest in its row"]
+def sweep_text(sweep: Sweep, all_layers: bool = False) -> str:
+    notes = ["* fastest in its row, and clear of the noise; a row without one has a tie"]
+    count = len(sweep.network.layers)
+    shown = slowest_layers(sweep, count if all_layers or count <= LONG_TABLE else SHORT_TABLE)
+    if len(shown) < count:
+        notes.append(f"These are the {len(shown)} slowest layers. {short_note(count)}")
     found = [*sweep.layers.values(), *sweep.copies.values(), *sweep.networks.values()]
     if any(isinstance(o, Measurement) and o.estimated for each in found for o in each.values()):
-        notes.append("~ over the time budget: timed on fewer images, and scaled")
+        notes.append(f"~ over the time budget: timed on fewer {sweep.network.noun}s, and scaled")
     if any(layer.type == "gemm" for layer in sweep.network.layers):
         notes.append("A gemm has one window, so Y divides nothing: XY is X there, and YZ is Z.")
     if sweep.switch_ms is not None:
@@ -88,21 +94,21 @@ def sweep_text(sweep: Sweep) -> str:
         )
     else:
         notes.append("These are the CPU's profiles: the axes that its threads may split.")
-    tables = [_batch_table(sweep, batch) for batch in sweep.batches]
+    tables = [_batch_table(sweep, batch, shown) for batch in sweep.batches]
     return "\n\n".join([*tables, "\n".join(notes + failure_lines(sweep.failures))])
 
 
-def _batch_table(sweep: Sweep, batch: int) -> str:
+def _batch_table(sweep: Sweep, batch: int, shown: Sequence[str]) -> str:
     directions = (UPLOAD, DOWNLOAD) if sweep.gpu else ()
 
     def row(title: list[str], outcomes: Sequence[Outcome | None], value: str = "") -> list[str]:
         copies = (sweep.copies.get((value, each), {}).get(batch) for each in directions)
-        best = fastest(outcomes)
+        best = clear_winner(outcomes)
         cells = ["*" * bool(each and each is best) + cell(each) for each in outcomes]
         return [*title, *cells, *map(cell, copies)]
 
     rows = [row(["input", ""], [None] * len(sweep.candidates), "input")] if sweep.gpu else []
-    for layer in sweep.network.layers:
+    for layer in (each for each in sweep.network.layers if each.name in shown):
         outcomes = [sweep.layers[layer.name, each][batch] for each in sweep.candidates]
         rows.append(row([layer.name, layer.type], outcomes, layer.name))
     for arrangement in (UNIFORM, HYBRID) if sweep.gpu else (UNIFORM,):
@@ -118,6 +124,32 @@ def _batch_table(sweep: Sweep, batch: int) -> str:
 def fastest(outcomes: Iterable[Outcome | None]) -> Measurement | None:
     measured = (each for each in outcomes if isinstance(each, Measurement))
     return min(measured, key=lambda each: each.ms, default=None)
+
+
+def clear_winner(outcomes: Sequence[Outcome | None]) -> Measurement | None:
+    """The fastest, if even its slow runs beat every other candidate's fast ones.
+
+    One run has no spread, and so doesn't show whether a lead short of twofold is noise.
+    """
+    best = fastest(outcomes)
+    for other in (x for x in outcomes if isinstance(x, Measurement) and x is not best):
+        assert best
+        lead = _CLEAR_LEAD if min(best.runs, other.runs) > 1 else 2
+        if other.ms_low <= best.ms_high or other.ms <= lead * best.ms:
+            return None
+    return best
+
+
+def slowest_layers(sweep: Sweep, count: int) -> list[str]:
+    """Those that take longest at the largest batch, in their own order."""
+    names = [layer.name for layer in sweep.network.layers]
+
+    def best_ms(name: str) -> float:
+        best = fastest(sweep.layers[name, each][sweep.batches[-1]] for each in sweep.candidates)
+        return best.ms if best else math.inf
+
+    kept = set(sorted(names, key=best_ms)[-count:])
+    return [name for name in names if name in kept]
 
 
 def cell(outcome: Outcome | None) -> str:

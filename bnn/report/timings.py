@@ -4,7 +4,7 @@ from dataclasses import asdict
 from itertools import takewhile
 from typing import Any
 
-from bnn.report.output import milliseconds, table, with_prefix
+from bnn.report.output import SHORT_TABLE, milliseconds, short_note, table, with_prefix
 from bnn.scheduler.timing import Timings
 from bnn.values import shape_text
 
@@ -66,6 +66,26 @@ def timing_table(timings: Timings) -> str:
     if any(layer.type == "gemm" and layer.profile in ("Y", "XY", "YZ") for layer in timings):
         text += "\nA gemm has one window, so Y in its profile divides nothing."
     return text
+
+
+def short_timing_table(timings: Timings) -> str:
+    """The time of each kind of launch, with all that is fused into it, then the slowest layers."""
+    types, total_ms = {layer.name: layer.type for layer in timings}, timings.total_ms
+    kinds: dict[tuple[str, str, str], list[float]] = {}
+    for step in timings.steps:
+        kind = types[step.layers[0]] if step.kind == "compute" else step.kind
+        kinds.setdefault((kind, step.device, step.kernel), []).append(step.ms)
+    totals = sorted(kinds.items(), key=lambda entry: -sum(entry[1]))
+    totals.append((("total", "", ""), [step.ms for step in timings.steps]))
+    rows = [
+        [*kind, f"{len(ms):,}", milliseconds(sum(ms)), f"{_share(sum(ms), total_ms):.1%}"]
+        for kind, ms in totals
+    ]
+    by_kind = table(("type", "device", "kernel", "launches", "ms", "share"), rows, 3)
+    timed = (row for row in layers_json(timings) if row["ms"] is not None)
+    slowest = map(_layer_row, sorted(timed, key=lambda row: -row["ms"])[:SHORT_TABLE])
+    by_layer = table(_TEXT_HEADERS + _NUMBER_HEADERS, list(slowest), len(_TEXT_HEADERS))
+    return f"{by_kind}\n\nThe slowest layers:\n{by_layer}\n{short_note(len(timings))}"
 
 
 def _layer_row(layer: dict[str, Any]) -> list[str]:

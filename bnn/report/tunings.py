@@ -1,13 +1,13 @@
 """What `bnn tune` found."""
 
-from dataclasses import asdict
-from itertools import pairwise
+from dataclasses import asdict, replace
+from itertools import groupby, pairwise
 from typing import Any
 
 from bnn.network import Network
 from bnn.plan.fusion import fuse_layers, in_run_order
 from bnn.profiles import CPU, device_label
-from bnn.report.output import table, three_digits
+from bnn.report.output import LONG_TABLE, table, three_digits
 from bnn.report.sweeps import cell, failure_lines, outcome_json
 from bnn.tuning.measurements import Measurement
 from bnn.tuning.tuner import Finalist, Race, Tuning
@@ -39,7 +39,7 @@ def verdict(network: Network, tuning: Tuning) -> list[str]:
         )
     speed = (
         f"A batch of {race.batch:,} takes {cell(winner.outcome)} ms in predict alone: "
-        f"{race.images_per_second:,.0f} images/s."
+        f"{race.images_per_second:,.0f} {network.noun}s/s."
     )
     if threads := winner.setup.threads:
         where += f" The CPU does best on {counted(threads, 'thread')}."
@@ -59,7 +59,7 @@ def tuning_text(network: Network, tuning: Tuning) -> str:
             ]
             for each in tuning.races
         ]
-        parts.append(table(["batch", "fastest", "ms", "images/s"], rows, 2))
+        parts.append(table(["batch", "fastest", "ms", f"{network.noun}s/s"], rows, 2))
     rows = [_finalist_row(each, race) for each in sorted(race.finalists, key=lambda f: f.ms)]
     times = ["predicted ms", "measured ms", "10th to 90th percentile"]
     headers = ["finalist", "G: GPU, c: CPU", *times]
@@ -89,7 +89,15 @@ def _placement_table(network: Network, winner: Finalist) -> str:
         names = " to ".join(dict.fromkeys([members[0].name, members[-1].name]))
         place = [device_label(placement.device), placement.profile, placement.kernel]
         rows.append([names, " + ".join(layer.type for layer in members), *place])
-    return table(["layers", "fused as", "device", "profile", "kernel"], rows, 5)
+    if len(rows) <= LONG_TABLE:
+        return table(["layers", "fused as", "device", "profile", "kernel"], rows, 5)
+    placed = zip(network.run_order, in_run_order(network, winner.setup.placements), strict=True)
+    rows = []
+    for where, run in groupby(placed, lambda pair: replace(pair[1], fuse=True)):
+        alike = [layer.name for layer, _ in run]
+        names = " to ".join(dict.fromkeys([alike[0], alike[-1]]))
+        rows.append([names, device_label(where.device), where.profile, where.kernel])
+    return table(["layers", "device", "profile", "kernel"], rows, 4)
 
 
 def tuning_json(network: Network, tuning: Tuning) -> dict[str, Any]:

@@ -33,5 +33,5 @@ def verdict_text(about: dict[str, Any], net: Net, verdict: Verdict) -> str:
     agreement = "are identical to" if verdict.exact else f"are within {verdict.tolerance:g} of"
     return (
         f"OK: {subject}: all {len(net.network.layers)} layers, unfused and fused, {agreement} the "
-        f"reference on {verdict.images:,} images of {data}"
+        f"reference on {verdict.images:,} {net.network.noun}s of {data}"
     )

@@ -4,7 +4,7 @@ import os
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from bnn.batches import Batch
@@ -24,11 +24,16 @@ class Executable:
     """`limit` is the most images that one run takes; longer inputs are split."""
 
     def __init__(
-        self, plan: Plan, threads: int | None, batch: int | None, keep_results: bool = False
+        self,
+        plan: Plan,
+        threads: int | None,
+        batch: int | None,
+        keep_results: bool = False,
+        pauses: Collection[str] = (),
     ) -> None:
         started = time.perf_counter()
         self.plan = plan
-        self.segments = segments(plan, keep_results)
+        self.segments = segments(plan, keep_results, pauses)
         self.gpu_only = all(segment.device != CPU for segment in self.segments)
         self.limit = self._limit(batch)
         self._programs = [devices.open_device(s.device).program(s, threads) for s in self.segments]
@@ -57,6 +62,7 @@ class Executable:
 
     def announce(self) -> None:
         for device in dict.fromkeys(segment.device for segment in self.segments):
+            devices.check_cache(device)
             launches = [each for each in self.plan.launches if each.placement.device == device]
             for notice in devices.open_device(device).notices(launches):
                 notices.warning("%s", notice)

@@ -12,7 +12,7 @@ from bnn import pixels
 from bnn.batches import Arrays, Batch, batch_of, parts_of
 from bnn.errors import DataError
 from bnn.network import INPUT, SCORES, Input, Network
-from bnn.values import shape_text
+from bnn.values import counted, shape_text
 
 _CHECK_ELEMENTS = 1 << 18
 
@@ -49,13 +49,13 @@ def common_count(network: Network, counts: Sequence[int]) -> int:
     if len(set(counts)) > 1:
         pairs = zip(network.inputs, counts, strict=True)
         listed = ", ".join(f"{count:,} for {taken.name!r}" for taken, count in pairs)
-        raise DataError(f"the inputs must hold equally many images, not {listed}")
+        raise DataError(f"the inputs must hold equally many {network.noun}s, not {listed}")
     return counts[0]
 
 
 def host_batch(given: Any, network: Network, floats: Sequence[pixels.FloatRange] = ()) -> Batch:
     """Each input's images, checked as by `host_images`."""
-    arrays = in_order(given, [taken.name for taken in network.inputs], "the images")
+    arrays = in_order(given, [taken.name for taken in network.inputs], f"the {network.noun}s")
     ranges, parts = floats or map(pixels.FloatRange, network.inputs), []
     for array, taken, its_floats in zip(arrays, network.inputs, ranges, strict=True):
         with naming(taken):
@@ -75,7 +75,7 @@ def image_count(shape: tuple[int, ...], wanted: Input) -> int:
     if shape[1:] in forms or shape == (0,):
         return shape[0]
     raise DataError(
-        f"the images have shape {list(shape)}, but the model takes "
+        f"the {wanted.noun}s have shape {list(shape)}, but the model takes "
         f"[N, {', '.join(map(str, wanted.shape))}]; {_shape_fix(shape, wanted)}"
     )
 
@@ -91,6 +91,11 @@ def device_image_count(shape: tuple[int, ...], dtype: np.dtype, wanted: Input) -
 
 
 def _shape_fix(shape: tuple[int, ...], wanted: Input) -> str:
+    if wanted.holds_features:
+        fits = np.prod(shape[1:]) == wanted.shape[0]
+        return (
+            "reshape them to rows" if fits else f"give each {counted(wanted.shape[0], 'feature')}"
+        )
     if len(shape) >= 3:
         first, second, third = shape[-3:]
         if (second, third, first) == wanted.shape:
@@ -104,52 +109,60 @@ def _shape_fix(shape: tuple[int, ...], wanted: Input) -> str:
 
 def host_images(given: Any, wanted: Input, floats: pixels.FloatRange) -> np.ndarray:
     """Images [N, *shape]: uint8, or values that all survive a cast to the model's type."""
-    images = given if type(given) is np.ndarray else _as_array(given)
+    images = given if type(given) is np.ndarray else _as_array(given, wanted)
     if images.shape[1:] != wanted.shape:
         images = images.reshape(image_count(images.shape, wanted), *wanted.shape)
     if images.dtype.char != "B" and images.size:
+        if images.dtype.kind == "b" and wanted.holds_features:
+            return pixels.bit_values(images, wanted)
         _check_values(images, wanted, floats)
         if floats.is_known and images.dtype.kind != "f":
             return images.astype(np.uint8)
     return images
 
 
-def _as_array(given: Any) -> np.ndarray:
+def _as_array(given: Any, wanted: Input) -> np.ndarray:
     if isinstance(given, str | os.PathLike):
-        raise DataError("the images must be an array, not a path; `bnn run --data` reads files")
+        raise DataError(
+            f"the {wanted.noun}s must be an array, not a path; `bnn run --data` reads files"
+        )
     if np.ma.is_masked(given):
-        raise DataError("the images have masked values; choose what they become with filled()")
+        raise DataError(
+            f"the {wanted.noun}s have masked values; choose what they become with filled()"
+        )
     try:
         if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
             return np.from_dlpack(given)
         return np.asarray(given.detach() if hasattr(given, "detach") else given)
     except (TypeError, ValueError) as error:
-        raise DataError(f"the images must form one array of numbers: {error}") from None
+        raise DataError(f"the {wanted.noun}s must form one array of numbers: {error}") from None
 
 
 def _check_values(images: np.ndarray, wanted: Input, floats: pixels.FloatRange) -> None:
     if images.dtype.kind not in "iuf":
         raise DataError(
-            f"the images must be numbers, not {images.dtype}; convert to {wanted.dtype}"
+            f"the {wanted.noun}s must be numbers, not {images.dtype}; convert to {wanted.dtype}"
         )
     low, high = float(images.min()), float(images.max())
     if not max(-low, high) <= float(np.finfo(np.float32).max):
-        raise DataError("the images hold NaN or infinity; replace them, as numpy.nan_to_num does")
+        raise DataError(
+            f"the {wanted.noun}s hold NaN or infinity; replace them, as numpy.nan_to_num does"
+        )
     if wanted.dtype == "float32" and (images.dtype.kind == "f" or not floats.is_known):
         return floats.check(images, low, high, "the array")
     if floats.is_known and (low, high) == (0, 1):
         raise DataError(
-            "the images hold just 0 and 1, which as pixels are all but black; "
+            f"the {wanted.noun}s hold just 0 and 1, which as pixels are all but black; "
             "multiply by 255, or pass floats, which are not scaled"
         )
     if images.dtype.kind == "f" and low >= 0 and 0 < high <= 1:
         raise DataError(
-            "the images lie in 0..1, but the model takes pixels 0..255; "
+            f"the {wanted.noun}s lie in 0..1, but the model takes pixels 0..255; "
             "pass (images * 255).round().astype('uint8')"
         )
     if low < 0 or high > 255:
         raise DataError(
-            f"the images span {low:g}..{high:g}, but the model takes pixels 0..255; "
+            f"the {wanted.noun}s span {low:g}..{high:g}, but the model takes pixels 0..255; "
             "pass them as uint8, before any normalising"
             + ", or as floats, which are not scaled"
             * floats.is_known
@@ -158,7 +171,7 @@ def _check_values(images: np.ndarray, wanted: Input, floats: pixels.FloatRange) 
     parts = (images[start : start + step] for start in range(0, len(images), step))
     if images.dtype.kind == "f" and any((part != part.round()).any() for part in parts):
         raise DataError(
-            "the images have fractions, but the model takes whole pixels; "
+            f"the {wanted.noun}s have fractions, but the model takes whole pixels; "
             "pass images.round().astype('uint8')"
         )
 

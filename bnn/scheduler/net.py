@@ -1,6 +1,6 @@
 """A loaded network: it takes calls, and owns the executables that serve them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,14 +16,16 @@ from bnn.kernels import devices
 from bnn.kernels.device import ArrayCalls, Backend, Binding
 from bnn.kernels.locking import setup_lock
 from bnn.network import SCORES, Network, TakesBytes
+from bnn.plan.fusion import by_name
 from bnn.plan.planner import make_plan
 from bnn.profiles import CPU, Placement
-from bnn.scheduler import inputs
+from bnn.scheduler import inputs, probes
 from bnn.scheduler.executable import Executable
 from bnn.scheduler.timing import Timings, layer_timings, time_steps
 from bnn.scheduler.uploads import Uploaders
 
 _CLOSED = "this net is closed; load it again"
+_KEPT_PROBES = 4
 
 
 class Net:
@@ -36,6 +38,8 @@ class Net:
         threads: int | None = None,
         batch: int | None = None,
         precision: str = "fp32",
+        *,
+        announce: bool = True,
     ) -> None:
         if len(placements) != len(network.layers):
             raise ConfigError(f"{len(placements)} placements for {len(network.layers)} layers")
@@ -51,7 +55,9 @@ class Net:
         self._calls: list[None] = []  # one entry for each call under way; lists need no lock
         self._closed = False
         self._timing_setup_seconds = 0.0
-        self._executable(False, CPU).announce()
+        self._probes: dict[tuple[str, ...], Net] = {}  # by the layers that each returns
+        if announce:
+            self._executable(False, CPU).announce()
 
     @property
     def compile_seconds(self) -> float:
@@ -116,6 +122,26 @@ class Net:
         else:
             executable.run_on_host(batch, outputs)
         return network.returned(parts_of(outputs))
+
+    def activations(self, images: Any, layers: Iterable[str] | None = None) -> dict[str, Any]:
+        """These layers' values, or every layer's, by name: float32 NHWC, with bits as +1 and -1."""
+        network = self.network
+        chosen = network.layers if layers is None else probes.named_layers(network, layers)
+        names = tuple(layer.name for layer in chosen)
+        found = (self._probes.get(names) or self._new_probe(names)).predict(images)
+        return found if names[1:] else {names[0]: found}
+
+    def _new_probe(self, names: tuple[str, ...]) -> "Net":
+        network = probes.returning(self.network, names)
+        placed = by_name(self.network, self.placements)
+        placements = [placed[layer.name] for layer in network.layers]
+        probe = Net(network, placements, self.threads, self.batch, self.precision, announce=False)
+        with setup_lock:
+            if self._closed:
+                raise BnnError(_CLOSED)
+            # The oldest is only dropped, as a call may be using it. Its memory goes after that.
+            self._probes = dict([*self._probes.items(), (names, probe)][-_KEPT_PROBES:])
+        return probe
 
     def prepared(self, images: Any) -> tuple[Batch, tuple[bool, ...]]:
         """Checked images on the host, and whether each input's are uint8."""
@@ -214,6 +240,9 @@ class Net:
     def close(self) -> None:
         """Free all memory, once the calls that are under way have ended."""
         self._closed = True
+        probed, self._probes = self._probes, {}
+        for probe in probed.values():
+            probe.close()
         if not self._calls:
             self._uploaders.close()
             self._for_one_array.clear()

@@ -55,7 +55,7 @@ class Workspace:
     def run_on_host(self, images: Any, scores: Any) -> None:
         """Fill a batch of contiguous `scores`. The images may have any strides and type."""
         if self._has_several_ends:
-            return self._run_several(images, scores)
+            return self.run_by_segments(images, scores)
         # This is the same for two arrays, without loops, which would slow a small network's call.
         addresses = self._addresses
         if images.shape != self._shape:
@@ -77,7 +77,10 @@ class Workspace:
         if self._staged_scores is not None:
             scores[...] = self._staged_scores
 
-    def _run_several(self, images: Batch, scores: Batch) -> None:
+    def run_by_segments(
+        self, images: Batch, scores: Batch, after_each: Callable[[], None] | None = None
+    ) -> None:
+        """`run_on_host` for any number of arrays. `after_each` segment, its device is idle."""
         arrays, downloads = [*parts_of(images), *parts_of(scores)], []
         for at, (buffer, array) in enumerate(zip(self._ends, arrays, strict=True)):
             if (staged := self._staging(buffer, array.shape)) is None:
@@ -89,6 +92,8 @@ class Workspace:
                 downloads.append((array, staged))
         for runner, pick in self._runners:
             runner.run(pick(self._addresses), len(images))
+            if after_each:
+                after_each()
         for array, staged in downloads:
             array[...] = staged
 
@@ -115,6 +120,17 @@ class Workspace:
         """Some images of a boundary buffer that this workspace owns, as NHWC values."""
         size = tensor.buffer.layout.image_bytes
         return tensor.layout.decode(self._memory[tensor.buffer].read(start * size, stop * size))
+
+    def flip(self, tensor: Tensor, flips: Sequence[np.ndarray]) -> None:
+        """XOR a boundary buffer's first images with runs of packed [image, row, column, word]."""
+        layout, memory = tensor.layout, self._memory[tensor.buffer]
+        (top, left, _, _), (height, width, _) = layout.halo, layout.shape
+        stored = memory.read(0, sum(map(len, flips)) * layout.image_bytes)
+        words = stored.view(np.uint32).reshape(-1, *layout.stored_shape[:2], layout.pixel_words)
+        for run in flips:
+            words[: len(run), top : top + height, left : left + width] ^= run
+            words = words[len(run) :]
+        memory.write(stored)
 
     def close(self) -> None:
         for runner, _ in self._runners:

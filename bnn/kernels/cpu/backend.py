@@ -49,7 +49,10 @@ class Cpu(Backend):
         return CpuProgram(segment, threads)
 
     def precompile(self, launches: Sequence[Launch], counts: Collection[int]) -> None:
-        """Its few kernels serve all shapes, so compiling them together gains nothing."""
+        """Launches' kernels gain nothing by compiling together. The threads have one too."""
+        from bnn.kernels.cpu.threads import thread_pool
+
+        thread_pool()
 
 
 BACKEND = Cpu()
