@@ -30,6 +30,10 @@ class OutputError(LayerError):
     """The same for one of the outputs."""
 
 
+class TemperatureError(ModelError):
+    """The temperature is at fault, so a reader of files names its line."""
+
+
 class DataError(BnnError):
     """Images or labels can't be used."""
 

@@ -16,6 +16,7 @@ import platformdirs
 from bnn.errors import BnnError, RunError
 
 DISTRIBUTION = "bnn-engine"
+DATA_NAMES = ("fashion-mnist", "fashion-mnist-sample", "cifar10", "random")  # these aren't paths
 
 PathLike = str | os.PathLike[str]
 

@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from bnn.batches import Batch, batch_of
-from bnn.errors import LayerError, ModelError, OutputError
+from bnn.errors import LayerError, ModelError, OutputError, TemperatureError
 from bnn.layers import Layer
 from bnn.operations import Lowered
 from bnn.ordering import fusing_order
@@ -18,6 +19,7 @@ from bnn.values import INPUT, MAX_OPERATIONS, Shape, Value, shape_text, whole_nu
 
 MAX_LAYERS = 4096
 _MOST_AXES = 8  # of an output
+_MOST_RESIZE = 1 << 16
 MOST_COLOURS = 4  # an axis that is longer is not a picture's channels
 WHITE = (255, 255, 255)
 SCORES = "scores"  # the output of a network that names none
@@ -45,6 +47,8 @@ class Input:
     single channel, or one for a flat row (where `layout` says how a picture is flattened).
     The first layer sees it reshaped to `view`, if that gives three sizes in the order of `layout`.
     `background` is the colour behind the transparent parts of picture files.
+    With `resize`, a picture's shorter side is scaled to that, and its centre is cropped to fit.
+    Without it, pictures are stretched.
     Layers read it by its `name`, which is also its key in the dict that `predict` takes.
     """
 
@@ -55,6 +59,7 @@ class Input:
     view: tuple[int, ...] = ()
     background: tuple[int, ...] = WHITE
     name: str = INPUT
+    resize: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", whole_numbers(self.shape, "the input's shape"))
@@ -75,6 +80,27 @@ class Input:
                 f"the input's view {list(self.view)} must be three sizes that hold as many "
                 f"values as its shape {list(self.shape)}"
             )
+        if self.resize is not None:
+            (resize,) = whole_numbers([self.resize], "the input's resize")
+            if self.picture_shape is None:
+                raise ModelError(f"resize is for pictures, not inputs of {shape_text(self.shape)}")
+            if not (side := max(self.picture_shape[:2])) <= resize <= _MOST_RESIZE:
+                raise ModelError(
+                    f"resize must lie between {side}, so that the input fits into the resized "
+                    f"picture, and {_MOST_RESIZE:,}; it is {resize}"
+                )
+            object.__setattr__(self, "resize", resize)
+
+    @property
+    def picture_shape(self) -> Shape | None:
+        """The picture that fills this input, if any does. A flat row is taken for a square one."""
+        if len(self.view or self.shape) > 1:
+            return self.image_shape if self.image_shape[2] in (1, 3, 4) else None
+        for channels in (1, 3):
+            side = math.isqrt(self.shape[0] // channels)
+            if side * side * channels == self.shape[0]:
+                return side, side, channels
+        return None
 
     @property
     def image_shape(self) -> Shape:
@@ -137,6 +163,7 @@ class Network:
     """Making one checks it, names its layers L1, L2 and so on, and spells out their inputs.
 
     With no `outputs`, it gives scores: the last layer's result, flattened.
+    `temperature` turns scores into calibrated probabilities, and changes no score.
     """
 
     input: Input
@@ -144,6 +171,7 @@ class Network:
     classes: Sequence[str] = ()
     outputs: Sequence[Output] = ()
     other_inputs: Sequence[Input] = ()
+    temperature: float | None = None
     values: dict[str, Value] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -174,6 +202,15 @@ class Network:
             raise ModelError(f"class names need a row of scores, not {self.outputs_text}")
         if self.classes and len(self.classes) not in (self.score_count, self.class_count):
             raise ModelError(f"{len(self.classes)} class names for {self.score_count} scores")
+        if self.temperature is not None:
+            self._check_temperature(self.temperature)
+
+    def _check_temperature(self, given: float) -> None:
+        if not isinstance(given, Real) or not 0 < float(given) < math.inf:
+            raise TemperatureError(f"the temperature must be a positive number, not {given!r}")
+        if not self.gives_scores:
+            raise TemperatureError(f"a temperature needs a row of scores, not {self.outputs_text}")
+        object.__setattr__(self, "temperature", float(given))
 
     def _check_outputs(self) -> None:
         names, taken, free = set(), set(), {layer.name for layer in self.layers}

@@ -10,7 +10,7 @@ from PIL import Image
 from PIL.ImageOps import exif_transpose
 
 import bnn
-from bnn.data import open_data, pictures
+from bnn.data import Hints, open_data, pictures
 from bnn.errors import DataError
 from tests.data_cases import network, picture, pixels, put, read, saved
 
@@ -101,8 +101,8 @@ def test_small_blocks_join_into_whole_batches(tmp_path, monkeypatch):
 
 
 def test_pictures_in_memory():
-    files = [io.BytesIO(picture(image)) for image in GREY]
-    assert_array_equal(pictures.load_pictures(files, network())[..., 0], GREY)
+    decoder = pictures.Decoder(network().input, Hints())
+    assert_array_equal([decoder(picture(image), "a")[..., 0] for image in GREY], GREY)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -9,7 +9,6 @@ import pytest
 
 import bnn
 from bnn import layers
-from bnn.config import load_config
 
 ROWS = np.float32([[2, -0.5], [-3, 1.5], [1.5, -1.5], [0.5, 0]])  # their sums are the logits
 CLASSES = np.array([1, 0, 0, 1])
@@ -52,10 +51,8 @@ def test_a_measurement_has_no_accuracy(command):
     assert "no accuracy" in done.err
 
 
-def test_the_plot_and_the_ray_script_agree(command, monkeypatch):
+def test_the_plot_and_classify_agree(command, monkeypatch):
     pytest.importorskip("matplotlib")
-    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    import classify_with_ray as script
 
     save("m", ("cat", "dog"))
     np.savez("a.npz", x=ROWS, y=CLASSES)
@@ -64,6 +61,5 @@ def test_the_plot_and_the_ray_script_agree(command, monkeypatch):
     assert command("run m --device cpu --data a.npz --plot a.png").status == 0
     assert drawn[1].tolist() == CLASSES.tolist()
 
-    parquet.write_table(pa.table({"image": ROWS.tolist()}), "a.parquet")
-    worker = script.Classifier(load_config("m"), script.find_parts(Path("a.parquet")))
-    assert worker({"part": np.array([0])})["prediction"].to_pylist() == ["dog", "cat", "cat", "dog"]
+    results = bnn.load("m", "cpu").classify("a.npz")
+    assert [result["top"][0]["class"] for result in results] == ["dog", "cat", "cat", "dog"]

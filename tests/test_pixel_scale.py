@@ -9,7 +9,6 @@ from numpy.testing import assert_array_equal
 
 import bnn
 from bnn import layers, reference
-from bnn.config import load_config
 from bnn.network import PixelScale
 from bnn.tuning.study import Study
 from tests.data_cases import cifar_records, picture, put
@@ -63,12 +62,11 @@ def test_sweep_and_tune(command, monkeypatch, name, data):
 
 
 @pytest.mark.parametrize("data", ["pictures", "pixels.parquet", "floats.parquet"])
-def test_the_ray_script(tmp_path, data):
+def test_classify(command, tmp_path, data):
     pa = pytest.importorskip("pyarrow", reason="needs the ray extra")
     parquet = pytest.importorskip("pyarrow.parquet")
-    import classify_with_ray as script
 
     for name, images in (("pixels", PIXELS), ("floats", FLOATS)):
         parquet.write_table(pa.table({"image": images.tolist()}), tmp_path / f"{name}.parquet")
-    worker = script.Classifier(load_config(tmp_path / "m"), script.find_parts(tmp_path / data))
-    assert_array_equal(worker({"part": np.array([0])})["scores"].to_pylist(), SCORES)
+    assert command(f"classify m {data} --device cpu --output r.parquet").status == 0
+    assert_array_equal(parquet.read_table("r.parquet")["scores"].to_pylist(), SCORES)

@@ -11,7 +11,20 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from bnn.cli import exporting, faults, importing, info, run, sweep, train, tune, verify, warm
+from bnn.cli import (
+    calibrate,
+    classify,
+    exporting,
+    faults,
+    importing,
+    info,
+    run,
+    sweep,
+    train,
+    tune,
+    verify,
+    warm,
+)
 from bnn.errors import BnnError, RunError
 from bnn.report.output import print_text, show_notices
 
@@ -24,6 +37,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("classify")(classify.classify)
 app.command("run")(run.run)
 app.command("verify")(verify.verify)
 app.command("sweep")(sweep.sweep)
@@ -33,6 +47,7 @@ app.command("faults")(faults.faults)
 app.command("warm")(warm.warm)
 app.command("import")(importing.import_command)
 app.command("export")(exporting.export_command)
+app.command("calibrate")(calibrate.calibrate)
 app.command("info")(info.info)
 
 

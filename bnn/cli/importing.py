@@ -1,6 +1,7 @@
 """The import command."""
 
 import os
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +13,7 @@ from bnn.errors import BnnError
 from bnn.files import expanded, require
 
 if TYPE_CHECKING:
-    from bnn.network import AxisOrder, PixelScale
+    from bnn.network import AxisOrder, Network, PixelScale
     from bnn.onnx.builder import Side
 
 CONFIG = "config.yaml"
@@ -47,7 +48,12 @@ def import_command(
         str | None, Option(metavar="+1|-1", help="What a bare Sign makes of an input of 0.")
     ] = None,
     classes: Annotated[
-        str | None, Option(metavar="NAME,...", help="The classes' names, in the scores' order.")
+        str | None,
+        Option(metavar="NAME,...|FILE", help="The classes' names, in the scores' order."),
+    ] = None,
+    resize: Annotated[
+        int | None,
+        Option(metavar="N", help="Scale a picture's shorter side to N, then crop its centre."),
     ] = None,
     data: Annotated[
         str | None,
@@ -67,9 +73,8 @@ def import_command(
 ) -> None:
     """Convert an ONNX model to a model folder with a config, and check it against its source."""
     require("onnx", "onnx")
-    from dataclasses import replace
-
     from bnn.config import DATA_NAMES, Config, override, write_config
+    from bnn.data.class_names import names_a_file, read_class_names
     from bnn.model_files import DESCRIPTION, WEIGHTS, save_model
     from bnn.onnx.check import check, image_count, seeded_images
     from bnn.onnx.conversion import convert
@@ -86,14 +91,19 @@ def import_command(
     if os.path.isfile(output):  # noqa: PTH113  (pathlib's raises for a name that is too long)
         raise BnnError(f"{output} is a file; --output names a folder")
     outputs = [Output(output / name) for name in (DESCRIPTION, WEIGHTS, CONFIG)]
-    guard_outputs(outputs, chain(model_files(file), data_files(data)), overwrite)
+    names_file = [expanded(classes)] if classes and names_a_file(classes) else []
+    guard_outputs(outputs, chain(model_files(file), names_file, data_files(data)), overwrite)
 
     accuracy = None
     with naming(file):
         conversion = convert(read_model(file), pixels, stated, side, uint8)
         network = conversion.network
-        if classes is not None:
+        if names_file:
+            network = replace(network, classes=read_class_names(*names_file, network.score_count))
+        elif classes is not None:
             network = replace(network, classes=[name.strip() for name in classes.split(",")])
+        if resize is not None:
+            network = _resizing(network, resize)
         if data is None:
             scores = check(conversion, seeded_images(network))
         else:
@@ -113,6 +123,14 @@ def import_command(
     print_text(json_text(about) if as_json else import_text(about, all_layers))
     notice_doubts(network, len(scores), accuracy)
     notice_likely_mistakes(network, pixels)
+
+
+def _resizing(network: "Network", resize: int) -> "Network":
+    """Rows of features beside a picture are left alone."""
+    pictures = [x for x in network.inputs if x.picture_shape and min(x.image_shape[:2]) > 1]
+    meant = pictures or network.inputs
+    first, *others = (replace(x, resize=resize) if x in meant else x for x in network.inputs)
+    return replace(network, input=first, other_inputs=others)
 
 
 def _pixel_scale(input_range: str | None, mean: str | None, std: str | None) -> "PixelScale | None":

@@ -2,8 +2,9 @@
 
 from bnn.config.overriding import override
 from bnn.config.reading import load_config, shipped_configs
-from bnn.config.settings import DATA_NAMES, MAX_BATCH, Config
+from bnn.config.settings import MAX_BATCH, Config
 from bnn.config.writing import write_config
+from bnn.files import DATA_NAMES
 
 __all__ = [
     "DATA_NAMES",

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from bnn.config.settings import DATA_NAMES, MAX_BATCH, MAX_THREADS, SHIPPED_PREFIX, Config
+from bnn.config.settings import MAX_BATCH, MAX_THREADS, SHIPPED_PREFIX, Config
 from bnn.errors import ConfigError, notices
-from bnn.files import PathLike, expanded, resolved, shipped_dir
+from bnn.files import DATA_NAMES, PathLike, expanded, resolved, shipped_dir
 from bnn.layers import LAYER_TYPES, Layer
 from bnn.model_files import DESCRIPTION, WEIGHTS, load_model
 from bnn.network import Network

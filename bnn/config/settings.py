@@ -9,7 +9,6 @@ from bnn.profiles import Placement
 
 MAX_BATCH = 1 << 24
 MAX_THREADS = 1024
-DATA_NAMES = ("fashion-mnist", "fashion-mnist-sample", "cifar10", "random")
 SHIPPED_PREFIX = "shipped:"  # `model: shipped:fashion` holds wherever the package is installed
 
 

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from bnn.config.settings import DATA_NAMES, SHIPPED_PREFIX, Config
+from bnn.config.settings import SHIPPED_PREFIX, Config
 from bnn.errors import ConfigError
-from bnn.files import PathLike, resolved, whole_file
+from bnn.files import DATA_NAMES, PathLike, resolved, whole_file
 from bnn.profiles import device_label
 from bnn.yaml_files import inline
 

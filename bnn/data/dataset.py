@@ -1,9 +1,7 @@
 """A source of images, fitted to one network."""
 
 import math
-from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +11,12 @@ from bnn.batches import Batch, batch_of, concatenated, parts_of
 from bnn.data.fitting import Fitter, stored_layout
 from bnn.data.hints import NO_HINTS, Hints
 from bnn.data.labels import Classes, one_each
+from bnn.data.read_ahead import read_ahead
 from bnn.data.source import MAX_IMAGES, Block, Source, in_memory
 from bnn.errors import DataError
-from bnn.kernels.cores import available_cores
 from bnn.network import Input, Network, best_classes
 
 CHUNK_BYTES = 1 << 23
-MAX_READERS = 4
 _SAMPLE_REACH = 100_000  # samples come from this many images, since a stream must be read again
 
 
@@ -92,19 +89,8 @@ class DataSet:
 
     def _read_ahead(self, count: int, size: int) -> Iterator[Batch]:
         """Fitted blocks, which threads prepare while the caller computes."""
-        readers = min(MAX_READERS, available_cores()) if self._source.parallel else 1
-        pool = ThreadPoolExecutor(readers, thread_name_prefix="bnn-data")
-        pending: deque[Future[Batch]] = deque()
-        try:
-            streams = (each.blocks(count, min(size, self._block_size)) for each in self._sources)
-            for blocks in zip(*streams, strict=True):
-                pending.append(pool.submit(self._fitted, blocks))
-                if len(pending) > readers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        streams = (each.blocks(count, min(size, self._block_size)) for each in self._sources)
+        return read_ahead(self._fitted, zip(*streams, strict=True), self._source.parallel)
 
     def _fitted(self, blocks: Sequence[Block]) -> Batch:
         return batch_of(fit(block) for fit, block in zip(self._fitters, blocks, strict=True))

@@ -119,7 +119,7 @@ def _decoded(picture: ImageFile.ImageFile, packing: str) -> np.ndarray:
 
 def _colour_packing(picture: ImageFile.ImageFile) -> str | None:
     """Pillow's raw mode, such as RGB;16B, if the picture has several bands of 16 bits."""
-    if len(picture.getbands()) == 1 or not picture.tile:
+    if len(picture.getbands()) == 1 or not getattr(picture, "tile", None):
         return None
     tile = picture.tile[0]
     if tile.codec_name == "ppm" and _ppm_maximum(picture) == 65535:

@@ -20,14 +20,8 @@ def is_flat(wanted: Input) -> bool:
 
 
 def picture_shape(wanted: Input) -> Shape:
-    """The picture that fills this input. A flat row is taken for a square one."""
-    if is_flat(wanted):
-        for channels in (1, 3):
-            side = math.isqrt(wanted.shape[0] // channels)
-            if side * side * channels == wanted.shape[0]:
-                return side, side, channels
-    elif wanted.image_shape[2] in PICTURE_MODES:
-        return wanted.image_shape
+    if shape := wanted.picture_shape:
+        return shape
     raise DataError(
         f"the model's input, {shape_text(wanted.shape)}, is not a picture's; pass an array or CSV"
     )

@@ -48,17 +48,20 @@ def unsupported(name: object, kind: str) -> DataError:
     return DataError(f"{name} is a {kind} picture, which bnn can't read; convert it to JPEG or PNG")
 
 
-def list_pictures(folder: Path) -> list[str]:
+def list_pictures(folder: Path, keep_unsupported: bool = False) -> list[str]:
     """The names of the pictures below a folder, relative to it."""
+    found = list(walk(folder))
+    stems = {name.rpartition(".")[0] for name in found if suffix(name) in SUFFIXES}
     names: list[str] = []
     skipped: list[str] = []
-    for name in _walk(folder, "", ()):
-        (names if suffix(name) in SUFFIXES else skipped).append(name)
-    if unread := [name for name in skipped if suffix(name) in UNSUPPORTED]:
-        stems = {name.rpartition(".")[0] for name in names}
-        for name in unread:
-            if stems.isdisjoint((name, name.rpartition(".")[0])):  # it has no converted copy
-                raise unsupported(folder / name, UNSUPPORTED[suffix(name)])
+    for name in found:
+        kind = UNSUPPORTED.get(suffix(name))
+        if kind and stems.isdisjoint((name, name.rpartition(".")[0])):  # it has no converted copy
+            if not keep_unsupported:
+                raise unsupported(folder / name, kind)
+            names.append(name)
+        else:
+            (names if suffix(name) in SUFFIXES else skipped).append(name)
     if not names:
         hint = f"; to read a file such as {skipped[0]}, pass its own path" if skipped else ""
         raise DataError(f"{folder} holds no pictures ({', '.join(FORMATS)}){hint}")
@@ -69,7 +72,7 @@ def list_pictures(folder: Path) -> list[str]:
     return names
 
 
-def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+def walk(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
     """Relative names, with 2.png before 10.png. Links are followed, but not round in a circle."""
     if (real := folder.resolve()) in above:
         return
@@ -77,7 +80,7 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
         found = [(entry.name, entry.is_dir()) for entry in entries if not is_clutter(entry.name)]
     for name, is_folder in sorted(found, key=lambda entry: _natural(entry[0])):
         if is_folder:
-            yield from _walk(folder / name, f"{prefix}{name}/", (*above, real))
+            yield from walk(folder / name, f"{prefix}{name}/", (*above, real))
         else:
             yield prefix + name
 

@@ -9,11 +9,10 @@ from posixpath import basename
 
 import numpy as np
 
-from bnn.config import DATA_NAMES
 from bnn.data import arrays, cifar
 from bnn.data.source import Source, by_range
 from bnn.errors import DataError, notices
-from bnn.files import cache_dir, expanded, whole_file
+from bnn.files import DATA_NAMES, cache_dir, expanded, whole_file
 from bnn.network import Input
 
 FASHION, SAMPLE, CIFAR10, RANDOM = NAMES = DATA_NAMES

@@ -31,13 +31,15 @@ def open_data(
     training: bool = False,
     keep_planes: bool = False,
     hints: Hints = NO_HINTS,
+    labelled: bool = True,
 ) -> DataSet:
     """Open the first `limit` images of a named set, a file or a folder, fitted to `network`.
 
     `labels` is a file whose labels replace the source's own. With `prefer_sample`, a named set
     that would need a download gives way to its shipped sample, if it has one. A source that has
     both parts gives its test images or, with `training`, its training images. One that has only
-    the other part is refused. `hints` say how to read an ambiguous file.
+    the other part is refused. `hints` say how to read an ambiguous file. Unless `labelled`,
+    the source's own labels are left unread.
 
     With `keep_planes`, images that are stored plane by plane stay so, and the data set's `network`
     takes them that way: the engine reorders them many times faster than NumPy does.
@@ -46,7 +48,7 @@ def open_data(
         raise DataError(f"the limit must be at least 1 image, not {limit}")
     if labels is not None and not network.gives_scores:
         raise DataError(f"labels need a row of scores, but the model gives {network.outputs_text}")
-    labelled, others = labels is None and network.gives_scores, []
+    labelled, others = labelled and labels is None and network.gives_scores, []
     with reading(source):
         if network.other_inputs:
             found, *others = _for_each_input(source, network, limit, labelled, hints)
@@ -163,6 +165,10 @@ def part_folder(folder: Path, classes: Classes, training: bool) -> Path:
     if not wanted:
         raise missing_part(folder, training, f"to use those anyway, pass {folder / other[0]}")
     return folder / wanted[0]
+
+
+def is_published_set(folder: Path) -> bool:
+    return any(_published_files(folder, training) for training in (False, True))
 
 
 def _published_files(folder: Path, training: bool) -> list[Path]:

@@ -1,31 +1,34 @@
 """Picture files, decoded to the size and the channels that a network takes."""
 
+import io
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from bnn.data import depth
-from bnn.data.dataset import DataSet
 from bnn.data.fitting import PICTURE_MODES, picture_shape
-from bnn.data.folders import FORMATS, folder_labels, list_pictures, unsupported
-from bnn.data.hints import NO_HINTS, Hints
+from bnn.data.folders import FORMATS, UNSUPPORTED, folder_labels, list_pictures, suffix, unsupported
+from bnn.data.hints import Hints
 from bnn.data.labels import Classes
 from bnn.data.source import Source, by_range, damaged, reading
 from bnn.errors import DataError, notices
 from bnn.network import Input, Network
 from bnn.values import shape_text
 
-Picture = Path | BinaryIO
+Picture = Path | bytes | Image.Image
 
 MAX_PIXELS = 80_000_000
 _BLOCK_SIZE = 128
 _TINY_FILE_BYTES = 1 << 13
+_END_MARKS = {b"\x89PN": b"IEND", b"\xff\xd8\xff": b"\xff\xd9"}  # PNG and JPEG, by how they start
+_TAIL_BYTES = 64
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis")
 # By EXIF orientation. Pillow's exif_transpose also rewrites the EXIF data, which fails on odd tags.
 _UPRIGHT = {
@@ -48,63 +51,81 @@ def read_folder(folder: Path, network: Network, hints: Hints, labelled: bool) ->
     names = list_pictures(folder)
     source = _source(str(folder), len(names), lambda index: folder / names[index], network, hints)
     labels = folder_labels(folder, names, Classes(network)) if labelled else None
-    # Decoding a tiny picture is mostly Python code, which holds the GIL, so threads don't help.
-    parallel = (folder / names[len(names) // 2]).stat().st_size > _TINY_FILE_BYTES
+    parallel = gains_from_threads(folder / names[len(names) // 2])
     source = replace(source, labels=labels, labels_are_classes=True)
     return replace(source, names=names, folder=folder, files=(folder,), parallel=parallel)
 
 
-def load_pictures(
-    files: Sequence[Picture], network: Network, hints: Hints = NO_HINTS
-) -> np.ndarray:
-    """Decode one or more picture files, or streams of their bytes, ready for `predict`."""
-    source = _source("the input", len(files), files.__getitem__, network, hints)
-    return DataSet(source, network).head(len(files))
+def gains_from_threads(file: Path) -> bool:
+    """Decoding a tiny picture is mostly Python code, which holds the GIL."""
+    return file.is_file() and file.stat().st_size > _TINY_FILE_BYTES
+
+
+def looks_whole(file: Path) -> bool:
+    """A test that is much quicker than decoding. It misses damage inside a file."""
+    try:
+        with file.open("rb") as stream:
+            if mark := _END_MARKS.get(stream.read(3)):
+                stream.seek(-_TAIL_BYTES, io.SEEK_END)
+                return mark in stream.read()
+            Image.open(stream, formats=FORMATS)
+    except Exception:  # decoding it will tell the cause
+        return False
+    return True
 
 
 def _source(
-    title: str, count: int, file: Callable[[int], Picture], network: Network, hints: Hints
+    title: str, count: int, file: Callable[[int], Path], network: Network, hints: Hints
 ) -> Source:
-    decoder = _Decoder(network.input, hints)
+    decoder, told, lock = Decoder(network.input, hints), set[str](), threading.Lock()
 
     def read(start: int, stop: int) -> np.ndarray:
-        return np.stack([decoder(file(index)) for index in range(start, stop)])
+        images = np.stack([decoder(path, path) for path in map(file, range(start, stop))])
+        with lock:
+            tell_changes(decoder.changes.copy(), told)
+        return images
 
     shape, dtype = (count, *decoder.shape), np.dtype(np.uint8)
     return Source(title, shape, dtype, by_range(read), layout="NHWC", block_size=_BLOCK_SIZE)
 
 
-class _Decoder:
-    """Converts pictures to one shape, and tells of each kind of change once."""
+def tell_changes(changes: dict[str, str], told: set[str]) -> None:
+    """Give a notice of each kind of change once."""
+    for change, example in changes.items():
+        if change not in told:
+            told.add(change)
+            notices.warning("%s (such as %s)", change, example)
+
+
+class Decoder:
+    """Converts pictures to one shape. `changes` names a picture for each kind of change."""
 
     def __init__(self, wanted: Input, hints: Hints) -> None:
         height, width, channels = self.shape = picture_shape(wanted)
         self._size, self._mode = (width, height), PICTURE_MODES[channels]
         self._background, self._range = wanted.background, hints.picture_range
-        self._told: set[str] = set()
-        self._lock = threading.Lock()
+        self._resize = wanted.resize
+        self.changes: dict[str, str] = {}
 
-    def __call__(self, file: Picture) -> np.ndarray:
-        path = file if isinstance(file, Path) else getattr(file, "name", "a picture in memory")
-        opener = partial(Image.open, file, formats=FORMATS)
+    def __call__(self, file: Picture, name: object) -> np.ndarray:
+        if isinstance(file, Path) and (kind := UNSUPPORTED.get(suffix(file.name))):
+            raise unsupported(name, kind)  # Pillow would read a camera raw file's thumbnail
+        opener = partial(_opened, file)
         changes: list[str] = []
         try:
             with opener() as picture:
                 if picture.width * picture.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
-                upright = self._decoded(path, picture, opener, changes)
+                upright = self._decoded(name, picture, opener, changes)
                 pixels = np.asarray(self._converted(upright, changes))
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise DataError(f"{path} is past the limit of {MAX_PIXELS:,} pixels") from None
+            raise DataError(f"{name} is past the limit of {MAX_PIXELS:,} pixels") from None
         except (DataError, MemoryError):
             raise
         except Exception as error:  # Pillow's decoders raise errors of many kinds
-            raise _unreadable(path, file, error) from None
-        with self._lock:
-            for change in changes:
-                if change not in self._told:
-                    self._told.add(change)
-                    notices.warning("%s (such as %s)", change, path)
+            raise _unreadable(name, file, error) from None
+        for change in changes:
+            self.changes.setdefault(change, str(name))
         return pixels.reshape(self.shape)
 
     def _decoded(
@@ -113,8 +134,9 @@ class _Decoder:
         """The first frame, in 8 bits and upright."""
         if getattr(file, "is_animated", False):
             changes.append("only the first frame of a picture is used")
-        # JPEG can skip detail while it decodes. Four times the final size keeps enough of it.
-        file.draft(None, (4 * max(self._size),) * 2)
+        if not self._resize:  # a model that says how to resize gets just that
+            # JPEG can skip detail while it decodes. Four times the final size keeps enough of it.
+            file.draft(None, (4 * max(self._size),) * 2)
         # Pillow turns a TIFF as it loads it, and then drops the tag.
         turned = getattr(file, "tag_v2", {}).get(ExifTags.Base.Orientation) in _UPRIGHT
         picture: Image.Image = file
@@ -146,10 +168,29 @@ class _Decoder:
             old, new = (kinds.get(mode, mode) for mode in (picture.mode, self._mode))
             changes.append(f"{old} pictures were converted to {new}")
             picture = picture.convert(self._mode)
+        if self._resize:
+            return _centre(picture, self._resize, self._size)
         if picture.size != self._size:
             changes.append(f"pictures were resized to {shape_text(self.shape[:2])}")
             picture = picture.resize(self._size, Image.Resampling.BILINEAR)
         return picture
+
+
+def _opened(file: Picture) -> Any:
+    if isinstance(file, Image.Image):
+        return file.copy()  # the caller's own stays open and unchanged
+    return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
+
+
+def _centre(picture: Image.Image, shorter_side: int, size: tuple[int, int]) -> Image.Image:
+    """As torchvision's Resize and CenterCrop, but only the part that stays is resized."""
+    spans = []
+    for side, kept in zip(picture.size, size, strict=True):
+        resized = math.floor(shorter_side * side / min(picture.size))
+        start = round((resized - kept) / 2)
+        spans.append((start * side / resized, (start + kept) * side / resized))
+    (left, right), (top, bottom) = spans
+    return picture.resize(size, Image.Resampling.BILINEAR, (left, top, right, bottom))
 
 
 def _unreadable(path: object, file: Picture, error: Exception) -> DataError:
@@ -158,8 +199,7 @@ def _unreadable(path: object, file: Picture, error: Exception) -> DataError:
         with reading(path), file.open("rb") as stream:
             start = stream.read(32)
     else:
-        file.seek(0)
-        start = file.read(32)
+        start = file[:32] if isinstance(file, bytes) else b""
     if start[4:8] == b"ftyp" and any(brand in start for brand in _HEIC_BRANDS):
         return unsupported(path, "HEIC")
     if isinstance(error, UnidentifiedImageError):

@@ -1,11 +1,12 @@
 """A model on disk: a folder with model.yaml and weights.safetensors."""
 
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from bnn.errors import ModelError
 from bnn.files import PathLike, resolved, sync, whole_file
-from bnn.model_files.description import MAX_PARAMETERS, Architecture, describe
+from bnn.model_files.description import MAX_PARAMETERS, Architecture, describe, with_temperature
 from bnn.model_files.untrained import RandomParameters
 from bnn.model_files.weights import StoredParameters, serialize
 from bnn.network import Network
@@ -21,7 +22,8 @@ def load_model(folder: PathLike, random_weights: bool = False) -> Network:
     """Read a model. With `random_weights`, only model.yaml is read, and the rest is seeded."""
     architecture = Architecture(Document(Path(folder, DESCRIPTION), ModelError))
     if random_weights:
-        return architecture.build(RandomParameters(architecture.inputs))
+        # A temperature holds only for the weights that it was fitted to.
+        return replace(architecture.build(RandomParameters(architecture.inputs)), temperature=None)
     stored = StoredParameters(Path(folder, WEIGHTS))
     network = architecture.build(stored)
     stored.check_all_read()
@@ -31,7 +33,7 @@ def load_model(folder: PathLike, random_weights: bool = False) -> Network:
 def save_model(network: Network, folder: PathLike, overwrite: bool = False) -> None:
     """Write a model, whole or not at all. The same network always gives the same bytes.
 
-    A model.yaml that already describes this network is left as it is, with its comments.
+    A model.yaml that already describes this network keeps its text, but for the temperature.
     """
     folder = Path(folder)
     text = describe(network)
@@ -40,6 +42,8 @@ def save_model(network: Network, folder: PathLike, overwrite: bool = False) -> N
     contents = {folder / WEIGHTS: serialize(network)}
     if not describes(folder, network):
         contents[folder / DESCRIPTION] = text.encode()
+    elif _temperature(folder) != network.temperature:
+        contents[folder / DESCRIPTION] = _edited(folder, network.temperature) or text.encode()
     for path in contents:
         if not overwrite and resolved(path).exists():
             raise ModelError(f"{path} exists; choose another folder, or ask to overwrite it")
@@ -57,9 +61,23 @@ def save_model(network: Network, folder: PathLike, overwrite: bool = False) -> N
         raise
 
 
+def _temperature(folder: Path, content: bytes | None = None) -> float | None:
+    return Architecture(Document(folder / DESCRIPTION, ModelError, content)).temperature
+
+
+def _edited(folder: Path, temperature: float | None) -> bytes | None:
+    """The folder's model.yaml with another temperature, unless its style defeats a line's edit."""
+    with suppress(ModelError, UnicodeError):
+        text = with_temperature((folder / DESCRIPTION).read_bytes().decode(), temperature)
+        if _temperature(folder, text.encode()) == temperature:
+            return text.encode()
+    return None
+
+
 def describes(folder: Path, network: Network) -> bool:
-    """Whether the folder's model.yaml is this network's."""
+    """Whether the folder's model.yaml is this network's, whatever their temperatures."""
+    untrained = replace(network, temperature=None)
     try:
-        return describe(load_model(folder, random_weights=True)) == describe(network)
+        return describe(load_model(folder, random_weights=True)) == describe(untrained)
     except ModelError:
         return False

@@ -1,13 +1,14 @@
 """From model.yaml to a network and back. The arrays come from elsewhere."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
-from bnn.errors import LayerError, ModelError, OutputError
+from bnn.errors import LayerError, ModelError, OutputError, TemperatureError
 from bnn.layers import LAYER_TYPES, Layer
 from bnn.layers.keys import Array, LayerKeys
 from bnn.model_files.schema import InputKeys, ModelKeys, OutputKeys, PixelKeys
@@ -58,7 +59,7 @@ class Architecture:
         self._entries = _read_entries(document, self.inputs, keys.layers)
         names = {entry.name for entry in self._entries}
         self._outputs = [_read_output(document, at, names) for at in range(len(keys.outputs))]
-        self._document, self._classes = document, keys.classes
+        self._document, self._classes, self.temperature = document, keys.classes, keys.temperature
 
     def build(self, parameters: Parameters) -> Network:
         values = values_of(self.inputs)
@@ -72,7 +73,10 @@ class Architecture:
                 values[name] = checked_output(layers[-1], values)
             parameters.made(layers[-1], values)
         try:
-            return Network(self.inputs[0], layers, self._classes, self._outputs, self.inputs[1:])
+            first, *others = self.inputs
+            return Network(first, layers, self._classes, self._outputs, others, self.temperature)
+        except TemperatureError as error:
+            raise self._document.error(("temperature",), str(error)) from None
         except LayerError as error:
             key = "outputs" if isinstance(error, OutputError) else "layers"
             raise self._document.error((key, error.index), str(error)) from None
@@ -123,7 +127,11 @@ def _read_output(document: Document, index: int, layers: Collection[str]) -> Out
 def _read_input(document: Document, *place: str | int) -> Input:
     keys = document.parse(InputKeys, *place)
     pixels = _read_pixels(document, keys.pixels, *place)
-    fields: dict[str, Any] = dict(keys) | {"pixels": pixels, "view": keys.view or ()}
+    fields: dict[str, Any] = dict(keys) | {
+        "pixels": pixels,
+        "view": keys.view or (),
+        "resize": None,
+    }
     with document.blame(*place, "view"):
         found = Input(**fields)
     with document.blame(*place, "shape"):
@@ -136,7 +144,8 @@ def _read_input(document: Document, *place: str | int) -> Input:
             or len(counts) > 1
         ):
             raise ModelError("mean and std take one number, or one for each channel")
-    return found
+    with document.blame(*place, "resize"):
+        return replace(found, resize=keys.resize)
 
 
 def _read_entries(document: Document, taken: Sequence[Input], listed: list[Any]) -> list[_Entry]:
@@ -214,6 +223,8 @@ def describe(network: Network) -> str:
         lines += _listing("outputs", [inline(keys) for keys in shaped])
     if network.classes:
         lines.append(f"classes: {inline([str(name) for name in network.classes])}")
+    if network.temperature:
+        lines.append(f"temperature: {network.temperature}")
     entries = list(_entries(network))
     width = min(max(map(len, entries)), 72)
     lines.append("layers:")
@@ -221,6 +232,18 @@ def describe(network: Network) -> str:
         value = network.values[layer.name]
         lines.append(f"  - {entry:{width}}  # {shape_text(value.shape)} {value.kind}")
     return "\n".join(lines) + "\n"
+
+
+def with_temperature(text: str, temperature: float | None) -> str:
+    """The text of a model.yaml with this temperature, and with its comments."""
+    text = re.sub(r"(?im)^temperature *:.*\n?", "", text)
+    if temperature is None:
+        return text
+    return re.sub(
+        r"(?im)^(\ufeff?version *: *)\S+(.*?(\r?\n))",
+        lambda line: f"{line[1]}{NEWEST_VERSION}{line[2]}temperature: {temperature}{line[3]}",
+        text,
+    )
 
 
 def _listing(key: str, entries: list[str]) -> list[str]:
@@ -235,6 +258,8 @@ def _input_keys(taken: Input) -> dict[str, Any]:
     keys |= _pixel_keys(taken.pixels)
     if taken.background != WHITE:
         keys["background"] = _short(taken.background)
+    if taken.resize:
+        keys["resize"] = taken.resize
     return keys
 
 

@@ -19,6 +19,7 @@ class ModelKeys(Schema):
     inputs: list[Any] = Field(default=[])
     outputs: list[Any] = Field(default=[])
     classes: list[Name] = Field(default=[])
+    temperature: float | None = None
     layers: list[Any]
 
 
@@ -30,6 +31,7 @@ class InputKeys(Schema):
     view: tuple[Count, Count, Count] | None = None
     pixels: dict[str, Any] | None = None
     background: Annotated[tuple[Pixel, ...], repeated(1, 3)] = WHITE
+    resize: Count | None = None
 
 
 class OutputKeys(Schema):

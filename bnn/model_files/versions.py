@@ -28,10 +28,13 @@ _FIRST_MAGNITUDES = {"range": 15, "pad_value": 1, "levels": 256, "low": 256}
 
 def version_for(network: Network, entries: Iterable[Mapping[str, Any]]) -> int:
     """`entries` are the keys of each layer in model.yaml."""
-    plain_input = [(taken.name, taken.background) for taken in network.inputs] == [(INPUT, WHITE)]
+    plain_input = [(x.name, x.background, x.resize) for x in network.inputs] == [
+        (INPUT, WHITE, None)
+    ]
     sums = (layer for layer in network.layers if layer.type == "add")
     broadcasts = any(len({network.values[name].shape for name in x.inputs}) > 1 for x in sums)
-    fits = plain_input and not (network.outputs or broadcasts) and all(map(_is_in_first, entries))
+    has_more = network.outputs or broadcasts or network.temperature
+    fits = plain_input and not has_more and all(map(_is_in_first, entries))
     return 1 if fits else 2
 
 

@@ -102,7 +102,7 @@ def convert(
     if len(outputs) == len(shape) == 1:  # one row of scores needs no name
         outputs = []
     return Conversion(
-        Network(inputs[0], layers, metadata.classes, outputs, inputs[1:]),
+        Network(inputs[0], layers, metadata.classes, outputs, inputs[1:], metadata.temperature),
         source,
         source_inputs,
         tensors,
@@ -141,7 +141,9 @@ def _inputs(
                 "--layout NCHW for one plane after another, or --layout NHWC for pixel after pixel"
             )
         name = declared.name if len(graph.inputs) > 1 else INPUT
-        inputs.append(replace(given, name=name, background=recorded.background))
+        inputs.append(
+            replace(given, name=name, background=recorded.background, resize=recorded.resize)
+        )
     return inputs
 
 

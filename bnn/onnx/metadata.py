@@ -16,6 +16,7 @@ class InputMetadata:
     layout: AxisOrder | None = None
     pixels: PixelScale | None = None
     background: tuple[int, ...] = WHITE
+    resize: int | None = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Metadata(InputMetadata):
     """The first input's, and all else. The other inputs and the outputs go by name."""
 
     classes: tuple[str, ...] = ()
+    temperature: float | None = None
     other_inputs: dict[str, InputMetadata] = field(default_factory=dict)
     output_pixels: dict[str, PixelScale] = field(default_factory=dict)
 
@@ -31,10 +33,13 @@ _JSON = pydantic.TypeAdapter(Metadata)
 
 
 def write_metadata(model: onnx.ModelProto, network: Network) -> None:
-    first, *others = (InputMetadata(x.layout, x.pixels, x.background) for x in network.inputs)
+    first, *others = (
+        InputMetadata(x.layout, x.pixels, x.background, x.resize) for x in network.inputs
+    )
     metadata = Metadata(
         **vars(first),
         classes=tuple(network.classes),
+        temperature=network.temperature,
         other_inputs={x.name: each for x, each in zip(network.other_inputs, others, strict=True)},
         output_pixels={output.name: output.pixels for output in network.outputs if output.pixels},
     )

@@ -42,6 +42,7 @@ def network_json(name: str, config: Config) -> dict[str, Any]:
         "input": {key: getattr(network.input, key) for key in ("shape", "dtype", "layout")},
         **ends_json(network),
         "classes": list(network.classes),
+        "temperature": network.temperature,
         **{key: sum(row[key] for row in layers) for key in ("parameters", "bytes", "operations")},
         "layers": layers,
     }
@@ -75,6 +76,8 @@ def _input_text(given: dict[str, Any]) -> str:
         for words, key, plain in (("less", "mean", 0), ("over", "std", 1)):
             if set(pixels[key]) != {plain}:
                 text += f", {words} {','.join(f'{number:g}' for number in pixels[key])}"
+    if given["resize"]:
+        text += f", the centre of pictures resized to {given['resize']}"
     return text
 
 

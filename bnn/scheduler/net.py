@@ -54,6 +54,7 @@ class Net:
         self._array_calls: dict[Backend, ArrayCalls] = {}
         self._calls: list[None] = []  # one entry for each call under way; lists need no lock
         self._closed = False
+        self._told: set[str] = set()  # the notices that `classify` has given
         self._timing_setup_seconds = 0.0
         self._probes: dict[tuple[str, ...], Net] = {}  # by the layers that each returns
         if announce:
@@ -142,6 +143,19 @@ class Net:
             # The oldest is only dropped, as a call may be using it. Its memory goes after that.
             self._probes = dict([*self._probes.items(), (names, probe)][-_KEPT_PROBES:])
         return probe
+
+    def classify(
+        self, images: Any, top: int = 3, skip_bad: bool = False, hints: Any = None
+    ) -> list[dict[str, Any]]:
+        """The best classes of paths, Pillow images, encoded pictures or arrays, as `bnn classify`.
+
+        With `skip_bad`, what can't be read is left out, with a notice. `hints` are `open_data`'s.
+        """
+        from bnn.classifying import classify  # most programs never need Pillow
+
+        if devices.holder(images):
+            raise DataError("classify takes images on the host; for those on a GPU, use predict")
+        return classify(self.network, self.predict, images, top, skip_bad, hints, self._told)
 
     def prepared(self, images: Any) -> tuple[Batch, tuple[bool, ...]]:
         """Checked images on the host, and whether each input's are uint8."""

@@ -1,4 +1,5 @@
-version: 1
+version: 2
+temperature: 73.65
 input: {shape: [32, 32, 3], dtype: uint8, layout: NHWC}
 classes: [airplane, automobile, bird, cat, deer, dog, frog, horse, ship, truck]
 layers:

@@ -1,4 +1,5 @@
-version: 1
+version: 2
+temperature: 37.15
 input: {shape: [28, 28, 1], dtype: uint8, layout: NHWC, background: 0}
 classes: [T-shirt/top, Trouser, Pullover, Dress, Coat, Sandal, Shirt, Sneaker, Bag, Ankle boot]
 layers:
