@@ -5,9 +5,10 @@ import os
 import pickle
 import signal
 import socket
+import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -85,9 +86,10 @@ def _interrupts_held() -> Iterator[None]:
 def running_ray(address: str | None, workers: int | None) -> Iterator[None]:
     ray = None
     try:
-        with _interrupts_held():
-            ray = start_ray(address, max(workers or 0, available_cores()))
-        yield
+        with redirect_stdout(sys.stderr):  # Ray prints of lost workers, which would spoil --json
+            with _interrupts_held():
+                ray = start_ray(address, max(workers or 0, available_cores()))
+            yield
     finally:
         if ray:
             ray.shutdown()
