@@ -32,12 +32,13 @@ def test_the_shorter_side_is_resized_and_the_centre_is_cropped(
     with Image.open(path) as stored:
         whole = np.asarray(stored.resize(resized, Image.Resampling.BILINEAR))
     (found,), _ = read(path, network((12, 16, 3), resize=19))
-    assert np.abs(found.astype(int) - whole[corner[1] :, corner[0] :][:12, :16]).max() <= 1
+    np.testing.assert_array_equal(found, whole[corner[1] :, corner[0] :][:12, :16])
 
 
-def test_a_thin_picture_is_not_blown_up_whole(tmp_path):
+def test_a_thin_picture_that_would_grow_huge_is_refused(tmp_path):
     path = put(tmp_path, "a.png", picture(np.full((1, 60_000), 9, np.uint8)))
-    assert (read(path, network((4, 5, 1), resize=50_000))[0] == 9).all()
+    with pytest.raises(bnn.DataError, match="once resized"):
+        read(path, network((4, 5, 1), resize=256))
 
 
 @pytest.mark.parametrize(("shape", "resize"), [((4, 5, 1), 4), ((4, 5, 1), 5.5), ((7,), 9)])

@@ -1,7 +1,6 @@
 """Picture files, decoded to the size and the channels that a network takes."""
 
 import io
-import math
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -119,7 +118,8 @@ class Decoder:
                 upright = self._decoded(name, picture, opener, changes)
                 pixels = np.asarray(self._converted(upright, changes))
         except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-            raise DataError(f"{name} is past the limit of {MAX_PIXELS:,} pixels") from None
+            when = ", as stored or once resized" if self._resize else ""
+            raise DataError(f"{name} is past the limit of {MAX_PIXELS:,} pixels{when}") from None
         except (DataError, MemoryError):
             raise
         except Exception as error:  # Pillow's decoders raise errors of many kinds
@@ -183,14 +183,13 @@ def _opened(file: Picture) -> Any:
 
 
 def _centre(picture: Image.Image, shorter_side: int, size: tuple[int, int]) -> Image.Image:
-    """As torchvision's Resize and CenterCrop, but only the part that stays is resized."""
-    spans = []
-    for side, kept in zip(picture.size, size, strict=True):
-        resized = math.floor(shorter_side * side / min(picture.size))
-        start = round((resized - kept) / 2)
-        spans.append((start * side / resized, (start + kept) * side / resized))
-    (left, right), (top, bottom) = spans
-    return picture.resize(size, Image.Resampling.BILINEAR, (left, top, right, bottom))
+    """As torchvision's Resize and CenterCrop, which round sizes down and offsets to even."""
+    width, height = (shorter_side * side // min(picture.size) for side in picture.size)
+    if width * height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    left, top = round((width - size[0]) / 2), round((height - size[1]) / 2)
+    resized = picture.resize((width, height), Image.Resampling.BILINEAR)
+    return resized.crop((left, top, left + size[0], top + size[1]))
 
 
 def _unreadable(path: object, file: Picture, error: Exception) -> DataError:
