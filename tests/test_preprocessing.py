@@ -69,6 +69,7 @@ def test_the_new_keys_survive_onnx(command):
         ("a.txt", "n01440764 {0}\nn01443537 {1}\nn01484850 {2}\n"),
         ("a.txt", "2: {2}\n0: {0}\n1: {1}\n"),
         ("a.csv", '1,"{0}",\n2,{1},\n3,{2},\n,,\n'),
+        ("a.csv", '"0";"{0}"\n"1";"{1}"\n"2";"{2}"'),
         ("a.json", '["{0}", "{1}", "{2}"]'),
         ("a.json", '{{"1": ["n1", "{1}"], "0": ["n0", "{0}"], "2": ["n2", "{2}"]}}'),
         ("a.json", '{{"id2label": {{"0": "{0}", "1": "{1}", "2": "{2}"}}}}'),
@@ -85,6 +86,7 @@ def test_files_of_class_names(tmp_path, name, text):
         ("a.txt", "a\nb", "2 names"),
         ("a.txt", "a\nb\nc".encode("utf-16"), "UTF-8"),
         ("a.json", '{"0": "a", "1": "b", "5": "c"}', "each index"),
+        ("a.csv", "0,a\nx,b\n2,c", "several cells"),
         ("a.json", "[", "JSON"),
     ],
 )

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from numbers import Integral
+from operator import methodcaller
 from typing import Any
 
 from PIL import Image
@@ -44,7 +45,9 @@ def scored(rows: Rows, predict: Predict) -> Rows:
 
 
 def score_here(job: Job, predict: Predict) -> Iterator[Rows]:
-    for rows in read_ahead(lambda part: part.read(job.reading), job.parts(), job.parallel):
+    read = methodcaller("read", job.reading)
+    is_short = job.count <= PICTURES_IN_A_PART  # then a thread would only add its start-up time
+    for rows in map(read, job.parts()) if is_short else read_ahead(read, job.parts(), job.parallel):
         yield scored(rows, predict)
 
 

@@ -47,8 +47,9 @@ class Origin(NamedTuple):
         return f"{self.file}, row {self.row}" if self.file else f"image {self.row}"
 
     def json(self) -> dict[str, Any]:
-        both = {"file": self.file, "index": self.row}
-        return {key: value for key, value in both.items() if value is not None}
+        if self.file is None:
+            return {"index": self.row}
+        return {"file": self.file} if self.row is None else {"file": self.file, "index": self.row}
 
 
 @dataclass(frozen=True)

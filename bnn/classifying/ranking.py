@@ -22,17 +22,15 @@ class Ranked:
 
     def records(self) -> list[dict[str, Any]]:
         """As `net.classify` and the JSON have them."""
-        lists = (array.tolist() for array in (self.classes, self.probabilities, self.scores))
-        return [
-            origin.json()
-            | {
-                "top": [
-                    {"class": name, "probability": probability, "score": score}
-                    for name, probability, score in zip(*best, strict=True)
-                ]
-            }
-            for origin, *best in zip(self.rows.origins, *lists, strict=True)
+        lists = (each.ravel().tolist() for each in (self.classes, self.probabilities, self.scores))
+        entries = [
+            {"class": name, "probability": probability, "score": score}
+            for name, probability, score in zip(*lists, strict=True)
         ]
+        top, records = self.classes.shape[1], [origin.json() for origin in self.rows.origins]
+        for place, record in enumerate(records):
+            record["top"] = entries[place * top : (place + 1) * top]
+        return records
 
 
 def rank(network: Network, rows: Rows, top: int) -> Ranked:

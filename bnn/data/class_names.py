@@ -12,7 +12,7 @@ from bnn.files import expanded
 
 _SUFFIXES = (".txt", ".json", ".csv", ".tsv", ".names")
 _MOST_BYTES = 1 << 24
-_NUMBERED = re.compile(r"([0-9]+)(?:\s*[:,;]\s*|\s+)(.+)")
+_NUMBERED = re.compile(r'"?([0-9]+)(?:\.0)?"?(?:\s*[:,;]\s*|\s+)(.+)')
 _WORDNET_ID = re.compile(r"n[0-9]{8}[\s,;]+")
 
 
@@ -48,6 +48,12 @@ def _from_lines(path: Path, text: str) -> list[str]:
         lines = _in_order([(match[1], match[2]) for match in numbered]) or lines
     if all(map(_WORDNET_ID.match, lines)):
         lines = [_WORDNET_ID.sub("", line, 1) for line in lines]
+    delimiter = {".csv": ",", ".tsv": "\t"}.get(path.suffix.lower())
+    if delimiter and (wide := [line for line in lines if len(cells(line, delimiter)) > 1]):
+        raise DataError(
+            f"{path} has several cells in {wide[0][:40]!r}; keep one column of names, "
+            "alone or after a column that numbers them all from 0"
+        )
     # A spreadsheet quotes a name that has a comma.
     return [cells(line, "\t")[0] if line[0] == line[-1] == '"' else line for line in lines]
 
