@@ -45,7 +45,7 @@ def calibrate(
     if data.lower() in NAMES:
         raise DataError(f"{data} is for testing, so nothing may be fitted on it; {fix}")
     images = open_data(data, network, labels=labels, hints=Hints.parse(data_layout, picture_range))
-    if any(_TEST_PART.search(Path(name).name) for name in (images.title, *images.files)):
+    if any(_TEST_PART.search(path.name) for path in (Path(images.title), *images.files)):
         raise DataError(f"{images.title} is a test set, by its name; {fix}")
     if (truth := images.labels) is None:
         raise DataError(f"{images.title} has no labels; give them with --labels")

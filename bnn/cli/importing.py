@@ -99,7 +99,7 @@ def import_command(
         conversion = convert(read_model(file), pixels, stated, side, uint8)
         network = conversion.network
         if names_file:
-            network = replace(network, classes=read_class_names(*names_file, network.score_count))
+            network = replace(network, classes=read_class_names(names_file[0], network.score_count))
         elif classes is not None:
             network = replace(network, classes=[name.strip() for name in classes.split(",")])
         if resize is not None:
