@@ -316,6 +316,26 @@ class Network:
         """How many times a value is read: by layers, and by the caller if it is an output."""
         return len(self.readers[name]) + (name in self.output_shapes)
 
+    @cached_property
+    def closing_layer(self) -> Layer | None:
+        """The softmax over all classes, or the sigmoid, that gives the scores."""
+        layers = {layer.name: layer for layer in self.layers}
+        layer = layers.get(next(iter(self.output_shapes)))
+        while layer and layer.type in ("flatten", "gather"):
+            if self.values[layer.inputs[0]].size != self.score_count:
+                return None
+            layer = layers.get(layer.inputs[0])
+        if layer and layer.type == "softmax":
+            return layer if self.values[layer.name].channels == self.score_count else None
+        return layer if layer and layer.type == "sigmoid" else None
+
+    def best_classes(self, scores: np.ndarray) -> np.ndarray:
+        """Each row's first highest score. A single one gives class 1 if that is the likelier."""
+        scores = scores.reshape(len(scores), math.prod(scores.shape[1:]))
+        if scores.shape[1] > 1:
+            return scores.argmax(axis=1)
+        return (scores[:, 0] > (0.5 if self.closing_layer else 0)).astype(np.intp)
+
     def lowered(self, layer: Layer) -> Lowered:
         return layer.lower(self.values[layer.inputs[0]])
 
@@ -345,12 +365,6 @@ class Network:
         return replace(
             self, input=replace(self.input, shape=(channels, height, width), layout="NCHW")
         )
-
-
-def best_classes(scores: np.ndarray) -> np.ndarray:
-    """Each row's class: the first of its highest scores or, for a single score, 1 if positive."""
-    scores = scores.reshape(len(scores), math.prod(scores.shape[1:]))
-    return scores.argmax(axis=1) if scores.shape[1] > 1 else (scores[:, 0] > 0).astype(np.intp)
 
 
 def values_of(inputs: Sequence[Input]) -> dict[str, Value]:

@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 
 from bnn.errors import DataError
-from bnn.layers import Layer
 from bnn.network import Network
 
 # What stands behind a model's probabilities: a fitted temperature, its own last layer, or nothing.
@@ -22,26 +21,13 @@ _TINY, _EPSILON = float(np.finfo(np.float32).smallest_subnormal), float(np.finfo
 def calibration(network: Network) -> Calibration:
     if network.temperature:
         return "temperature"
-    return "model" if _closing_layer(network) else "none"
-
-
-def _closing_layer(network: Network) -> Layer | None:
-    """The softmax over all classes, or the sigmoid, that gives the scores."""
-    layers = {layer.name: layer for layer in network.layers}
-    layer = layers.get(next(iter(network.output_shapes)))
-    while layer and layer.type in ("flatten", "gather"):
-        if network.values[layer.inputs[0]].size != network.score_count:
-            return None
-        layer = layers.get(layer.inputs[0])
-    if layer and layer.type == "softmax":
-        return layer if network.values[layer.name].channels == network.score_count else None
-    return layer if layer and layer.type == "sigmoid" else None
+    return "model" if network.closing_layer else "none"
 
 
 def logits(network: Network, scores: np.ndarray) -> np.ndarray:
     """Float64 [N, classes]. A closing softmax or sigmoid is undone, as far as float32 allows."""
     values = scores.reshape(len(scores), network.score_count).astype(np.float64)
-    closing = _closing_layer(network)
+    closing = network.closing_layer
     if closing and not getattr(closing, "log", False):
         rest = (1 - values).clip(_EPSILON) if closing.type == "sigmoid" else 1
         values = np.log(values.clip(_TINY) / rest)
@@ -54,7 +40,7 @@ def probabilities(network: Network, logits: np.ndarray) -> np.ndarray:
 
 
 def _probabilities(network: Network, logits: np.ndarray) -> np.ndarray:
-    closing = _closing_layer(network)
+    closing = network.closing_layer
     if closing and closing.type == "sigmoid" and network.score_count > 1:  # each class on its own
         return np.exp(-np.logaddexp(0, -logits))
     shares = np.exp(logits - logits.max(axis=1, keepdims=True))

@@ -63,3 +63,10 @@ def test_the_plot_and_classify_agree(command, monkeypatch):
 
     results = bnn.load("m", "cpu").classify("a.npz")
     assert [result["top"][0]["class"] for result in results] == ["dog", "cat", "cat", "dog"]
+
+
+def test_after_a_sigmoid_the_second_class_starts_at_a_half(command):
+    chain = [layers.Gemm(np.ones((1, 2), int)), layers.Sigmoid()]
+    bnn.save_model(bnn.Network(bnn.Input((2,), "float32"), chain), "m")
+    np.savez("a.npz", x=ROWS, y=CLASSES)
+    assert json.loads(command("run m --device cpu --data a.npz --json").out)["accuracy"] == 1

@@ -147,12 +147,12 @@ class _Passes:
     def classes(self, predict: Callable[["Batch", int], Any]) -> "np.ndarray":
         import numpy as np
 
-        from bnn.network import best_classes
-
         found, done = np.empty(len(self._images), np.intp), 0
         chunks: Iterable[Batch] = self._kept or self._images.chunks(self._batch)
         for chunk in chunks:
-            found[done : done + len(chunk)] = best_classes(predict(chunk, done))
+            found[done : done + len(chunk)] = self._images.network.best_classes(
+                predict(chunk, done)
+            )
             done += len(chunk)
             self._advance(len(chunk))
         return found

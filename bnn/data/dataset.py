@@ -14,7 +14,7 @@ from bnn.data.labels import Classes, one_each
 from bnn.data.read_ahead import read_ahead
 from bnn.data.source import MAX_IMAGES, Block, Source, in_memory
 from bnn.errors import DataError
-from bnn.network import Input, Network, best_classes
+from bnn.network import Input, Network
 
 CHUNK_BYTES = 1 << 23
 _SAMPLE_REACH = 100_000  # samples come from this many images, since a stream must be read again
@@ -118,7 +118,8 @@ class DataSet:
         """The share of images whose best class is their label."""
         if self.labels is None:
             return None
-        return int(np.count_nonzero(best_classes(parts_of(scores)[0]) == self.labels)) / len(self)
+        found = self.network.best_classes(parts_of(scores)[0])
+        return int(np.count_nonzero(found == self.labels)) / len(self)
 
 
 def _joined(pieces: list[Batch]) -> Batch:

@@ -11,7 +11,7 @@ from bnn.data.dataset import DataSet
 from bnn.data.fitting import picture_shape
 from bnn.errors import DataError
 from bnn.files import PathLike
-from bnn.network import Input, best_classes
+from bnn.network import Input
 from bnn.report.figures import INK, drawing, short
 from bnn.values import counted
 
@@ -28,7 +28,7 @@ _BLUE, _WRONG = "#2f6fb0", "#c2410c"
 
 def write_plot(path: PathLike, scores: Batch, data: DataSet) -> None:
     """Without labels, a count of each predicted class stands in for the matrix."""
-    guesses = best_classes(parts_of(scores)[0])
+    guesses = data.network.best_classes(parts_of(scores)[0])
     names = [short(name, 16) for name in data.network.class_names]
     summary = counted(len(data), data.network.noun)
     if (accuracy := data.accuracy(scores)) is not None:

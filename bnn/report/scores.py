@@ -11,7 +11,7 @@ from bnn.batches import Batch, parts_of
 from bnn.data.dataset import DataSet
 from bnn.data.source import spans
 from bnn.files import PathLike, whole_file
-from bnn.network import Network, best_classes
+from bnn.network import Network
 from bnn.report.spreadsheets import as_text
 
 _BLOCK_SCORES = 1 << 17
@@ -55,7 +55,7 @@ def _write_table(path: Path, scores: np.ndarray, data: DataSet) -> None:
             block = scores[start:stop]
             first = map(as_text, data.names[start:stop]) if data.names else range(start, stop)
             labels = [] if data.labels is None else [classes[data.labels[start:stop]]]
-            columns = first, classes[best_classes(block)], *labels, *_shortest(block).T
+            columns = first, classes[data.network.best_classes(block)], *labels, *_shortest(block).T
             table.writerows(zip(*columns, strict=True))
 
 
