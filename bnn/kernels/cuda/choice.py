@@ -20,7 +20,6 @@ from bnn.packing import WORD_BITS, ceil_div, pack_bits, pad_axis, round_up
 Triple = tuple[int, int, int]
 _MOST_BLOCKS = 65535  # along a grid's second and third axes
 _MOST_IMAGE_LANES = 64  # along a block's third axis
-CARRIES = True
 _MOST_NAMED = 4
 _FEWEST_WIDE_IMAGES = 16
 _DIRECT_NAMES = {"bit": "popcount", "uint8": "dp4a", "int32": "integer"}
@@ -119,7 +118,7 @@ class KernelChoice:
                 bias += panels.twice_the_ones(words[:, 1::2], tables.padded)
         words = words.reshape(len(words), -1).T
         weights = tables.add(tables.rows(words, np.uint32))
-        return specs.DirectDot(self._product, weights, tables.add(bias), depth, starts, CARRIES)
+        return specs.DirectDot(self._product, weights, tables.add(bias), depth, starts)
 
     def grid(self, spec: Spec, count: int, resident_blocks: int) -> Grid:
         """`resident_blocks` is how many blocks of this kernel a multiprocessor runs at once."""

@@ -111,7 +111,7 @@ def _adder(spec: DirectDot, epilogue: Epilogue, together: int) -> DeviceFunction
     held, in_pairs, size = vector * run, spec.in_pairs, together * OCTET
     load, word_count, parts = loader(4 * vector), together * held, ceil_div(depth, held)
     along_row = unrolled if columns * depth <= _LONGEST_UNROLLED_ROW else range
-    saves_carries = in_pairs and held % 4 == 0 and spec.carries
+    saves_carries = in_pairs and held % 4 == 0
     add_words = (
         _pair_adder(epilogue, together, held, saves_carries)
         if in_pairs

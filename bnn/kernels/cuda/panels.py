@@ -35,6 +35,8 @@ def wide_kernel(product: Product, epilogue: Epilogue, hardware: Hardware) -> Ten
         rows, warps, longest = 2, 16 if only_bits else 4, _LONGEST_OF_SEVERAL
     elif engine == "wgmma" and is_bits and only_bits and widths[0] <= 64:
         warps = 12  # narrow tiles leave registers for a third group
+    elif hardware.family == "blackwell" and epilogue.shape[:2] == (1, 1):
+        warps = 4  # a gemm has few rows, and smaller blocks spread them over more multiprocessors
     # On short windows, finding the addresses takes longer than the wait that it saves.
     is_long = product.walk.rows > 1 and product.walk.words > (40 if is_bits else 8)
     tilings = [

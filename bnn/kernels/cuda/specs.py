@@ -136,7 +136,6 @@ class DirectDot:
     bias: int
     depth: int
     starts: int | None
-    carries: bool = True
 
     @property
     def in_pairs(self) -> bool:
