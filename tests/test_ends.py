@@ -170,7 +170,7 @@ def test_bad_inputs_are_named(case):
         (images["input"], r"dict with the keys \['input', 'row', 'scaled'\], not one ndarray"),
         ({"row": images["row"]}, r"not one with \['row'\]"),
         (images | {"row": images["row"][:2]}, "equally many images, not 5 for 'input', 2 for"),
-        (images | {"row": images["row"] * np.nan}, "input 'row': the images hold NaN"),
+        (images | {"row": images["row"] * np.nan}, "input 'row': the rows hold NaN"),
     ):
         with pytest.raises(bnn.DataError, match=message):
             net.predict(given)

@@ -89,7 +89,7 @@ def tensor_cases():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("path", "kind"), tensor_cases())
+@pytest.mark.parametrize(("path", "kind"), list(tensor_cases()))
 def test_tensor_cores(path, kind, seed, pretend):
     pretend(path)
     network, images = cases.CASES[kind](seed + (2 if TINY else 200), TINY, count=5 if TINY else 37)
