@@ -3,18 +3,19 @@
 An expression is a tuple of a primitive's name and its arguments, such as
 `("add", ("multiply", X, scale), shift)`. An array or a number is a constant for each channel. Every
 primitive rounds its result, so two are never merged into a fused multiply-add.
+
+The primitives of two arguments are add, subtract, multiply, divide, maximum, minimum, prelu and
+bit. prelu(x, slope) is x if x > 0, else x * slope. bit(x, k) is bit k of the whole number x. Those
+of one are sqrt and round, and the approximations exp, log, tanh and erf, which may differ between
+devices.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
-
-# prelu(x, slope) is x if x > 0, else x * slope. bit(x, k) is bit k of the whole number x.
-PRIMITIVES = ("add", "subtract", "multiply", "divide", "maximum", "minimum", "prelu", "bit")
-# Of one argument. All but sqrt and round are approximations, which may differ between devices.
-FUNCTIONS = ("sqrt", "exp", "log", "tanh", "erf", "round")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ def fold(term: Any, leaf: Callable[[Any], Any], apply: Callable[..., Any]) -> An
     if not isinstance(term, tuple):
         return leaf(term)
     return apply(term[0], *(fold(argument, leaf, apply) for argument in term[1:]))
+
+
+def chained(primitive: str, terms: Iterable[Any]) -> Expression:
+    """The terms combined from left to right. A lone term must be an expression itself."""
+    return tuple(reduce(lambda total, term: (primitive, total, term), terms))
 
 
 def with_leaves(expression: Expression, leaf: Callable[[Any], Any]) -> Expression:

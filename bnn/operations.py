@@ -26,6 +26,11 @@ class Dot:
     pool: tuple[int, int] = (1, 1)  # pools lie side by side; a ragged edge is dropped
 
     @property
+    def binary(self) -> bool:
+        """Whether every weight is +1 or -1."""
+        return bool((np.abs(self.weights) == 1).all())
+
+    @property
     def heaviest(self) -> float:
         """The largest magnitude of a weight. As an int8, that of -128 would wrap."""
         return max(-float(self.weights.min()), float(self.weights.max()))

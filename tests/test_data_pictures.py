@@ -190,7 +190,7 @@ def test_transparent_parts_take_the_models_background(tmp_path):
 
 
 def test_fashions_black_background_survives_onnx(command):
-    pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnx")
     assert command("export fashion_cpu --output a.onnx").status == 0
     assert command("import a.onnx --output m --data random --limit 1").status == 0
     assert bnn.load_model("m").input.background == (0, 0, 0)

@@ -184,9 +184,7 @@ def test_bad_arguments_are_refused(case, given):
 
 def test_activations_are_the_references_on_any_device(case, gpu):
     network, images = case
-    values = {"input": images.astype(np.int64)}
-    for layer in network.layers:
-        values[layer.name] = reference.evaluate(layer, [values[name] for name in layer.inputs])
+    values = reference.activations(network, images)
     for placements in (everywhere(network), mixed(network, 1)):
         with bnn.Net(network, placements, batch=8) as net:
             for names in (None, ["L4", "L3"], "L1"):

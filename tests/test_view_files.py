@@ -9,14 +9,14 @@ import bnn
 from bnn import layers, reference
 from bnn.errors import ModelError
 from bnn.onnx.exporter import export_model
-
-onnxruntime = pytest.importorskip("onnxruntime")
+from bnn.onnx.runtime import onnxruntime
 
 
 def exported(network, images):
     model, wanted = export_model(network), reference.scores(network, images)
     onnx.checker.check_model(model, full_check=True)
-    (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"input": images})
+    session = onnxruntime().InferenceSession(model.SerializeToString())
+    (found,) = session.run(None, {"input": images})
     np.testing.assert_allclose(found.reshape(wanted.shape), wanted, atol=1e-5 * abs(wanted).max())
     return model
 

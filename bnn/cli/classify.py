@@ -52,6 +52,7 @@ def classify(
     from bnn.report import classes
     from bnn.report.output import print_text, progress_bar
     from bnn.report.paths import guard_outputs, net_files, spare_inputs
+    from bnn.values import counted
 
     config = override(load_config(net), device, threads=threads, batch=batch)
     network, on_ray = config.network, workers is not None or address is not None
@@ -64,7 +65,7 @@ def classify(
     skipped: list[tuple[Origin, str]] = []
     count = 0
 
-    def counted(parts: Iterable[Rows]) -> Iterator[Rows]:
+    def tallied(parts: Iterable[Rows]) -> Iterator[Rows]:
         nonlocal count
         with progress_bar(job.count) as advance:
             for rows in parts:
@@ -83,7 +84,7 @@ def classify(
         else:
             loaded = stack.enter_context(load(config, device))
             parts = classifying.score_here(job, loaded.predict)
-        results = classifying.ranked(network, counted(parts), top, set())
+        results = classifying.ranked(network, tallied(parts), top, set())
         shown = list(results) if as_json or not draft else []
         if draft:
             classes.write_results(draft, network, job.keys, chain(shown, results), skipped)
@@ -92,6 +93,6 @@ def classify(
     if as_json:
         print_text("".join(classes.json_pieces(network, shown, skipped)))
     elif output:
-        print_text(f"Wrote {count:,} row{'s' * (count > 1)} to {output}")
+        print_text(f"Wrote {counted(count, 'row')} to {output}")
     else:
         print_text(classes.table_text(network, job.keys, shown))

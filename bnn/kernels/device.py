@@ -146,7 +146,7 @@ class Backend(ABC):
         """What a Dot reads: whole words for each pixel, inside a halo that covers the padding."""
         if value.kind == "float" or dot.weights.dtype == np.float32:
             dense = Layout.dense(value.shape, floats)
-        elif value.kind == "bits" and (np.abs(dot.weights) == 1).all():
+        elif value.kind == "bits" and dot.binary:
             dense = Layout.dense(value.shape, "bit")
         elif value.high - value.low <= 255:
             dense = Layout.dense(value.shape, "uint8", offset=value.low)

@@ -79,14 +79,17 @@ class Gather(Layer):
             raise ModelError(f"fill must be a finite float32, not {self.fill}")
         object.__setattr__(self, "fill", float(np.float32(self.fill)))
 
+    @property
+    def uses_fill(self) -> bool:
+        return any(table.min() < 0 for table in (self.rows, self.columns, self.channels))
+
     def output(self, sources: Sequence[Value]) -> Value:
         (source,), tables = sources, (self.rows, self.columns, self.channels)
         shape = Value((len(self.rows), len(self.columns), len(self.channels)), "float").shape
         furthest = np.sum([_places(table, source).max(axis=0).clip(0) for table in tables], axis=0)
         if min(table.min() for table in tables) < -1 or (furthest >= source.shape).any():
             raise ModelError(f"its entries reach beyond the {shape_text(source.shape)} input")
-        is_filled = any(table.min() < 0 for table in tables)
-        if not is_filled or (source.kind == "bits" and abs(self.fill) == 1):
+        if not self.uses_fill or (source.kind == "bits" and abs(self.fill) == 1):
             return replace(source, shape=shape)
         if source.kind == "float" or not is_small_integer(self.fill):
             return Value(shape, "float")
@@ -97,9 +100,8 @@ class Gather(Layer):
         return 0
 
     def lower(self, source: Value) -> operations.Gather:
-        rows, columns, channels = tables = [_places(getattr(self, x), source) for x in _TABLES]
-        is_filled = any(table.min() < 0 for table in tables)
-        return operations.Gather(rows, columns, channels, self.fill if is_filled else 0)
+        rows, columns, channels = (_places(getattr(self, x), source) for x in _TABLES)
+        return operations.Gather(rows, columns, channels, self.fill if self.uses_fill else 0)
 
     @classmethod
     def arrays(cls, keys: Keys, channels: int) -> dict[str, Array]:

@@ -200,7 +200,7 @@ class _Writer:
         tables = layer.channels[:, None, None], layer.rows[:, None], layer.columns
         channels, rows, columns = (np.where(table < 0, size, table) for table in tables)
         places = self._node("Add", channels, self._node("Add", rows, columns))
-        if any(table.min() < 0 for table in tables):  # the fill follows the last element
+        if layer.uses_fill:  # the fill follows the last element
             row = self._node("Pad", row, np.array([0, 0, 0, 1], np.int64), np.float32(layer.fill))
             places = self._node("Min", places, np.int32(size))
         return self._node("Gather", row, places, axis=1)

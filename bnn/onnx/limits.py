@@ -32,9 +32,8 @@ def limits_of(layer: layers.Layer, result: Value, inputs: Sequence[Limits]) -> L
         return 0, np.inf
     elif isinstance(layer, _AMONG_THEIR_INPUTS):
         ends = np.array(inputs)
-        if isinstance(layer, layers.Gather):
-            tables = np.concatenate([layer.rows, layer.columns, layer.channels])
-            ends = np.append(ends, [layer.fill] * bool(tables.min() < 0))
+        if isinstance(layer, layers.Gather) and layer.uses_fill:
+            ends = np.append(ends, layer.fill)
         elif isinstance(layer, layers.AvgPool) and any(layer.padding):
             ends = np.append(ends, 0)
     else:

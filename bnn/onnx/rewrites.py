@@ -147,9 +147,8 @@ def fold_constants(graph: Graph, only: Sequence[str] = ()) -> Graph:
     """Evaluate every node that doesn't depend on the input, such as a quantiser of weights."""
     constants, kept = dict(graph.constants), []
     for node in graph.nodes:
-        if all(name in constants for name in node.inputs if name) and node.op in (
-            only or [node.op]
-        ):
+        is_chosen = not only or node.op in only
+        if is_chosen and all(name in constants for name in node.inputs if name):
             results = evaluate(node, [constants.get(name) for name in node.inputs])
             constants.update(zip(node.outputs, results, strict=False))
         else:

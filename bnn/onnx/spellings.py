@@ -5,14 +5,13 @@ A spelling is a tuple of a layer's type and its arguments: operands, constants, 
 
 import math
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from bnn import layers
-from bnn.expressions import Expression, Operand, X
+from bnn.expressions import Expression, Operand, X, chained
 from bnn.onnx.graph import Node
 from bnn.onnx.operators import batch_norm_factors, level_range
 
@@ -70,7 +69,7 @@ def spelled(node: Node, inputs: list[Any]) -> Expression | None:
     """Each of `inputs` is a constant, an `Operand`, or None if it was left out."""
     match node.op, inputs:
         case op, [_, _, *_] if op in _ARITHMETIC:
-            return tuple(reduce(lambda total, each: (_ARITHMETIC[op], total, each), inputs))
+            return chained(_ARITHMETIC[op], inputs)
         case "Xor", [first, second]:
             return "prelu", ("subtract", first, second), -1
         case "Where", [condition, *branches]:
@@ -147,8 +146,7 @@ def _quantiser(node: Node, inputs: list[Any]) -> Expression | None:
         case "MultiThreshold", [thresholds]:
             most = layers.MAX_LEVELS - 1
             parts = np.split(thresholds, range(most, thresholds.shape[1], most), axis=1)
-            counts: list[Any] = [("quantize", X, part) for part in parts]
-            count = reduce(lambda total, each: ("add", total, each), counts)
+            count = chained("add", (("quantize", X, part) for part in parts))
             return "add", ("multiply", count, node.get("out_scale", 1)), node.get("out_bias", 0)
     return None
 

@@ -5,14 +5,12 @@ rounding, and negative or zero scales come out as they do in the source.
 """
 
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.expressions import Expression, X
+from bnn.expressions import Expression, X, chained
 from bnn.onnx.formulas import Formula, Operation
 from bnn.onnx.limits import UNLIMITED, Limits
 from bnn.onnx.multiples import whole_multiples
@@ -177,12 +175,8 @@ def as_bands(stairs: Staircase) -> tuple[Expression, np.ndarray, np.ndarray]:
                 is_edge = is_band & ~is_open
                 offset = np.where(is_edge, -sign * domain.numbers(end), np.where(is_band, 1, -1))
                 sides.append(("add", ("multiply", X, sign * is_edge), offset))
-        bands.append(_over("minimum", sides))
-    return _over("maximum", bands), scale, shift
-
-
-def _over(primitive: str, terms: list[Any]) -> Expression:
-    return tuple(reduce(lambda total, term: (primitive, total, term), terms))
+        bands.append(chained("minimum", sides))
+    return chained("maximum", bands), scale, shift
 
 
 def _two_levels(heights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:

@@ -31,7 +31,7 @@ class Term:
 def needs_planes(dot: Dot, source: Value) -> bool:
     if source.kind == "float" or dot.weights.dtype != np.int8:
         return False
-    if source.kind == "bits" and (np.abs(dot.weights) == 1).all():
+    if source.kind == "bits" and dot.binary:
         return False
     padding = dot.pad_value if any(dot.window.padding) else None
     if padding is not None and not source.low <= padding <= source.high:

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from bnn import layers
 from bnn.errors import ModelError
-from bnn.expressions import Operand
+from bnn.expressions import Operand, fold
 from bnn.values import Margins
 
 Function = Callable[..., Tensor]
@@ -97,7 +97,7 @@ def layer_module(layer: layers.Layer, dtype: torch.dtype = torch.float32) -> nn.
         case layers.Function():
             return Applied(partial(getattr(torch, layer.type)))
         case layers.Pointwise():
-            return _expression(layer.expression(), by_channel)
+            return fold(layer.expression(), partial(_leaf, by_channel), _Primitive)
         case layers.Concat():
             return Applied(_concat)
         case layers.Softmax():
@@ -180,12 +180,10 @@ def _between(axis: int, x: Tensor, before: Tensor, after: Tensor, shares: Tensor
     return torch.lerp(x.index_select(axis, before), x.index_select(axis, after), shares)
 
 
-def _expression(term: Any, by_channel: Callable[[np.ndarray], Tensor]) -> nn.Module:
+def _leaf(by_channel: Callable[[np.ndarray], Tensor], term: Any) -> nn.Module:
     if isinstance(term, Operand):
         return Applied(partial(_operand, term.index))
-    if not isinstance(term, tuple):
-        return Applied(_constant, constant=by_channel(np.atleast_1d(term)))
-    return _Primitive(term[0], *(_expression(argument, by_channel) for argument in term[1:]))
+    return Applied(_constant, constant=by_channel(np.atleast_1d(term)))
 
 
 def _operand(index: int, *inputs: Tensor) -> Tensor:

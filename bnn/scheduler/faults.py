@@ -1,6 +1,6 @@
 """A net whose bits flip at random. The host flips them between launches, so no kernel knows."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import compress
@@ -11,7 +11,6 @@ import numpy as np
 
 from bnn.batches import Batch, parts_of
 from bnn.errors import BnnError, ConfigError, DataError
-from bnn.kernels import devices
 from bnn.kernels.cores import available_cores
 from bnn.kernels.launch import Tensor
 from bnn.kernels.locking import setup_lock
@@ -21,6 +20,7 @@ from bnn.plan.planner import make_plan
 from bnn.profiles import CPU
 from bnn.scheduler.executable import Executable
 from bnn.scheduler.flips import ActivationFlips, flipped_weights
+from bnn.scheduler.inputs import any_on_device
 from bnn.scheduler.net import Net
 from bnn.scheduler.probes import named_layers
 from bnn.scheduler.workspace import Workspace
@@ -100,7 +100,7 @@ class FaultyNet:
     def predict(self, images: Any, first: int = 0) -> Any:
         """As `Net.predict`, for images on the host. `first` is the first one's place in its set."""
         first = _whole(first, "first")
-        if any(map(devices.holder, images.values() if isinstance(images, Mapping) else [images])):
+        if any_on_device(images):
             raise DataError(
                 "bits are flipped on the host, so pass a faulty net images that are there"
             )

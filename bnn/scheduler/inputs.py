@@ -11,6 +11,7 @@ import numpy as np
 from bnn import pixels
 from bnn.batches import Arrays, Batch, batch_of, parts_of
 from bnn.errors import DataError
+from bnn.kernels import devices
 from bnn.network import INPUT, SCORES, Input, Network
 from bnn.values import counted, shape_text
 
@@ -32,6 +33,10 @@ def in_order(given: Any, names: Sequence[str], role: str) -> Sequence[Any]:
     else:
         found = f"one with {list(given)}"
     raise DataError(f"{role} must be a dict with the keys {list(names)}, not {found}")
+
+
+def any_on_device(images: Any) -> bool:
+    return any(map(devices.holder, images.values() if isinstance(images, Mapping) else [images]))
 
 
 @contextmanager

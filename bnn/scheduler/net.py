@@ -186,7 +186,7 @@ class Net:
 
     def time_layers(self, images: Any) -> Timings:
         """Time every layer, fused and alone, on one batch from the start of the images."""
-        if any(map(devices.holder, images.values() if isinstance(images, Mapping) else [images])):
+        if inputs.any_on_device(images):
             raise DataError("time_layers times the copies too, so pass it images on the host")
         images, takes_bytes = self.prepared(images)
         if not len(images):

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -181,6 +180,6 @@ def check_trainable(network: Network) -> None:
                 f"layer {layer.name} ({layer.type}): training takes a plain chain of "
                 f"{', '.join(TWINS)}; train other networks elsewhere, and use `bnn import`"
             )
-        if isinstance(layer, layers.Weighted) and np.any(np.abs(layer.weights) != 1):
+        if isinstance(layer, layers.Weighted) and not layer.binary:
             raise ModelError(f"layer {layer.name}: training gives binary weights only")
         before = layer.name

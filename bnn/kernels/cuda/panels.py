@@ -132,7 +132,7 @@ def make_panels(kernel: TensorKernel, weights: np.ndarray, bias: np.ndarray) -> 
     ones = np.full((tiles, kernel.columns - tiling.width, weights.shape[1]), 0xFFFFFFFF, np.uint32)
     k_slices = tiling.k_slices * tiling.chunks
     columns = pad_axis(np.concatenate([columns, ones], axis=1), 2, 8 * k_slices)
-    # A quad's threads take vectors in turn, and each feeds two of its words to a k_slice.
+    # A quad's threads take vectors in turn, and each feeds two of its words to a slice of K.
     by_thread = columns.reshape(tiles, kernel.columns, -1, 4, tiling.vector).swapaxes(2, 3)
     fragments = by_thread.reshape(tiles, kernel.columns // 8, 8, 4, k_slices, 2)
     axes = (0, 4, 1, 5, 2, 3) if tiling.engine == "wgmma" else (0, 4, 1, 2, 3, 5)

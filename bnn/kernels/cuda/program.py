@@ -158,7 +158,7 @@ class GpuRunner:
         return items
 
     def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
-        """Short launches are launched several times in a row, as events resolve a microsecond."""
+        """A short launch is repeated several times in a row, as events resolve a microsecond."""
         samples = []
         for item in self._work(self._segment.launches, self._places(addresses, {}), count):
             measure = self._stream.timer(item, 1)
