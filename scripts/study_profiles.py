@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from networks import SHIPPED
 
 from bnn.cli import options, run_script
 from bnn.files import whole_file
 from bnn.report.paths import Output, guard_outputs
 
+SHIPPED = ("fashion", "cifar10")
 BATCHES = ",".join(str(1 << power) for power in range(11))
 PRINTED, PRINTED_START = "sweep.txt", rb"Batch of [0-9,]+: median ms for each layer alone"
 

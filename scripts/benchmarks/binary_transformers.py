@@ -1,6 +1,6 @@
 """A binary BERT-base and a binary DeiT-S at full size, in PyTorch, with seeded weights.
 
-    python scripts/binary_transformers.py DIR [NAME ...]
+    python scripts/benchmarks/binary_transformers.py DIR [NAME ...]
 
 writes each to DIR as ONNX, for `bnn import` and the benchmarks.
 """

@@ -1,6 +1,6 @@
 """Residual and dense binary networks at 224x224, in PyTorch, with seeded weights.
 
-    python scripts/modern_networks.py --device cpu [--keep DIR] [NAME ...]
+    python scripts/benchmarks/modern_networks.py --device cpu [--keep DIR] [NAME ...]
 
 exports each to ONNX, imports it, and checks it against onnxruntime layer by layer.
 Benchmarks take their networks from `build` and `write_onnx`.

@@ -1,6 +1,6 @@
 """Time `predict` on the GPU beside torch.compile fp16 under a CUDA graph.
 
-    python scripts/benchmark_gpu.py [shipped] [untuned] [residual] [MODEL.onnx ...]
+    python scripts/benchmarks/gpu.py [shipped] [untuned] [residual] [MODEL.onnx ...]
 
 Several processes compile at once. They then take turns on the GPU, and each row's two sides are
 timed in alternation, by the wall clock, from the same array. Needs the cuda and train extras.
@@ -94,7 +94,7 @@ def subject(name: str) -> tuple[bnn.Network, Any]:
             network = import_model(modern_networks.write_onnx(name, Path(folder, "model.onnx")))
         return network, gpu_peer.module_forward(modern_networks.build(name))
     if name in networks.SHIPPED:
-        network = bnn.load_model(Path(__file__).parents[1] / "models" / name)
+        network = bnn.load_model(Path(__file__).parents[2] / "models" / name)
     elif name in networks.UNTUNED:
         network = networks.UNTUNED[name]()
     else:

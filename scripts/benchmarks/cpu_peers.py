@@ -1,4 +1,4 @@
-"""The same network on OpenVINO and on onnxruntime, for `benchmark_cpu.py`."""
+"""The same network on OpenVINO and on onnxruntime, for `cpu.py`."""
 
 import os
 from collections.abc import Callable

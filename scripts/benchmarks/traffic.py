@@ -1,6 +1,6 @@
 """Time `predict` on the GPU under changing batch sizes, long hybrid inputs and many threads.
 
-    python scripts/benchmark_traffic.py [sizes] [hybrid] [threads]
+    python scripts/benchmarks/traffic.py [sizes] [hybrid] [threads]
 
 Images are seeded. A row that fails prints its error, and the others still run. Needs the cuda and
 train extras.

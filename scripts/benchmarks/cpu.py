@@ -1,8 +1,8 @@
 """Time the CPU back end through `predict`, beside OpenVINO and onnxruntime.
 
-    python scripts/benchmark_cpu.py [--only shipped avx2 threads neighbour untuned modern start]
-    python scripts/benchmark_cpu.py --scaling
-    python scripts/benchmark_cpu.py MODEL.onnx...
+    python scripts/benchmarks/cpu.py [--only shipped avx2 threads neighbour untuned modern start]
+    python scripts/benchmarks/cpu.py --scaling
+    python scripts/benchmarks/cpu.py MODEL.onnx...
 
 The sides take turns in short rounds, and each figure is the median of its calls. Every peer must
 give our scores. The peers need `pip install openvino onnxruntime onnx`, and `modern` needs torch.
