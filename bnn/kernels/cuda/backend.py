@@ -5,11 +5,11 @@ from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from bnn import operations as ops
 from bnn.errors import DeviceError
 from bnn.files import install_command
 from bnn.kernels.cuda import probe
-from bnn.kernels.device import ArrayCalls, Backend
+from bnn.kernels.device import ArrayCalls
+from bnn.kernels.gpu.backend import GpuBackend
 
 if TYPE_CHECKING:
     from bnn.kernels.cuda.device import Gpu
@@ -17,13 +17,7 @@ if TYPE_CHECKING:
 _DLPACK_CUDA = (2, 13)  # device and managed memory, in DLDeviceType
 
 
-class Cuda(Backend):
-    operations = (
-        *(ops.Dot, ops.MatMul, ops.Pool, ops.Map, ops.Softmax, ops.LayerNorm, ops.Copy),
-        *(ops.Gather, ops.Lookup, ops.Interpolate, ops.ChannelPool),
-    )
-    floats = {"fp32": "float32", "fp16": "float16"}  # noqa: RUF012
-    pools_after_stages = True
+class Cuda(GpuBackend):
     usual_images, usual_bytes = 1 << 14, 4 << 30
 
     @cache  # noqa: B019  (there is one instance)

@@ -14,8 +14,8 @@ from bnn.kernels.cuda.tensor_specs import CopyKernel
 from bnn.kernels.device import Backend, Runner, Segment
 from bnn.kernels.gpu.choice import Grid, operands
 from bnn.kernels.gpu.specs import BLOCK_THREADS, Arguments
+from bnn.kernels.gpu.variants import Variants
 from bnn.kernels.launch import Buffer, Launch
-from bnn.kernels.locking import setup_lock
 from bnn.operations import Copy, Map
 from bnn.packing import ceil_div
 from bnn.profiles import CPU
@@ -33,19 +33,12 @@ _BRIEF_IMAGES = 8
 _TIMED_MS, _MOST_TIMED_LAUNCHES = 0.3, 20
 
 
-class _Variant(NamedTuple):
-    kernel: Kernel
-    tables: "Allocation"
-
-
 class Arena(NamedTuple):
     memory: "Allocation"
     places: dict[Buffer, int]
 
 
 class GpuProgram:
-    """Kernels are compiled, and their weights uploaded, when a batch size first needs them."""
-
     def __init__(self, gpu: "Gpu", segment: Segment) -> None:
         self.gpu, self.segment = gpu, segment
         self.choices = {
@@ -54,7 +47,7 @@ class GpuProgram:
             if not isinstance(launch.operation, Copy)
         }
         (self.copy_kernel,) = gpu.kernels([CopyKernel()])
-        self._variants: dict[tuple[Launch, bool], _Variant] = {}
+        self.variants = Variants(self.choices, gpu.kernels, gpu.allocate)
         self.shortcuts = dict(_shortcuts(segment))
         self.limits = set(self._limits())
         self._offsets, self._arena_bytes = lay_out_arena(segment, _BUFFER_ALIGNMENT)
@@ -75,27 +68,11 @@ class GpuProgram:
                 size = launch.source.layout.image_bytes
                 yield from (_IN_PLACE_BYTES // size, _KERNEL_COPY_BYTES // size)
 
-    def variants(self, count: int) -> dict[Launch, _Variant]:
-        keys = [(launch, choice.is_wide(count)) for launch, choice in self.choices.items()]
-        if not all(key in self._variants for key in keys):
-            self._load(keys)
-        return {key[0]: self._variants[key] for key in keys}
-
-    def _load(self, keys: list[tuple[Launch, bool]]) -> None:
-        with setup_lock:
-            new = [key for key in keys if key not in self._variants]
-            built = [self.choices[launch].build(wide) for launch, wide in new]
-            kernels = self.gpu.kernels([spec for spec, _ in built])
-            for key, kernel, (_, contents) in zip(new, kernels, built, strict=True):
-                tables = self.gpu.allocate(contents.nbytes)
-                tables.write(contents)
-                self._variants[key] = _Variant(kernel, tables)
-
     def items(
         self, launches: Iterable[Launch], places: Mapping[Buffer, int], count: int
     ) -> list[Callable[[int], Item]]:
         """What makes each launch's item, for `count` or for any count with the same kernels."""
-        variants = self.variants(count)
+        variants = self.variants.for_count(count)
         return [
             partial(
                 self._item,
@@ -107,7 +84,11 @@ class GpuProgram:
         ]
 
     def _item(
-        self, launch: Launch, variant: _Variant | None, tensors: list[int], count: int
+        self,
+        launch: Launch,
+        variant: "tuple[Kernel, Allocation] | None",
+        tensors: list[int],
+        count: int,
     ) -> Item:
         if variant:
             kernel, tables = variant
@@ -126,7 +107,7 @@ class GpuProgram:
         return GpuRunner(self, capacity)
 
     def close(self) -> None:
-        self._variants.clear()
+        self.variants.clear()
         self.captured.clear()
 
 
@@ -144,9 +125,9 @@ class GpuRunner:
         self._places |= places
 
     def kernels(self, count: int) -> list[str]:
-        variants = self._program.variants(count)
+        variants = self._program.variants.for_count(count)
         return [
-            kernel_name(variants[launch].kernel.spec) if launch in variants else "copy"
+            kernel_name(variants[launch][0].spec) if launch in variants else "copy"
             for launch in self._segment.launches
         ]
 

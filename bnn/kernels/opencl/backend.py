@@ -4,10 +4,9 @@ import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from bnn import operations as ops
 from bnn.errors import DeviceError
 from bnn.files import install_command
-from bnn.kernels.device import Backend
+from bnn.kernels.gpu.backend import GpuBackend
 from bnn.kernels.locking import setup_lock
 from bnn.kernels.opencl import probe
 from bnn.profiles import OPENCL
@@ -16,13 +15,7 @@ if TYPE_CHECKING:
     from bnn.kernels.opencl.device import ClDevice
 
 
-class OpenCl(Backend):
-    operations = (
-        *(ops.Dot, ops.MatMul, ops.Pool, ops.Map, ops.Softmax, ops.LayerNorm, ops.Copy),
-        *(ops.Gather, ops.Lookup, ops.Interpolate, ops.ChannelPool),
-    )
-    floats = {"fp32": "float32", "fp16": "float16"}  # noqa: RUF012
-    pools_after_stages = True
+class OpenCl(GpuBackend):
     # Such a GPU often draws the screen too, and its driver ends a kernel that takes seconds.
     usual_images, usual_bytes = 1 << 10, 512 << 20
 

@@ -97,11 +97,11 @@ class ClDevice:
             return self.compiled([choice.build(wide)[0] for choice, wide in wanted])
         return None
 
-    def compiled(self, specs: Sequence[Spec]) -> dict[Spec, Compiled]:
+    def compiled(self, specs: Sequence[Spec]) -> list[Compiled]:
         """Load these kernels, building those that no cache holds."""
         found = {spec: each for spec in specs if (each := self._compiled.get(spec))}
         new = [spec for spec in dict.fromkeys(specs) if spec not in found]
         with reported(self.name):
             for spec, program in zip(new, self._compiler.programs(new), strict=True):
                 found[spec] = self._compiled[spec] = Compiled(spec, program, self._device)
-        return found
+        return [found[spec] for spec in specs]

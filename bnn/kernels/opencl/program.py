@@ -3,16 +3,16 @@
 import ctypes
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyopencl as cl
 
 from bnn.kernels.arena import lay_out_arena
 from bnn.kernels.device import Runner, Segment
-from bnn.kernels.gpu.choice import ProfileChoice, kernel_name, operands
+from bnn.kernels.gpu.choice import kernel_name, operands
+from bnn.kernels.gpu.variants import Variants
 from bnn.kernels.launch import Buffer, Launch
-from bnn.kernels.locking import setup_lock
 from bnn.kernels.opencl.driver import failure, keep_in_forks, reported
 from bnn.kernels.opencl.memory import Allocation
 from bnn.kernels.opencl.source import OFFSET_UNIT
@@ -25,11 +25,6 @@ if TYPE_CHECKING:
 Command = Callable[[cl.CommandQueue], cl.Event | None]
 
 
-class _Variant(NamedTuple):
-    compiled: "Compiled"
-    tables: Allocation
-
-
 @dataclass
 class _Loan:
     """Host memory that kernels work on in place, and the arguments through which they do."""
@@ -40,33 +35,18 @@ class _Loan:
 
 
 class ClProgram:
-    """Kernels are built, and their weights uploaded, when a batch size first needs them."""
-
     def __init__(self, device: "ClDevice", segment: Segment) -> None:
         self.device, self.segment = device, segment
         self.choices = device.choices(segment.launches)
         self.spared = set(_needless_copies(segment) if device.shares_host_memory else ())
-        self._variants: dict[tuple[ProfileChoice, bool], _Variant] = {}
-
-    def variants(self, count: int) -> dict[Launch, _Variant]:
-        keys = [(choice, choice.is_wide(count)) for choice in self.choices.values()]
-        if self._variants.keys() >= {*keys}:
-            return {key[0].launch: self._variants[key] for key in keys}
-        with setup_lock:
-            built = {key: key[0].build(key[1]) for key in keys if key not in self._variants}
-            compiled = self.device.compiled([spec for spec, _ in built.values()])
-            for key, (spec, contents) in built.items():
-                tables = self.device.allocate(contents.nbytes)
-                tables.write(contents)
-                self._variants[key] = _Variant(compiled[spec], tables)
-        return self.variants(count)
+        self.variants = Variants(self.choices, device.compiled, device.allocate)
 
     def runner(self, capacity: int) -> Runner:
         with reported(self.device.name):
             return ClRunner(self, capacity)
 
     def close(self) -> None:
-        self._variants.clear()
+        self.variants.clear()
 
 
 class ClRunner:
@@ -87,7 +67,8 @@ class ClRunner:
         keep_in_forks(self)
 
     def kernels(self, count: int) -> list[str]:
-        names = {k: kernel_name(v.compiled.spec) for k, v in self._program.variants(count).items()}
+        variants = self._program.variants.for_count(count)
+        names = {launch: kernel_name(compiled.spec) for launch, (compiled, _) in variants.items()}
         return [names.get(launch, "copy") for launch in self._segment.launches]
 
     def run(self, addresses: tuple[int, ...], count: int, stream: int | None = None) -> None:
@@ -142,17 +123,18 @@ class ClRunner:
             on_host, on_device = _ends(copy)
             self._loans[on_device] = _Loan(self._places[on_host][0], not _is_upload(copy))
             self._places[on_device] = None, 0
-        variants = self._program.variants(count)
+        variants = self._program.variants.for_count(count)
         self._commands = [
-            self._call(launch, variants[launch], count)
+            self._call(launch, *variants[launch], count)
             if launch in variants
             else self._copy(launch)
             for launch in self._segment.launches
         ]
         self._bound = addresses, count
 
-    def _call(self, launch: Launch, variant: _Variant, count: int) -> Command:
-        compiled, tables = variant
+    def _call(
+        self, launch: Launch, compiled: "Compiled", tables: Allocation, count: int
+    ) -> Command:
         if (kernel := self._kernels.get((launch, compiled))) is None:
             kernel = self._kernels[launch, compiled] = compiled.new_kernel()
         grid = self._program.choices[launch].grid(compiled.spec, count, compiled.limits)
