@@ -50,16 +50,16 @@ def load_config(net: PathLike, random_weights: bool = False) -> Config:
     """Read a config, a model folder (which places nothing), or the shipped config of this name."""
     path = expanded(net)
     shipped = shipped_configs()
-    if path.name in (DESCRIPTION, WEIGHTS) and _is_file(path):
+    if path.name in (DESCRIPTION, WEIGHTS) and path.is_file():
         path = path.parent
-    if _is_file(path / DESCRIPTION):
+    if (path / DESCRIPTION).is_file():
         config = Config.on_cpu(load_model(path, random_weights), path.resolve())
         return replace(config, data=_usual_data(path.resolve()), data_origin=str(path))
-    if not _is_file(path) and str(net).lower() in shipped:
+    if not path.is_file() and str(net).lower() in shipped:
         path = shipped[str(net).lower()]
-    if os.path.isdir(path):  # noqa: PTH112
+    if path.is_dir():
         raise ConfigError(f"{path} has no {DESCRIPTION}; give a model's folder or a config")
-    if not os.path.exists(path):  # noqa: PTH110
+    if not path.exists():
         raise ConfigError(
             f"{net}: no such config or model folder; for a shipped config, "
             f"{suggest(path.stem, shipped)}"
@@ -67,10 +67,6 @@ def load_config(net: PathLike, random_weights: bool = False) -> Config:
     if ".onnx" in (suffix.lower() for suffix in path.suffixes):
         raise ConfigError(f"{path} is ONNX; first run: bnn import {path} --output DIR")
     return _read_config(Document(path, ConfigError), random_weights)
-
-
-def _is_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113  (pathlib's raises for a name that is too long)
 
 
 def _read_config(document: Document, random_weights: bool) -> Config:
@@ -90,7 +86,7 @@ def _read_config(document: Document, random_weights: bool) -> Config:
     else:
         model_dir = _beside(home, keys.model)
     model_dir = model_dir.parent if model_dir.name == DESCRIPTION else model_dir
-    if not _is_file(model_dir / DESCRIPTION):
+    if not (model_dir / DESCRIPTION).is_file():
         raise document.error(
             ("model",),
             f"there is no {model_dir / DESCRIPTION}; give a model's folder, relative to this file",
