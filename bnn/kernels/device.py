@@ -135,6 +135,7 @@ class Backend(ABC):
     floats: dict[str, Element]  # how it stores floats, by precision
     most_inputs = 4  # of a launch
     pools_after_stages = False  # whether a Pool may have `source_stages`
+    needs_own_host_memory = False  # whether it reaches only what `allocate_on_host` gave
     most_images = 1 << 15  # of a run
     # With no batch size given: enough images to fill the device, in a modest amount of memory.
     usual_images: int

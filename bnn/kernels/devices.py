@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from importlib import import_module
 from typing import Any
-from weakref import WeakValueDictionary
 
 from bnn.errors import DeviceError
 from bnn.kernels.cache import expect_misfit, warmed_for
@@ -15,7 +14,6 @@ from bnn.kernels.launch import Buffer, Launch
 from bnn.profiles import BACKENDS, CPU, GPU, OPENCL, gpu_ordinal
 
 _ACCELERATORS = [kind for kind in BACKENDS if kind != CPU]
-_last_opened: WeakValueDictionary[str, Device] = WeakValueDictionary()  # of each kind
 
 
 @cache
@@ -31,8 +29,7 @@ def _kind(device: str) -> str:
 def open_device(device: str) -> Device:
     """The device, or a DeviceError that gives the real cause."""
     _check_present(device, backend(device).count())
-    opened = _last_opened[_kind(device)] = backend(device).open(gpu_ordinal(device))
-    return opened
+    return backend(device).open(gpu_ordinal(device))
 
 
 def _check_present(device: str, count: int) -> None:
@@ -95,10 +92,7 @@ def allocate(buffer: Buffer, count: int, user: str) -> Memory:
     """Memory for `count` images. On the host, it is of a sort that the device `user` can reach."""
     size = count * buffer.layout.image_bytes
     if buffer.device == CPU:
-        # A later segment may hand the buffer to CUDA, which reaches only its own sort.
-        cuda = _last_opened.get(GPU) if _kind(user) == OPENCL else None
-        device = open_device(user)
-        return (cuda or device).allocate_on_host(size)
+        return open_device(user).allocate_on_host(size)
     return open_device(buffer.device).allocate(size)
 
 

@@ -39,8 +39,7 @@ class Workspace:
         self._ends = ends = plan.ends
         self._input_count, self._has_several_ends = len(plan.inputs), len(ends) > 2
         self._memory: dict[Buffer, Memory] = {}
-        # A host buffer that the CPU shares with a GPU must be of the GPU's sort.
-        for segment in sorted(segments, key=lambda segment: segment.device == CPU):
+        for segment in sorted(segments, key=_allocating_order):
             for buffer in segment.boundary:
                 callers = buffer in ends and buffer.device == segment.device
                 if not callers and buffer not in self._memory:
@@ -154,6 +153,11 @@ class Workspace:
             runner.close()
         self._runners, self._memory, self._pinned = [], {}, []
         self._staged_input = self._staged_scores = self._short_input = None
+
+
+def _allocating_order(segment: Segment) -> tuple[bool, bool]:
+    """A host buffer that several devices share is allocated by the most particular one."""
+    return not devices.backend(segment.device).needs_own_host_memory, segment.device == CPU
 
 
 def _picker(positions: list[int]) -> Callable[[list[int]], tuple[int, ...]]:
