@@ -1,6 +1,5 @@
 """Finding and reading a config file, with errors that name the line."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
