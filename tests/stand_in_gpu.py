@@ -55,6 +55,7 @@ class StandInGpu:
     """`broken` and `garbled` pick launches that raise, and launches that write nothing."""
 
     hardware = Hardware((9, 0), 132, 227 << 10)
+    shares_host_memory = False
     allocate = allocate_on_host = staticmethod(zeros)
     kernel_choices, notices, precompile = Gpu.kernel_choices, Gpu.notices, Gpu.precompile
 

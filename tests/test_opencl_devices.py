@@ -1,5 +1,6 @@
 """OpenCL devices: their names, their trial, their memory, and the commands that use them."""
 
+import ctypes
 import json
 import os
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 from opencl_cases import check_scores
 
 import bnn
-from bnn import reference
+from bnn import layers, reference
 from bnn.errors import DeviceError, OutOfMemoryError
 from bnn.kernels import cache, devices
 from bnn.kernels.opencl import backend, probe
@@ -147,8 +148,42 @@ def test_shared_memory_is_not_copied(opencl, monkeypatch, shares):
             np.testing.assert_array_equal(net.predict(IMAGES[:count]), EXPECTED[:count])
         copies, copy = [], cl.enqueue_copy
         monkeypatch.setattr(cl, "enqueue_copy", lambda *a, **k: copies.append(a) or copy(*a, **k))
-        np.testing.assert_array_equal(net.predict(IMAGES[5:]), EXPECTED[5:])
+        np.testing.assert_array_equal(net.predict(IMAGES[5:].copy()), EXPECTED[5:])
     assert len(copies) == (0 if shares else 2)
+
+
+def test_a_shared_device_works_in_the_callers_arrays(opencl, monkeypatch):
+    """Those that kernels can't use are copied by the driver, and the others still aren't."""
+    from bnn.kernels.opencl.memory import paged_zeros
+
+    def new_buffer(*arguments, hostbuf, real=cl.Buffer):
+        lent.append(ctypes.addressof(hostbuf))
+        return real(*arguments, hostbuf=hostbuf)
+
+    monkeypatch.setattr(opencl, "shares_host_memory", True)
+    with bnn.load(NETWORK, "opencl") as net:
+        net.predict(IMAGES)
+        monkeypatch.setattr(cl, "Buffer", new_buffer)
+        for skew, out_skew in ((0, 0), (16, 48), (1, 0), (0, 4), (0, 0)):
+            images = np.ndarray(IMAGES.shape, np.uint8, paged_zeros(999), skew)
+            out = np.ndarray(EXPECTED.shape, np.float32, paged_zeros(999), out_skew)
+            images[...], lent = IMAGES, []
+            np.testing.assert_array_equal(net.predict(images, out), EXPECTED)
+            assert lent == [x.ctypes.data for x in (images, out) if x.ctypes.data % 16 == 0]
+
+
+def test_one_array_for_two_inputs_is_lent_once(opencl, monkeypatch):
+    """OpenCL leaves a kernel undefined whose buffers overlap."""
+    monkeypatch.setattr(opencl, "shares_host_memory", True)
+    left, right = (bnn.Input((8,), name=name) for name in ("left", "right"))
+    network = bnn.Network(left, [layers.Add(inputs=("left", "right"))], other_inputs=[right])
+    copies, copy = [], cl.enqueue_copy
+    with bnn.load(network, "opencl") as net:
+        net.predict({"left": IMAGES, "right": IMAGES.copy()})
+        monkeypatch.setattr(cl, "enqueue_copy", lambda *a, **k: copies.append(a) or copy(*a, **k))
+        found = net.predict({"left": IMAGES, "right": IMAGES})
+    np.testing.assert_array_equal(found, 2.0 * IMAGES)
+    assert len(copies) == 1
 
 
 def test_too_large_a_buffer_counts_as_lack_of_memory(opencl):
@@ -157,13 +192,13 @@ def test_too_large_a_buffer_counts_as_lack_of_memory(opencl):
 
 
 def test_one_config_mixes_the_cpu_cuda_and_opencl(opencl, gpu, monkeypatch):
-    """CUDA reaches only host memory that it has allocated."""
+    """CUDA reaches only host memory that it has allocated, here for its input and its output."""
     reachable, allocate = [], gpu.allocate_on_host
     monkeypatch.setattr(
         gpu, "allocate_on_host", lambda size: reachable.append(size) or allocate(size)
     )
     check_scores(NETWORK, IMAGES, [Placement(each) for each in ("opencl:0", "gpu:0", "cpu")])
-    assert len(reachable) == 3
+    assert len(reachable) == 2
 
 
 def test_bits_flip_as_on_every_device(opencl):

@@ -79,6 +79,8 @@ class HostMemory:
 class Device(Protocol):
     """One open device. `kernel_choices` are its rivals for XYZ; 'auto' takes the last."""
 
+    shares_host_memory: bool  # if so, its segments take the caller's arrays where they lie
+
     @property
     def kernel_choices(self) -> tuple[str, ...]: ...
 

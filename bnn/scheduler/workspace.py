@@ -28,8 +28,8 @@ class _RoundsUp(Protocol):
 class Workspace:
     """A runner for each segment, and the buffers between them, for up to `capacity` images.
 
-    The caller's arrays are used where they lie, except that a GPU reaches the host only through
-    pinned memory.
+    The caller's arrays are used where they lie, except that a GPU with memory of its own reaches
+    the host through pinned memory.
     """
 
     def __init__(
@@ -40,8 +40,9 @@ class Workspace:
         self._input_count, self._has_several_ends = len(plan.inputs), len(ends) > 2
         self._memory: dict[Buffer, Memory] = {}
         for segment in sorted(segments, key=_allocating_order):
+            shares = devices.open_device(segment.device).shares_host_memory
             for buffer in segment.boundary:
-                callers = buffer in ends and buffer.device == segment.device
+                callers = buffer in ends and (shares or buffer.device == segment.device)
                 if not callers and buffer not in self._memory:
                     self._memory[buffer] = devices.allocate(buffer, capacity, segment.device)
         # The addresses of a run start with the caller's; each segment picks its own from them.

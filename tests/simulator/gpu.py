@@ -67,7 +67,7 @@ class Stream:
 
 
 class SimulatedGpu:
-    stream = Stream
+    stream, shares_host_memory = Stream, False
     allocate = allocate_on_host = staticmethod(lambda size: HostMemory(primitives.new_memory(size)))
 
     hardware, notices, flip, _flip_kernel = Gpu.hardware, Gpu.notices, Gpu.flip, Gpu._flip_kernel

@@ -23,6 +23,7 @@ class Cpu(Backend):
     floats = {"fp32": "float32", "fp16": "float32"}  # noqa: RUF012
     usual_images, usual_bytes = 1 << 8, 256 << 20
     kernel_choices = ("auto",)
+    shares_host_memory = True
 
     def count(self) -> int:
         return 1

@@ -28,6 +28,8 @@ _FIRST_OVERLAPPING_DRIVER = 12030
 
 
 class Gpu:
+    shares_host_memory = False
+
     def __init__(self, ordinal: int) -> None:
         self.name = f"gpu:{ordinal}"
         self._device = checked(cu.cuDeviceGet(ordinal))

@@ -2,8 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -23,22 +22,22 @@ if TYPE_CHECKING:
     from bnn.kernels.opencl.device import ClDevice, Compiled
 
 Command = Callable[[cl.CommandQueue], cl.Event | None]
+_ALIGNMENT = 16  # kernels load and store this many bytes at once
 
 
-@dataclass
-class _Loan:
-    """Host memory that kernels work on in place, and the arguments through which they do."""
+class _Loan(NamedTuple):
+    """A buffer on the host that kernels work on in place, and their arguments for it."""
 
-    memory: Any
+    on_host: Buffer
     is_written: bool
-    arguments: list[tuple[cl.Kernel, int]] = field(default_factory=list)
+    arguments: list[tuple[cl.Kernel, int]]
 
 
 class ClProgram:
     def __init__(self, device: "ClDevice", segment: Segment) -> None:
         self.device, self.segment = device, segment
         self.choices = device.choices(segment.launches)
-        self.spared = set(_needless_copies(segment) if device.shares_host_memory else ())
+        self.needless = list(_needless_copies(segment) if device.shares_host_memory else ())
         self.variants = Variants(self.choices, device.compiled, device.allocate)
 
     def runner(self, capacity: int) -> Runner:
@@ -59,11 +58,13 @@ class ClRunner:
         arena = self._device.allocate(capacity * size).buffer
         self._private = {b: (arena, capacity * at // OFFSET_UNIT) for b, at in offsets.items()}
         self._kernels: dict[tuple[Launch, Compiled], cl.Kernel] = {}
-        # All of these are for the last run, whose addresses and count are `_bound`.
-        self._bound: tuple[tuple[int, ...], int] | None = None
-        self._places: dict[Buffer, tuple[Any, int]] = {}
-        self._loans: dict[Buffer, _Loan] = {}
+        self._run: tuple[tuple[int, ...], int] | None = None  # the last one's addresses and count
+        self._on_host: dict[Buffer, Any] = {}  # its bytes
+        # The commands outlast a change of the host's addresses, which callers' arrays bring.
+        self._prepared: object = None
         self._commands: list[Command] = []
+        self._loans: dict[Buffer, _Loan] = {}
+        self._places: dict[Buffer, tuple[cl.Buffer | None, int]] = {}
         keep_in_forks(self)
 
     def kernels(self, count: int) -> list[str]:
@@ -88,15 +89,16 @@ class ClRunner:
         self, queue: cl.CommandQueue, addresses: tuple[int, ...], count: int
     ) -> list[cl.Event | None]:
         """Run every launch, wait, and return their events."""
-        if self._bound != (addresses, count):
+        if self._run != (addresses, count):
             self._bind(addresses, count)
         lent = [(loan, self._lend(loan)) for loan in self._loans.values()]
         try:
             events = [command(queue) for command in self._commands]
             for loan, buffer in lent:
                 if loan.is_written:  # a driver may work on a copy, which mapping brings back
-                    shape = (len(loan.memory),)
-                    view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, shape, "B")
+                    view, _ = cl.enqueue_map_buffer(
+                        queue, buffer, cl.map_flags.READ, 0, (buffer.size,), "B", is_blocking=False
+                    )
                     view.base.release(queue)
         finally:
             queue.finish()
@@ -106,22 +108,42 @@ class ClRunner:
         """A buffer for one run: others use that memory between runs, and buffers can't overlap."""
         access = cl.mem_flags.READ_WRITE if loan.is_written else cl.mem_flags.READ_ONLY
         flags = access | cl.mem_flags.USE_HOST_PTR
-        buffer = cl.Buffer(self._device.context, flags, hostbuf=loan.memory)
+        buffer = cl.Buffer(self._device.context, flags, hostbuf=self._on_host[loan.on_host])
         for kernel, index in loan.arguments:
             kernel.set_arg(index, buffer)
         return buffer
 
     def _bind(self, addresses: tuple[int, ...], count: int) -> None:
-        self._bound, self._places, self._loans = None, dict(self._private), {}
+        self._run, handles = None, {}
         for buffer, address in zip(self._segment.boundary, addresses, strict=True):
             if buffer.device == CPU:
                 size = count * buffer.layout.image_bytes
-                self._places[buffer] = (ctypes.c_uint8 * size).from_address(address), 0
+                self._on_host[buffer] = (ctypes.c_uint8 * size).from_address(address)
             else:
-                self._places[buffer] = cl.Buffer.from_int_ptr(address), 0
-        for copy in self._program.spared:
+                handles[buffer] = address
+        if self._prepared != (wanted := (handles, list(self._spared()), count)):
+            self._prepared = None
+            self._prepare(*wanted)
+            self._prepared = wanted
+        self._run = addresses, count
+
+    def _spared(self) -> Iterator[Launch]:
+        """A copy is made after all if the caller's array is misaligned, or overlaps another."""
+        lent: list[tuple[int, int]] = []
+        for copy in self._program.needless:
+            memory = self._on_host[_ends(copy)[0]]
+            start = ctypes.addressof(memory)
+            stop = start + len(memory)
+            if not (start % _ALIGNMENT or any(start < high and low < stop for low, high in lent)):
+                lent.append((start, stop))
+                yield copy
+
+    def _prepare(self, handles: dict[Buffer, int], spared: list[Launch], count: int) -> None:
+        self._loans, self._places = {}, dict(self._private)
+        self._places |= {b: (cl.Buffer.from_int_ptr(handle), 0) for b, handle in handles.items()}
+        for copy in spared:
             on_host, on_device = _ends(copy)
-            self._loans[on_device] = _Loan(self._places[on_host][0], not _is_upload(copy))
+            self._loans[on_device] = _Loan(on_host, not _is_upload(copy), [])
             self._places[on_device] = None, 0
         variants = self._program.variants.for_count(count)
         self._commands = [
@@ -130,7 +152,6 @@ class ClRunner:
             else self._copy(launch)
             for launch in self._segment.launches
         ]
-        self._bound = addresses, count
 
     def _call(
         self, launch: Launch, compiled: "Compiled", tables: Allocation, count: int
@@ -152,19 +173,22 @@ class ClRunner:
         return lambda queue: cl.enqueue_nd_range_kernel(queue, kernel, total, grid.threads)
 
     def _copy(self, copy: Launch) -> Command:
-        if copy in self._program.spared:
+        (end, on_device), on_host = _ends(copy), self._on_host
+        if on_device in self._loans:
             return lambda queue: None
-        (host, _), (buffer, offset) = (self._places[end] for end in _ends(copy))
+        buffer, offset = self._places[on_device]
         at = offset * OFFSET_UNIT
         if _is_upload(copy):
             return lambda queue: cl.enqueue_copy(
-                queue, buffer, host, dst_offset=at, is_blocking=False
+                queue, buffer, on_host[end], dst_offset=at, is_blocking=False
             )
-        return lambda queue: cl.enqueue_copy(queue, host, buffer, src_offset=at, is_blocking=False)
+        return lambda queue: cl.enqueue_copy(
+            queue, on_host[end], buffer, src_offset=at, is_blocking=False
+        )
 
     def close(self) -> None:
-        self._bound, self._commands = None, []
-        self._private, self._places, self._loans, self._kernels = {}, {}, {}, {}
+        self._run = self._prepared = None
+        self._commands, self._private, self._places, self._loans, self._kernels = [], {}, {}, {}, {}
 
 
 def _milliseconds(event: cl.Event | None) -> float:
