@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import bnn
 from bnn.cli import main
 from bnn.errors import notices
 from bnn.kernels import devices
@@ -92,6 +93,20 @@ def gpu(monkeypatch):
     monkeypatch.setattr(devices.backend("gpu"), "count", lambda: 1)
     monkeypatch.setattr(devices.backend("gpu"), "open", lambda ordinal: stand_in)
     return stand_in
+
+
+@pytest.fixture(scope="session")
+def scored():
+    """The one network of the tests of calls on a real GPU, as each new kernel takes seconds."""
+    import cases
+
+    return cases.scored_cnn()
+
+
+@pytest.fixture(scope="module")
+def gpu_net(scored):
+    with bnn.load(scored[0], device="gpu") as loaded:
+        yield loaded
 
 
 @pytest.fixture

@@ -15,22 +15,24 @@ import numpy as np
 import pytest
 
 import bnn
-from bnn import pixels, reference
+from bnn import layers, pixels, reference
 from bnn.errors import OutOfMemoryError
 from bnn.kernels import devices
+from bnn.profiles import Placement
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
-def case():
-    return cases.scored_cnn()
-
-
-@pytest.fixture(scope="module")
-def net(case):
-    with bnn.load(case[0], device="gpu") as loaded:
-        yield loaded
+def several(scored):
+    """The same layers, so that few kernels are new, beside a second input and output."""
+    network, images, _ = scored
+    row = bnn.Input((40,), "float32", name="row")
+    chain = [*network.layers, layers.Relu(name="relu", inputs=("row",))]
+    outputs = [bnn.Output("rectified", "relu"), bnn.Output("scores", network.layers[-1].name)]
+    network = bnn.Network(network.input, chain, outputs=outputs, other_inputs=[row])
+    given = {"input": images[:70], "row": np.linspace(-1, 1, 2800, dtype="f").reshape(70, 40)}
+    return network, given, reference.scores(network, given)
 
 
 def free_bytes():
@@ -40,52 +42,58 @@ def free_bytes():
         return cu.cuMemGetInfo()[1]
 
 
-def test_torch_on_a_side_stream(case, net):
+def test_torch_on_a_side_stream(scored, gpu_net):
     torch = pytest.importorskip("torch")
-    _, images, expected = case
+    _, images, expected = scored
     source = torch.from_numpy(images).cuda()
-    net.predict(source)
+    gpu_net.predict(source)
     given = torch.zeros_like(source)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(100_000_000)
         given.copy_(source)
-        scores = net.predict(given)
+        scores = gpu_net.predict(given)
     assert isinstance(scores, torch.Tensor)
     np.testing.assert_array_equal(scores.cpu(), expected)
 
 
 @pytest.mark.parametrize("way", ["tensor", "interface", "dlpack"])
-def test_scores_outlive_a_late_reader_on_another_stream(case, net, way):
+def test_scores_outlive_a_late_reader_on_another_stream(scored, gpu_net, way):
     torch = pytest.importorskip("torch")
-    _, images, expected = case
+    _, images, expected = scored
     halves, side = list(torch.from_numpy(images).cuda().split(160)), torch.cuda.Stream()
     halves[0], halves[1] = halves[0][:140], halves[1][:140]
     if way != "tensor":
         halves = [OnlyDlpack(half) for half in halves]
     take = torch.from_dlpack if way == "dlpack" else partial(torch.as_tensor, device="cuda")
     for _ in range(5):
-        scores = take(net.predict(halves[0]))
+        scores = take(gpu_net.predict(halves[0]))
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             torch.cuda._sleep(20_000_000)
             copy = scores.clone()
         scores.record_stream(side)
         del scores
-        net.predict(halves[1])
+        gpu_net.predict(halves[1])
         torch.cuda.synchronize()
         np.testing.assert_array_equal(copy.cpu(), expected[:140])
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_several_inputs_and_outputs(seed):
-    torch = pytest.importorskip("torch")
-    network, images = ends_cases.branching(seed, count=70)
-    expected = reference.scores(network, images)
-    on_gpu = {name: torch.from_numpy(part).cuda() for name, part in images.items()}
-    placements = cases.mixed(network, seed) if seed else cases.everywhere(network)
-    with bnn.Net(network, placements, batch=27) as net:
+@pytest.mark.parametrize("seed", cases.seeds(0))
+def test_random_networks_with_several_ends(seed):
+    network, images = ends_cases.branching(seed + 1, count=70)
+    with bnn.Net(network, cases.mixed(network, seed + 1), batch=27) as net:
         assert bnn.verify(net, images).mismatch is None
+        ends_cases.assert_same(net.predict(images), reference.scores(network, images))
+
+
+@pytest.mark.parametrize("homes", [("cpu", "cpu"), ("gpu:0", "gpu:0"), ("gpu:0", "cpu")], ids=str)
+def test_several_inputs_and_outputs(several, homes):
+    torch = pytest.importorskip("torch")
+    network, images, expected = several
+    on_gpu = {name: torch.from_numpy(part).cuda() for name, part in images.items()}
+    placements = [Placement(homes[layer.name == "relu"]) for layer in network.layers]
+    with bnn.Net(network, placements, batch=27) as net:
         ends_cases.assert_same(net.predict(images), expected)
         found = net.predict(on_gpu)
         ends_cases.assert_same({name: x.cpu() for name, x in found.items()}, expected)
@@ -97,9 +105,9 @@ def test_several_inputs_and_outputs(seed):
         ends_cases.assert_same({name: x.copy_to_host() for name, x in found.items()}, expected)
 
 
-def test_a_second_input_that_is_still_being_made():
+def test_a_second_input_that_is_still_being_made(several):
     torch, cupy = pytest.importorskip("torch"), pytest.importorskip("cupy")
-    network, images = ends_cases.branching(0)
+    network, images, expected = several
     given = {name: cupy.asarray(part) for name, part in images.items()}
     source = torch.from_numpy(images["row"]).cuda()
     with bnn.load(network, device="gpu") as net:
@@ -110,7 +118,7 @@ def test_a_second_input_that_is_still_being_made():
             torch.cuda._sleep(100_000_000)
             given["row"].copy_(source)
             found = {name: x.get() for name, x in net.predict(given).items()}
-    ends_cases.assert_same(found, reference.scores(network, images))
+    ends_cases.assert_same(found, expected)
 
 
 class OnlyDlpack:
@@ -118,10 +126,10 @@ class OnlyDlpack:
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
 
 
-def test_jax_arrays_that_are_still_being_made(case, net, monkeypatch):
+def test_jax_arrays_that_are_still_being_made(scored, gpu_net, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
-    _, images, expected = case
+    _, images, expected = scored
 
     @jax.jit
     def late(x):
@@ -130,7 +138,7 @@ def test_jax_arrays_that_are_still_being_made(case, net, monkeypatch):
 
     for count in (300, 300, 0):
         given = late(jax.numpy.asarray(images))
-        scores = jax.numpy.from_dlpack(net.predict(given if count else given[:0]))
+        scores = jax.numpy.from_dlpack(gpu_net.predict(given if count else given[:0]))
         np.testing.assert_array_equal(scores, expected[:count])
 
 
@@ -150,13 +158,13 @@ def test_pixels_are_scaled_and_floats_checked_as_on_the_host():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_is_told_why_it_has_no_gpu(case, net, monkeypatch):
+def test_a_forked_child_is_told_why_it_has_no_gpu(scored, gpu_net, monkeypatch):
     monkeypatch.setattr(devices.backend("opencl"), "gpu_count", lambda: 0)  # which would step in
-    network, images, expected = case
-    net.predict(images)
+    network, images, expected = scored
+    gpu_net.predict(images)
 
     def in_the_child():
-        for use in (partial(net.predict, images), partial(bnn.load, network, "gpu")):
+        for use in (partial(gpu_net.predict, images), partial(bnn.load, network, "gpu")):
             with pytest.raises(bnn.DeviceError, match=r"forked .* 'spawn'"):
                 use()
         np.testing.assert_array_equal(bnn.load(network).predict(images), expected)
@@ -167,27 +175,27 @@ def test_a_forked_child_is_told_why_it_has_no_gpu(case, net, monkeypatch):
     assert child.exitcode == 0
 
 
-def test_torch_slices_and_out(case, net):
+def test_torch_slices_and_out(scored, gpu_net):
     torch = pytest.importorskip("torch")
-    _, images, expected = case
+    _, images, expected = scored
     given, out = torch.from_numpy(images).cuda(), torch.zeros(300, 10, device="cuda")
     for start in (0, 1, 16, 299, 300):
         part = out[start:].zero_()
-        assert net.predict(given[start:], out=part) is part
+        assert gpu_net.predict(given[start:], out=part) is part
         np.testing.assert_array_equal(part.cpu(), expected[start:])
-    np.testing.assert_array_equal(net.predict(given[5]).cpu(), expected[5:6])
+    np.testing.assert_array_equal(gpu_net.predict(given[5]).cpu(), expected[5:6])
     for wrong, fix in (
         (given[::2], "contiguous"),
         (given.float(), "uint8"),
         (given.half(), "uint8"),
     ):
         with pytest.raises(bnn.DataError, match=fix):
-            net.predict(wrong)
+            gpu_net.predict(wrong)
 
 
-def test_a_known_form_is_still_checked(case):
+def test_a_known_form_is_still_checked(scored):
     torch = pytest.importorskip("torch")
-    network, images, expected = case
+    network, images, expected = scored
     given = torch.from_numpy(images).cuda()
     with bnn.load(network, device="gpu") as net:
         for start in range(12):  # the same shape, at addresses of every alignment
@@ -206,9 +214,9 @@ def test_a_known_form_is_still_checked(case):
         net.predict(given[:150])
 
 
-def test_cupy_on_a_side_stream(case, net):
+def test_cupy_on_a_side_stream(scored, gpu_net):
     cupy = pytest.importorskip("cupy")
-    _, images, expected = case
+    _, images, expected = scored
     source, busy = cupy.asarray(images), cupy.zeros(1 << 28, np.uint8)
     given = cupy.zeros_like(source)
     cupy.cuda.Device().synchronize()
@@ -216,25 +224,25 @@ def test_cupy_on_a_side_stream(case, net):
         for _ in range(200):
             busy.fill(0)
         given[...] = source
-        scores = net.predict(given)
+        scores = gpu_net.predict(given)
     assert isinstance(scores, cupy.ndarray)
     np.testing.assert_array_equal(scores.get(), expected)
 
 
-def test_numba(case, net):
+def test_numba(scored, gpu_net):
     from numba import cuda
 
-    _, images, expected = case
-    scores = net.predict(cuda.to_device(images, stream=cuda.stream()))
+    _, images, expected = scored
+    scores = gpu_net.predict(cuda.to_device(images, stream=cuda.stream()))
     np.testing.assert_array_equal(cuda.as_cuda_array(scores).copy_to_host(), expected)
 
 
 @pytest.mark.parametrize("primary", [True, False])
-def test_pycuda(case, net, primary):
+def test_pycuda(scored, gpu_net, primary):
     driver = pytest.importorskip("pycuda.driver")
     from pycuda import gpuarray
 
-    _, images, expected = case
+    _, images, expected = scored
     driver.init()
     context = (
         driver.Device(0).retain_primary_context() if primary else driver.Device(0).make_context()
@@ -243,13 +251,15 @@ def test_pycuda(case, net, primary):
         context.push()
     try:
         out = gpuarray.empty(expected.shape, np.float32)
-        np.testing.assert_array_equal(net.predict(gpuarray.to_gpu(images), out=out).get(), expected)
+        np.testing.assert_array_equal(
+            gpu_net.predict(gpuarray.to_gpu(images), out=out).get(), expected
+        )
         del out
     finally:
         context.pop()
 
 
-def test_arrays_of_another_context(case, net):
+def test_arrays_of_another_context(scored, gpu_net):
     from cuda import bindings
 
     from bnn.kernels.cuda.driver import checked, cu
@@ -260,11 +270,11 @@ def test_arrays_of_another_context(case, net):
         face = array.__array_interface__ | {"data": (int(address), False)}
         return SimpleNamespace(__cuda_array_interface__=face, address=address)
 
-    _, images, expected = case
+    _, images, expected = scored
     scores, parameters = np.zeros(expected.shape, "f"), [None] * (bindings.__version__ >= "13")
     context = checked(cu.cuCtxCreate(*parameters, 0, checked(cu.cuDeviceGet(0))))
     try:
-        out = net.predict(foreign(images), out=foreign(scores))
+        out = gpu_net.predict(foreign(images), out=foreign(scores))
         checked(cu.cuMemcpyDtoH(scores.ctypes.data, out.address, scores.nbytes))
     finally:
         cu.cuCtxDestroy(context)
@@ -274,16 +284,16 @@ def test_arrays_of_another_context(case, net):
 def test_bytes_are_never_read_as_floats():
     from numba import cuda
 
-    chain = [cases.layers.Gemm(np.full(shape, 15)) for shape in ((64, 64), (2, 64), (2, 2))]
+    chain = [layers.Gemm(np.full(shape, 15)) for shape in ((64, 64), (2, 64), (2, 2))]
     network = bnn.Network(bnn.Input((64,), "float32"), chain)
     with bnn.load(network, "gpu") as net, pytest.raises(bnn.DataError, match="pass float32"):
         net.predict(cuda.to_device(np.ones((2, 64), np.uint8)))
 
 
-def test_numpy_integers_in_a_shape(case):
+def test_numpy_integers_in_a_shape(scored):
     from numba import cuda
 
-    network, images, expected = case
+    network, images, expected = scored
     given = cuda.to_device(images)
     face = given.__cuda_array_interface__ | {"shape": tuple(np.array(images.shape))}
     with bnn.load(network, device="gpu") as net:
@@ -291,10 +301,10 @@ def test_numpy_integers_in_a_shape(case):
     np.testing.assert_array_equal(scores.copy_to_host(), expected)
 
 
-def test_closing_frees_old_results_but_not_living_ones(case):
+def test_closing_frees_old_results_but_not_living_ones(scored):
     from numba import cuda
 
-    network, images, expected = case
+    network, images, expected = scored
     with bnn.load(network, device="gpu") as net:
         kept = net.predict(cuda.to_device(images))
         dropped = weakref.ref(net.predict(cuda.to_device(images)).memory)
@@ -303,56 +313,56 @@ def test_closing_frees_old_results_but_not_living_ones(case):
     np.testing.assert_array_equal(kept.copy_to_host(), expected)
 
 
-def test_results_are_never_overwritten(case, net):
+def test_results_are_never_overwritten(scored, gpu_net):
     from numba import cuda
 
-    _, images, expected = case
-    results = [net.predict(cuda.to_device(images[at : at + 50])) for at in range(0, 300, 50)]
+    _, images, expected = scored
+    results = [gpu_net.predict(cuda.to_device(images[at : at + 50])) for at in range(0, 300, 50)]
     np.testing.assert_array_equal(np.vstack([each.copy_to_host() for each in results]), expected)
 
 
-def test_gpu_arrays_through_cpu_layers(case):
+def test_gpu_arrays_through_cpu_layers(scored):
     from numba import cuda
 
-    network, images, expected = case
+    network, images, expected = scored
     with bnn.load(network, device="cpu", batch=7) as net:
         np.testing.assert_array_equal(net.predict(cuda.to_device(images)).copy_to_host(), expected)
 
 
-def test_long_inputs_overlap_their_uploads(case, net):
-    _, images, expected = case
+def test_long_inputs_overlap_their_uploads(scored, gpu_net):
+    _, images, expected = scored
     order = np.random.default_rng(0).integers(300, size=100_003)
-    np.testing.assert_array_equal(net.predict(images[order]), expected[order])
+    np.testing.assert_array_equal(gpu_net.predict(images[order]), expected[order])
 
 
-def test_threads(case, net):
-    _, images, expected = case
+def test_threads(scored, gpu_net):
+    _, images, expected = scored
 
     def call(count):
-        return np.array_equal(net.predict(images[-count:]), expected[-count:])
+        return np.array_equal(gpu_net.predict(images[-count:]), expected[-count:])
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(call, [*range(1, 301)] * 3))
 
 
-def test_pickled(case, net):
-    with pickle.loads(pickle.dumps(net)) as copy:
-        np.testing.assert_array_equal(copy.predict(case[1]), case[2])
+def test_pickled(scored, gpu_net):
+    with pickle.loads(pickle.dumps(gpu_net)) as copy:
+        np.testing.assert_array_equal(copy.predict(scored[1]), scored[2])
 
 
-def test_a_missing_gpu_is_named(case):
+def test_a_missing_gpu_is_named(scored):
     with pytest.raises(bnn.DeviceError, match="there is no gpu:77"):
-        bnn.load(case[0], device="gpu:77")
+        bnn.load(scored[0], device="gpu:77")
 
 
-def test_every_layer_and_copy_is_timed(case, net):
-    timings = net.time_layers(case[1])
+def test_every_layer_and_copy_is_timed(scored, gpu_net):
+    timings = gpu_net.time_layers(scored[1])
     assert [step.kernel for step in timings.steps if step.kind == "copy"] == ["upload", "download"]
     assert all(0 < layer.ms_alone < 5 and layer.device == "gpu" for layer in timings)
 
 
-def test_a_batch_too_large_for_memory_is_split(case, monkeypatch):
-    network, images, expected = case
+def test_a_batch_too_large_for_memory_is_split(scored, monkeypatch):
+    network, images, expected = scored
     gpu = devices.open_device("gpu:0")
     with pytest.raises(OutOfMemoryError):
         gpu.allocate(1 << 45)
@@ -364,13 +374,13 @@ def test_a_batch_too_large_for_memory_is_split(case, monkeypatch):
 
 
 @pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself")
-def test_gpu_memory_does_not_grow(case, net):
-    network, images, _ = case
+def test_gpu_memory_does_not_grow(scored, gpu_net):
+    network, images, _ = scored
     counts = np.random.default_rng(0).integers(1, 301, 10_000)
 
     def churn(calls, loads):
         for count in calls:
-            net.predict(images[:count])
+            gpu_net.predict(images[:count])
         for _ in range(loads):
             with bnn.load(network, device="gpu") as other:
                 other.predict(images)

@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import permutations
 
-import cases
 import numpy as np
 import pytest
 
@@ -23,23 +23,12 @@ def torch():
 
 
 @pytest.fixture(scope="module")
-def case():
-    return cases.scored_cnn()
-
-
-@pytest.fixture(scope="module")
-def net(case):
-    with bnn.load(case[0], device="gpu") as loaded:
-        yield loaded
-
-
-@pytest.fixture(scope="module")
-def hybrid(case):
+def hybrid(scored):
     placements = [
         Placement() if layer.type in ("step", "flatten") else Placement("gpu:0")
-        for layer in case[0].layers
+        for layer in scored[0].layers
     ]
-    with bnn.Net(case[0], placements, threads=4) as loaded:
+    with bnn.Net(scored[0], placements, threads=4) as loaded:
         yield loaded
 
 
@@ -98,8 +87,8 @@ def library(request, torch):
 
 
 @pytest.mark.parametrize("traffic", ["steady", "changing", "unaligned"])
-def test_calls_are_only_queued(case, net, library, traffic):
-    _, images, expected = case
+def test_calls_are_only_queued(scored, gpu_net, library, traffic):
+    _, images, expected = scored
     parts = {
         "steady": [slice(16 * (at % 7), 16 * (at % 7) + 64) for at in range(45)],
         "changing": [slice(0, count) for count in range(300, 0, -7)],
@@ -107,38 +96,38 @@ def test_calls_are_only_queued(case, net, library, traffic):
     }[traffic]
     source, given = library.upload(images), library.upload(images)
     # The libraries' allocators may wait when they grow, and so may a kernel's first launch.
-    warm = [net.predict(given[part]) for part in [slice(None), *parts]]
+    warm = [gpu_net.predict(given[part]) for part in [slice(None), *parts]]
     del warm
     given[...] = source
     given[...] = 0
     with library.never_waiting():
         given[...] = source
-        results = [net.predict(given[part]) for part in parts]
+        results = [gpu_net.predict(given[part]) for part in parts]
         given[...] = 0
     for part, scores in zip(parts, results, strict=True):
         np.testing.assert_array_equal(library.download(scores), expected[part])
 
 
-def test_the_default_stream_does_not_wait_for_the_host(case, net, torch):
-    _, images, expected = case
+def test_the_default_stream_does_not_wait_for_the_host(scored, gpu_net, torch):
+    _, images, expected = scored
     given = torch.from_numpy(images).cuda()
-    net.predict(given)
+    gpu_net.predict(given)
     torch.cuda._sleep(CYCLES)
     awake = torch.cuda.current_stream().record_event()
-    scores = net.predict(given)
+    scores = gpu_net.predict(given)
     assert not awake.query()
     np.testing.assert_array_equal(scores.cpu(), expected)
 
 
-def test_streams_take_turns_in_one_workspace(case, net, torch):
-    _, images, expected = case
+def test_streams_take_turns_in_one_workspace(scored, gpu_net, torch):
+    _, images, expected = scored
     orders = [np.random.default_rng(seed).integers(300, size=4000) for seed in range(4)]
     given = [torch.from_numpy(images[order]).cuda() for order in orders]
     torch.cuda.synchronize()
 
     def calls(at):
         with torch.cuda.stream(torch.cuda.Stream()):
-            results = [net.predict(given[at][: 4000 - 100 * turn]) for turn in range(30)]
+            results = [gpu_net.predict(given[at][: 4000 - 100 * turn]) for turn in range(30)]
             return [scores.cpu().numpy() for scores in results]
 
     with ThreadPoolExecutor(4) as pool:
@@ -147,8 +136,8 @@ def test_streams_take_turns_in_one_workspace(case, net, torch):
                 np.testing.assert_array_equal(scores, expected[order[: len(scores)]])
 
 
-def test_queued_work_survives_growing_and_closing(case, library):
-    network, images, expected = case
+def test_queued_work_survives_growing_and_closing(scored, library):
+    network, images, expected = scored
     given = library.upload(images)
     with bnn.load(network, device="gpu") as net:
         net.predict(given[:3])
@@ -162,8 +151,8 @@ def test_queued_work_survives_growing_and_closing(case, library):
 
 
 @pytest.mark.parametrize("start", [0, 1])
-def test_a_captured_call_follows_its_array(case, library, start):
-    network, images, expected = case
+def test_a_captured_call_follows_its_array(scored, library, start):
+    network, images, expected = scored
     whole, out = library.upload(images), library.upload(np.zeros((71, 10), "f"))
     given, out = whole[start : start + 70], out[start : start + 70]
     with bnn.load(network, device="gpu", batch=128 if start else 32) as net:
@@ -178,8 +167,8 @@ def test_a_captured_call_follows_its_array(case, library, start):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_layers_on_the_cpu_cannot_be_captured(case, hybrid, library):
-    _, images, expected = case
+def test_layers_on_the_cpu_cannot_be_captured(scored, hybrid, library):
+    _, images, expected = scored
     given = library.upload(images)
     hybrid.predict(given)
     with pytest.raises(RunError, match="wholly on the GPU"):
@@ -213,35 +202,46 @@ def test_floats_on_another_scale_never_pass(library, high, factor):
         assert np.isnan(library.download(bad)).all()
 
 
-def test_every_batch_size_stays_within_its_arrays(case, net, torch):
-    _, images, expected = case
+def test_every_batch_size_stays_within_its_arrays(scored, gpu_net, torch):
+    _, images, expected = scored
     order = np.arange(5000) % 300
     images, expected = images[order], expected[order]
     given, out = torch.from_numpy(images).cuda(), torch.empty(5001, 10, device="cuda")
     rng = np.random.default_rng(0)
     for count in [5000, *rng.permutation(300) + 1, *rng.integers(1, 5000, 100), *[150] * 40]:
-        np.testing.assert_array_equal(net.predict(images[-count:]), expected[-count:])
-        net.predict(given[:count], out.fill_(0.5)[:count])
+        np.testing.assert_array_equal(gpu_net.predict(images[-count:]), expected[-count:])
+        gpu_net.predict(given[:count], out.fill_(0.5)[:count])
         np.testing.assert_array_equal(out[:count].cpu(), expected[:count])
         assert (out[count:] == 0.5).all()
 
 
 @pytest.mark.parametrize("count", [257, 1000, 20_011])
-def test_a_long_input_through_both_devices(case, hybrid, count):
-    _, images, expected = case
+def test_a_long_input_through_both_devices(scored, hybrid, count):
+    _, images, expected = scored
     order = np.random.default_rng(0).integers(300, size=count)
     for _ in range(2):
         np.testing.assert_array_equal(hybrid.predict(images[order]), expected[order])
 
 
+@pytest.mark.parametrize("order", list(permutations(["gpu:0", "opencl:0", "cpu"])), ids=">".join)
+def test_one_config_mixes_cuda_opencl_and_the_cpu(scored, opencl, torch, order):
+    """Each device takes a product and what follows it."""
+    network, images, expected = scored
+    turns = np.cumsum([layer.type in ("conv", "gemm") for layer in network.layers]) - 1
+    with bnn.Net(network, [Placement(order[turn]) for turn in turns], batch=27) as net:
+        for count in (1, 300):
+            np.testing.assert_array_equal(net.predict(images[:count]), expected[:count])
+        np.testing.assert_array_equal(net.predict(torch.from_numpy(images).cuda()).cpu(), expected)
+
+
 @pytest.mark.parametrize("held_seconds", [0, 1])
-def test_single_images_from_many_threads(case, net, hybrid, monkeypatch, held_seconds):
+def test_single_images_from_many_threads(scored, gpu_net, hybrid, monkeypatch, held_seconds):
     monkeypatch.setattr("bnn.kernels.cuda.brief._HELD_SECONDS", held_seconds)
-    _, images, expected = case
+    _, images, expected = scored
 
     def calls(each):
         return np.vstack([each.predict(image) for image in images])
 
     with ThreadPoolExecutor(8) as pool:
-        for scores in pool.map(calls, [net, net, net, hybrid] * 4):
+        for scores in pool.map(calls, [gpu_net, gpu_net, gpu_net, hybrid] * 4):
             np.testing.assert_array_equal(scores, expected)
