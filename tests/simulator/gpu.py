@@ -38,7 +38,10 @@ class Graph:
         self.calls = list(calls)
 
     def update(self, index, grid, arguments):
-        self.calls[index] = self.calls[index]._replace(grid=grid, arguments=arguments)
+        self.calls[index] = self.calls[index]._replace(grid=grid, arguments=[*arguments])
+
+    def describe(self, grid, arguments):
+        self.update(0, grid, arguments)
 
 
 class Stream:

@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from operator import itemgetter
+from typing import Any, NamedTuple
 
 from bnn.kernels.cuda.streams import Item, KernelCall, Stream, Transfer, Work
 
@@ -12,19 +13,22 @@ _BUCKETS_TO_DOUBLE = 8  # so a count is rounded up by an eighth at most
 _REPEATS_WORTH_A_GRAPH = 32  # building one takes as long as several small runs
 _KEPT_FOR_A_COUNT = 4  # allocators hand out a few addresses in turn
 _KEPT_EXACT = 8
-_KEPT_SIZES = 64
+_KEPT_SIZES = 512  # of a bucket: working out a grid takes as long as a small run
 
 
-class Edge:
+class Edge(NamedTuple):
     """An item that touches the caller's memory, and so must follow each run's count and addresses.
 
     `uses` pairs its operands with their places in the boundary. `sized` makes it for a count.
     """
 
-    def __init__(self, uses: Sequence[tuple[int, int]], sized: Callable[[int], Item]) -> None:
-        self.uses, self.sized = uses, lru_cache(_KEPT_SIZES)(sized)
-        self.pick = itemgetter(*(place for _, place in uses))
-        self.fitted: object = None
+    uses: Sequence[tuple[int, int]]
+    sized: Callable[[int], Item]
+
+    def outline(self, count: int) -> tuple[Any, list[int]]:
+        """Its grid, or a transfer's size, and its operands."""
+        item = self.sized(count)
+        return item.size if isinstance(item, Transfer) else item.grid, [*item.arguments]
 
 
 class Schedule:
@@ -39,7 +43,7 @@ class Schedule:
         self, stream: Stream, items: Sequence[Item], edges: dict[int, Edge], is_steady: bool
     ) -> None:
         self.work: list[Work] = []
-        slots: list[tuple[int, int]] = []
+        updates: list[Callable[[Any, list[int]], None]] = []  # for each item
         joins = [
             isinstance(item, KernelCall) and (is_steady or position not in edges)
             for position, item in enumerate(items)
@@ -47,27 +51,32 @@ class Schedule:
         for in_graph, run in groupby(zip(joins, items, strict=True), itemgetter(0)):
             group = [item for _, item in run]
             if in_graph:
-                slots += [(len(self.work), node) for node in range(len(group))]
-                self.work.append(stream.graph([x for x in group if isinstance(x, KernelCall)]))
-            else:
-                slots += [(len(self.work) + index, 0) for index in range(len(group))]
-                self.work += [x if isinstance(x, Transfer) else stream.lone(x) for x in group]
-        self._edges = [(edge, *slots[position]) for position, edge in edges.items()]
+                graph = stream.graph([x for x in group if isinstance(x, KernelCall)])
+                self.work.append(graph)
+                updates += [partial(graph.update, node) for node in range(len(group))]
+                continue
+            for item in group:
+                if isinstance(item, Transfer):
+                    updates.append(partial(_update_transfer, self.work, len(self.work)))
+                    self.work.append(item)
+                else:
+                    self.work.append(call := stream.lone(item))
+                    updates.append(call.describe)
+        self._edges = [
+            (lru_cache(_KEPT_SIZES)(edge.outline), edge.uses, updates[position])
+            for position, edge in edges.items()
+        ]
 
     def fit(self, count: int, addresses: tuple[int, ...]) -> None:
-        for edge, at, node in self._edges:
-            if (wanted := (count, edge.pick(addresses))) == edge.fitted:
-                continue
-            edge.fitted = None  # in case of an interrupt
-            item, held = edge.sized(count), self.work[at]
-            operands = [*item.arguments]
-            for field, place in edge.uses:
+        for outline, uses, update in self._edges:
+            extent, operands = outline(count)
+            for field, place in uses:
                 operands[field] = addresses[place]
-            if isinstance(item, Transfer):
-                self.work[at] = Transfer(operands[1], operands[0], item.size)
-            elif not isinstance(held, Transfer):
-                held.update(node, item.grid, operands)
-            edge.fitted = wanted
+            update(extent, operands)
+
+
+def _update_transfer(work: list[Work], at: int, size: int, operands: list[int]) -> None:
+    work[at] = Transfer(operands[1], operands[0], size)
 
 
 class Schedules:

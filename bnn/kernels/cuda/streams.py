@@ -56,6 +56,7 @@ class _Described:
         self._pointers = (ctypes.c_void_p * _ARGUMENT_COUNT)(
             *range(first, first + 8 * _ARGUMENT_COUNT, 8)
         )
+        self.pointers = ctypes.addressof(self._pointers)
         self.parameters = parameters
         self.parameters.sharedMemBytes = shared_bytes(call.kernel.spec)
         self.kernel = call.kernel  # which must stay loaded
@@ -73,7 +74,8 @@ class _Node(_Described):
         super().__init__(call, cu.CUDA_KERNEL_NODE_PARAMS())
         self.handle: Any = None
         self.parameters.func = call.kernel.function
-        self.parameters.kernelParams = ctypes.addressof(self._pointers)
+        self.parameters.kernelParams = self.pointers
+        self.sent = bytes(self.values)  # what the driver has
 
 
 class LoneCall(_Described):
@@ -88,14 +90,10 @@ class LoneCall(_Described):
             early.value.programmaticStreamSerializationAllowed = 1
             self.parameters.attrs, self.parameters.numAttrs = [early], 1
 
-    def update(self, index: int, grid: Grid, arguments: Sequence[int]) -> None:
-        self.describe(grid, arguments)
-
     def launch(self, stream: Any) -> Any:
         if (handle := int(stream)) != self._stream:
             self.parameters.hStream, self._stream = cu.CUstream(handle), handle
-        pointers = ctypes.addressof(self._pointers)
-        return cu.cuLaunchKernelEx(self.parameters, self.kernel.function, pointers, 0)
+        return cu.cuLaunchKernelEx(self.parameters, self.kernel.function, self.pointers, 0)
 
 
 class Graph:
@@ -140,7 +138,11 @@ class Graph:
 
     def refresh(self) -> None:
         for node in self.stale:
-            checked(cu.cuGraphExecKernelNodeSetParams(self.handle, node.handle, node.parameters))
+            if (values := bytes(node.values)) != node.sent:  # a grid changes only with its count
+                node.sent = b""  # in case of an interrupt
+                patch = cu.cuGraphExecKernelNodeSetParams(self.handle, node.handle, node.parameters)
+                checked(patch)
+                node.sent = values
         self.stale.clear()
 
 
