@@ -14,8 +14,8 @@ sys.modules["bnn.kernels.cuda.ptx"] = primitives
 from bnn.kernels.cuda.compiler import kernel_function  # noqa: E402
 from bnn.kernels.cuda.device import Gpu  # noqa: E402
 from bnn.kernels.cuda.program import GpuProgram  # noqa: E402
-from bnn.kernels.cuda.streams import Transfer  # noqa: E402
-from bnn.kernels.cuda.tensor_specs import block_threads, shared_bytes  # noqa: E402
+from bnn.kernels.cuda.streams import LoneCall, Transfer  # noqa: E402
+from bnn.kernels.cuda.tensor_specs import block_threads  # noqa: E402
 from bnn.kernels.device import HostMemory  # noqa: E402
 from bnn.kernels.gpu.specs import Arguments  # noqa: E402
 
@@ -34,24 +34,20 @@ class Kernel:
 
 
 class Graph:
+    """Its calls are described to the driver as real ones are."""
+
     def __init__(self, calls):
-        self.calls = list(calls)
+        self.calls = list(map(LoneCall, calls))
 
-    def update(self, index, grid, arguments):
-        self.calls[index] = self.calls[index]._replace(grid=grid, arguments=[*arguments])
-
-    def describe(self, grid, arguments):
-        self.update(0, grid, arguments)
+    def follow(self, index, edge):
+        return self.calls[index].follow(edge)
 
 
 class Stream:
-    graph = Graph
+    graph, lone = Graph, LoneCall
 
     def __init__(self):
         self.kept = []
-
-    def lone(self, call):
-        return Graph([call])
 
     def finish(self):
         self.kept.clear()
@@ -61,10 +57,13 @@ class Stream:
             if isinstance(item, Transfer):
                 ctypes.memmove(*item)
                 continue
-            for kernel, grid, arguments in item.calls:
-                assert np.prod(grid.threads) <= block_threads(kernel.spec)
-                primitives.shared_size = shared_bytes(kernel.spec)
-                kernel.simulated[grid.blocks, grid.threads](*arguments)
+            for call in item.calls if isinstance(item, Graph) else [item]:
+                kernel, given = call.kernel, call.parameters
+                blocks = given.gridDimX, given.gridDimY, given.gridDimZ
+                threads = given.blockDimX, given.blockDimY, given.blockDimZ
+                assert np.prod(threads) <= block_threads(kernel.spec)
+                primitives.shared_size = given.sharedMemBytes
+                kernel.simulated[blocks, threads](*call.values)
 
     queue = run_briefly = run
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from bnn.errors import RunError
 from bnn.kernels.arena import lay_out_arena
-from bnn.kernels.cuda.schedules import Edge, Schedule, Schedules
+from bnn.kernels.cuda.schedules import Schedule, Schedules
 from bnn.kernels.cuda.selection import KernelChoice, kernel_name
-from bnn.kernels.cuda.streams import Item, Kernel, KernelCall, Transfer, current_capture
+from bnn.kernels.cuda.streams import Edge, Item, Kernel, KernelCall, Transfer, current_capture
 from bnn.kernels.cuda.tensor_specs import CopyKernel
 from bnn.kernels.device import Backend, Runner, Segment
 from bnn.kernels.gpu.choice import Grid, operands

@@ -2,33 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
 
-from bnn.kernels.cuda.streams import Item, KernelCall, Stream, Transfer, Work
+from bnn.kernels.cuda.streams import Edge, Fit, Item, KernelCall, Stream, Transfer, Work
 
 _BUCKETS_TO_DOUBLE = 8  # so a count is rounded up by an eighth at most
 _REPEATS_WORTH_A_GRAPH = 32  # building one takes as long as several small runs
 _KEPT_FOR_A_COUNT = 4  # allocators hand out a few addresses in turn
 _KEPT_EXACT = 8
-_KEPT_SIZES = 512  # of a bucket: working out a grid takes as long as a small run
-
-
-class Edge(NamedTuple):
-    """An item that touches the caller's memory, and so must follow each run's count and addresses.
-
-    `uses` pairs its operands with their places in the boundary. `sized` makes it for a count.
-    """
-
-    uses: Sequence[tuple[int, int]]
-    sized: Callable[[int], Item]
-
-    def outline(self, count: int) -> tuple[Any, list[int]]:
-        """Its grid, or a transfer's size, and its operands."""
-        item = self.sized(count)
-        return item.size if isinstance(item, Transfer) else item.grid, [*item.arguments]
 
 
 class Schedule:
@@ -43,7 +26,7 @@ class Schedule:
         self, stream: Stream, items: Sequence[Item], edges: dict[int, Edge], is_steady: bool
     ) -> None:
         self.work: list[Work] = []
-        updates: list[Callable[[Any, list[int]], None]] = []  # for each item
+        followers: list[Callable[[Edge], Fit]] = []  # for each item
         joins = [
             isinstance(item, KernelCall) and (is_steady or position not in edges)
             for position, item in enumerate(items)
@@ -53,30 +36,31 @@ class Schedule:
             if in_graph:
                 graph = stream.graph([x for x in group if isinstance(x, KernelCall)])
                 self.work.append(graph)
-                updates += [partial(graph.update, node) for node in range(len(group))]
+                followers += [partial(graph.follow, node) for node in range(len(group))]
                 continue
             for item in group:
                 if isinstance(item, Transfer):
-                    updates.append(partial(_update_transfer, self.work, len(self.work)))
+                    followers.append(partial(_follow_transfer, self.work, len(self.work)))
                     self.work.append(item)
                 else:
                     self.work.append(call := stream.lone(item))
-                    updates.append(call.describe)
-        self._edges = [
-            (lru_cache(_KEPT_SIZES)(edge.outline), edge.uses, updates[position])
-            for position, edge in edges.items()
-        ]
+                    followers.append(call.follow)
+        self._fits = [followers[position](edge) for position, edge in edges.items()]
 
     def fit(self, count: int, addresses: tuple[int, ...]) -> None:
-        for outline, uses, update in self._edges:
-            extent, operands = outline(count)
-            for field, place in uses:
-                operands[field] = addresses[place]
-            update(extent, operands)
+        for fit in self._fits:
+            fit(count, addresses)
 
 
-def _update_transfer(work: list[Work], at: int, size: int, operands: list[int]) -> None:
-    work[at] = Transfer(operands[1], operands[0], size)
+def _follow_transfer(work: list[Work], at: int, edge: Edge) -> Fit:
+    def fit(count: int, addresses: tuple[int, ...]) -> None:
+        target, source, size = edge.sized(count)
+        ends = [source, target]  # in the order of a kernel's operands
+        for field, place in edge.uses:
+            ends[field] = addresses[place]
+        work[at] = Transfer(ends[1], ends[0], size)
+
+    return fit
 
 
 class Schedules:

@@ -1,7 +1,6 @@
 """Streams, and the graphs of kernels that they replay."""
 
 import ctypes
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +15,9 @@ from bnn.kernels.gpu.specs import Arguments
 
 DEFAULT_STREAM = 1
 _ARGUMENT_COUNT = len(Arguments._fields)
-_pack_arguments = struct.Struct(f"{_ARGUMENT_COUNT}q").pack_into
+_ARGUMENT_BYTES = 8 * _ARGUMENT_COUNT
+_STRUCT_BYTES = 256  # more than any of the driver's descriptions of a call takes
+_GRID_BYTES = 32  # their start, which holds the grid and nothing else that changes
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 # Version 13 of the bindings dropped the suffix.
 _add_edges = getattr(cu, "cuGraphAddDependencies_v2", cu.cuGraphAddDependencies)
@@ -47,31 +48,60 @@ class KernelCall(NamedTuple):
     arguments: Arguments
 
 
-class _Described:
-    """One call, as the driver describes it in these `parameters`."""
+class Edge(NamedTuple):
+    """An item that touches the caller's memory, and so must follow each run's count and addresses.
 
-    def __init__(self, call: KernelCall, parameters: Any) -> None:
-        self.values = (ctypes.c_int64 * _ARGUMENT_COUNT)()
+    `uses` pairs its operands with their places in the boundary. `sized` makes it for a count.
+    """
+
+    uses: Sequence[tuple[int, int]]
+    sized: Callable[[int], Any]
+
+
+Fit = Callable[[int, tuple[int, ...]], None]  # an edge, to a run's count and addresses
+
+
+class _Described:
+    """One call: its arguments' `values`, and right behind them the driver's `parameters`."""
+
+    def __init__(self, call: KernelCall, struct: Callable[[int], Any]) -> None:
+        self._bytes = bytearray(_ARGUMENT_BYTES + _STRUCT_BYTES)
+        self.values = (ctypes.c_int64 * _ARGUMENT_COUNT).from_buffer(self._bytes)
         first = ctypes.addressof(self.values)
-        self._pointers = (ctypes.c_void_p * _ARGUMENT_COUNT)(
-            *range(first, first + 8 * _ARGUMENT_COUNT, 8)
-        )
+        end = first + _ARGUMENT_BYTES
+        self._pointers = (ctypes.c_void_p * _ARGUMENT_COUNT)(*range(first, end, 8))
         self.pointers = ctypes.addressof(self._pointers)
-        self.parameters = parameters
+        self.parameters = struct(end)
         self.parameters.sharedMemBytes = shared_bytes(call.kernel.spec)
         self.kernel = call.kernel  # which must stay loaded
-        self.describe(call.grid, call.arguments)
+        self._describe(call)
 
-    def describe(self, grid: Grid, arguments: Sequence[int]) -> None:
-        described = self.parameters
-        _pack_arguments(self.values, 0, *arguments)
-        described.gridDimX, described.gridDimY, described.gridDimZ = grid.blocks
-        described.blockDimX, described.blockDimY, described.blockDimZ = grid.threads
+    def _describe(self, call: KernelCall) -> None:
+        described, self.values[:] = self.parameters, call.arguments
+        described.gridDimX, described.gridDimY, described.gridDimZ = call.grid.blocks
+        described.blockDimX, described.blockDimY, described.blockDimZ = call.grid.threads
+
+    def follow(self, edge: Edge) -> Fit:
+        """Working out a grid takes as long as a small run, so each count's bytes are kept."""
+        changing = memoryview(self._bytes)[: _ARGUMENT_BYTES + _GRID_BYTES]
+        kept: dict[int, bytes] = {}
+        values, uses = self.values, edge.uses
+
+        def fit(count: int, addresses: tuple[int, ...]) -> None:
+            if known := kept.get(count):
+                changing[:] = known
+            else:
+                self._describe(edge.sized(count))
+                kept[count] = bytes(changing)
+            for field, place in uses:
+                values[field] = addresses[place]
+
+        return fit
 
 
 class _Node(_Described):
     def __init__(self, call: KernelCall) -> None:
-        super().__init__(call, cu.CUDA_KERNEL_NODE_PARAMS())
+        super().__init__(call, cu.CUDA_KERNEL_NODE_PARAMS)
         self.handle: Any = None
         self.parameters.func = call.kernel.function
         self.parameters.kernelParams = self.pointers
@@ -82,7 +112,7 @@ class LoneCall(_Described):
     """A call outside any graph. It may `overlap` the kernel before it."""
 
     def __init__(self, call: KernelCall, overlap: bool = False) -> None:
-        super().__init__(call, cu.CUlaunchConfig())
+        super().__init__(call, cu.CUlaunchConfig)
         self._stream: object = None
         if overlap:
             early = cu.CUlaunchAttribute()
@@ -130,11 +160,16 @@ class Graph:
             context.release_with(self, cu.cuGraphExecDestroy, self.handle)
         self.pointer = brief.pointer(self.handle)
 
-    def update(self, index: int, grid: Grid, arguments: list[int]) -> None:
-        """Give a node's kernel another grid or other arguments, from the next launch on."""
+    def follow(self, index: int, edge: Edge) -> Fit:
+        """The graph is patched when it is next launched."""
         node = self._nodes[index]
-        self.stale.append(node)
-        node.describe(grid, arguments)
+        fit_node = node.follow(edge)
+
+        def fit(count: int, addresses: tuple[int, ...]) -> None:
+            self.stale.append(node)
+            fit_node(count, addresses)
+
+        return fit
 
     def refresh(self) -> None:
         for node in self.stale:
@@ -152,11 +187,6 @@ class Transfer(NamedTuple):
     target: int
     source: int
     size: int
-
-    @property
-    def arguments(self) -> tuple[int, int]:
-        """Its addresses, in the order of a kernel's."""
-        return self.source, self.target
 
 
 Item = KernelCall | Transfer
