@@ -77,7 +77,7 @@ class _Described:
         self._describe(call)
 
     def _describe(self, call: KernelCall) -> None:
-        described, self.values[:] = self.parameters, call.arguments
+        described, self.values[:] = self.parameters, [*call.arguments]
         described.gridDimX, described.gridDimY, described.gridDimZ = call.grid.blocks
         described.blockDimX, described.blockDimY, described.blockDimZ = call.grid.threads
 
