@@ -159,8 +159,7 @@ class ClRunner:
         if (kernel := self._kernels.get((launch, compiled))) is None:
             kernel = self._kernels[launch, compiled] = compiled.new_kernel()
         grid = self._program.choices[launch].grid(compiled.spec, count, compiled.limits)
-        # Some drivers refuse a null, so the source fills the gaps.
-        buffers = [(tensor or launch.source).buffer for tensor in operands(launch)]
+        buffers = [tensor.buffer for tensor in operands(launch) if tensor]
         places = [self._places[buffer] for buffer in buffers]
         memories, offsets = zip(*places, (tables.buffer, 0), strict=True)
         numbers = np.array((count, *grid.tile, *offsets), np.uint32)
