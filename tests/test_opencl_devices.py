@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -140,14 +141,27 @@ def test_programs_come_from_the_disk(opencl, monkeypatch):
     assert cache.usage.found and not cache.usage.compiled
 
 
+def watch_copies(monkeypatch):
+    from bnn.kernels.opencl import program
+
+    def watched(real, *arguments, **options):
+        copies.append(arguments)
+        return real(*arguments, **options)
+
+    copies = []
+    for name in ("_enqueue_read_buffer", "_enqueue_write_buffer"):
+        monkeypatch.setattr(program, name, partial(watched, getattr(program, name)))
+    return copies
+
+
 @pytest.mark.parametrize("shares", [True, False])
 def test_shared_memory_is_not_copied(opencl, monkeypatch, shares):
     monkeypatch.setattr(opencl, "shares_host_memory", shares)
+    copies = watch_copies(monkeypatch)
     with bnn.load(NETWORK, "opencl", batch=4) as net:
         for count in (9, 1, 4, 0, 3):
             np.testing.assert_array_equal(net.predict(IMAGES[:count]), EXPECTED[:count])
-        copies, copy = [], cl.enqueue_copy
-        monkeypatch.setattr(cl, "enqueue_copy", lambda *a, **k: copies.append(a) or copy(*a, **k))
+        copies.clear()
         np.testing.assert_array_equal(net.predict(IMAGES[5:].copy()), EXPECTED[5:])
     assert len(copies) == (0 if shares else 2)
 
@@ -177,10 +191,10 @@ def test_one_array_for_two_inputs_is_lent_once(opencl, monkeypatch):
     monkeypatch.setattr(opencl, "shares_host_memory", True)
     left, right = (bnn.Input((8,), name=name) for name in ("left", "right"))
     network = bnn.Network(left, [layers.Add(inputs=("left", "right"))], other_inputs=[right])
-    copies, copy = [], cl.enqueue_copy
+    copies = watch_copies(monkeypatch)
     with bnn.load(network, "opencl") as net:
         net.predict({"left": IMAGES, "right": IMAGES.copy()})
-        monkeypatch.setattr(cl, "enqueue_copy", lambda *a, **k: copies.append(a) or copy(*a, **k))
+        copies.clear()
         found = net.predict({"left": IMAGES, "right": IMAGES})
     np.testing.assert_array_equal(found, 2.0 * IMAGES)
     assert len(copies) == 1

@@ -91,26 +91,32 @@ def rates(network: bnn.Network, batch: int, kinds: Sequence[str]) -> list[float 
 
 
 def latency(network: bnn.Network, batch: int) -> str:
-    """A call, beside as many empty kernels as it has kernels, queued the same way, and one wait."""
+    """A call, beside one wait for as many empty kernels as it has launches, queued the same way.
+
+    Copies are launches too. The stricter figure leaves them out of the count, but not of the call.
+    """
     import pyopencl as cl
 
     context, images = BACKEND.open(0).context, images_for(network, batch)
     queue = cl.CommandQueue(context)
     empty = cl.Program(context, "__kernel void empty() {}").build().empty
+
+    def launch_empty(count: int) -> None:
+        for _ in range(count):
+            cl.enqueue_nd_range_kernel(queue, empty, (1,), (1,))
+        queue.finish()
+
     with loaded(network, OPENCL, batch) as net:
-        count = sum(not isinstance(launch.operation, Copy) for launch in launches(net))
-
-        def launch_empty() -> None:
-            for _ in range(count):
-                cl.enqueue_nd_range_kernel(queue, empty, (1,), (1,))
-            queue.finish()
-
+        is_kernel = [not isinstance(launch.operation, Copy) for launch in launches(net)]
+        counts = {"launches": len(is_kernel), "kernels": sum(is_kernel)}
         in_kernels = kernel_ms(net, images)
-        call, floor = medians(partial(net.predict, images), launch_empty)
-    return (
-        f"{1e3 * call:.1f} us, against {1e3 * floor:.1f} for {count} empty kernels and a wait: "
-        f"{call / floor:.2f} times. Its kernels' events add up to {1e3 * in_kernels:.1f} us."
-    )
+        call, *floors = medians(
+            partial(net.predict, images), *(partial(launch_empty, n) for n in counts.values())
+        )
+    lines = [f"{1e3 * call:.1f} us; its kernels' events add up to {1e3 * in_kernels:.1f} us"]
+    for (name, count), floor in zip(counts.items(), floors, strict=True):
+        lines.append(f"{call / floor:.2f} times its {count} {name}, empty ({1e3 * floor:.1f} us)")
+    return "\n  ".join(lines)
 
 
 def main(sections: Sequence[str]) -> None:

@@ -22,10 +22,9 @@ import numpy as np
 import bnn
 from bnn.kernels import devices
 from bnn.kernels.cores import available_cores
-from bnn.packing import ceil_div
 from bnn.stopwatch import in_turns, wall_times
 
-CALLS, ROUNDS, ENOUGH_MS, THREAD_SECONDS = 600, 5, 500, 0.4
+CALLS, ROUNDS, THREAD_SECONDS = 600, 5, 0.4
 LONG_INPUTS = {"fashion": 100_000, "cifar10": 16_384}
 Row = tuple[str, Callable[[], str]]
 
@@ -60,17 +59,15 @@ def changing_sizes(place: str, most: int, waits: bool) -> str:
         wait()
 
     net.predict(images)
-    # Every size comes equally often, in a random order, so their mean is the fixed size.
-    changing_counts = np.random.default_rng(0).permutation(most) + 1
-    counts = {"changing": np.tile(changing_counts, ceil_div(CALLS, most))}
-    counts["fixed"] = np.full(made := len(counts["changing"]), most // 2)
+    counts = {"changing": np.random.default_rng(0).integers(1, most + 1, CALLS)}
+    counts["fixed"] = np.full(CALLS, most // 2)
     rivals = {name: partial(calls, [images[:n] for n in each]) for name, each in counts.items()}
     (first,) = wall_times(rivals["changing"])
-    samples = in_turns(rivals, ROUNDS, 0, enough_ms=ENOUGH_MS)
-    changing, fixed = (1e3 * statistics.median(times) / made for times in samples.values())
+    samples = in_turns(rivals, ROUNDS, 0)
+    changing, fixed = (1e3 * statistics.median(times) / CALLS for times in samples.values())
     return (
         f"{changing:.1f} us, against {fixed:.1f} at {most // 2}: {changing / fixed:.2f} times; "
-        f"{1e3 * first / made:.1f} us over the first {made:,} calls"
+        f"{1e3 * first / CALLS:.1f} us over the first {CALLS} calls"
     )
 
 

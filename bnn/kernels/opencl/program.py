@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
+# `cl.enqueue_copy` takes over a microsecond to choose between these.
+from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
+
 from bnn.kernels.arena import lay_out_arena
 from bnn.kernels.device import Runner, Segment
 from bnn.kernels.gpu.choice import kernel_name, operands
@@ -88,7 +91,7 @@ class ClRunner:
     def _execute(
         self, queue: cl.CommandQueue, addresses: tuple[int, ...], count: int
     ) -> list[cl.Event | None]:
-        """Run every launch, wait, and return their events."""
+        """Run every launch, and wait. On a queue that times them, return their events."""
         if self._run != (addresses, count):
             self._bind(addresses, count)
         lent = [(loan, self._lend(loan)) for loan in self._loans.values()]
@@ -100,6 +103,9 @@ class ClRunner:
                         queue, buffer, cl.map_flags.READ, 0, (buffer.size,), "B", is_blocking=False
                     )
                     view.base.release(queue)
+            if queue is self._queue:
+                # Freeing events takes time, best spent while the device works. A copy's would wait.
+                events = [event for event in events if type(event) is cl.NannyEvent]
         finally:
             queue.finish()
         return events
@@ -177,13 +183,8 @@ class ClRunner:
             return lambda queue: None
         buffer, offset = self._places[on_device]
         at = offset * OFFSET_UNIT
-        if _is_upload(copy):
-            return lambda queue: cl.enqueue_copy(
-                queue, buffer, on_host[end], dst_offset=at, is_blocking=False
-            )
-        return lambda queue: cl.enqueue_copy(
-            queue, on_host[end], buffer, src_offset=at, is_blocking=False
-        )
+        enqueue = _enqueue_write_buffer if _is_upload(copy) else _enqueue_read_buffer
+        return lambda queue: enqueue(queue, buffer, on_host[end], at, None, is_blocking=False)
 
     def close(self) -> None:
         self._run = self._prepared = None

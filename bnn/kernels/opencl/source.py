@@ -20,7 +20,7 @@ def _taken_addresses(spec: Spec) -> list[str]:
 
 
 def kernel_source(spec: Spec) -> str:
-    """It takes a buffer for each operand and the tables, the counts, and an offset into each buffer.
+    """It takes the operands' buffers and the tables', the counts, and an offset into each buffer.
 
     A driver may move a buffer between launches, so only the kernel can know an address.
     """
