@@ -111,6 +111,7 @@ class Binding:
     input_bytes: tuple[int, ...]
     floats: tuple[FloatRange | None, ...]  # the range that each input must be checked against
     output_shapes: tuple[tuple[int, ...], ...]
+    is_queued: bool  # whether `run` returns without waiting, as no other device takes part
 
 
 # Given each input's shape and type, and their device.

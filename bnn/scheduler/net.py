@@ -184,6 +184,7 @@ class Net:
             tuple(count * layout.image_bytes for layout in layouts),
             tuple(checks),
             tuple((count, *shape) for shape in network.output_shapes.values()),
+            all(segment.device == device for segment in executable.segments),
         )
 
     def time_layers(self, images: Any) -> Timings:

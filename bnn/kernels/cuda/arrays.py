@@ -15,6 +15,7 @@ from bnn.kernels.cuda.driver import Context, checked, cu
 from bnn.kernels.cuda.libraries import FLOATS, Form, Library, View, library_of, scattered
 from bnn.kernels.cuda.scores import GpuScores, Spares
 from bnn.kernels.cuda.streams import DEFAULT_STREAM, Transfer, capturing
+from bnn.kernels.cuda.turns import Turns
 from bnn.kernels.device import Binder, Binding
 from bnn.packing import ceil_div
 from bnn.pixels import FloatRange
@@ -38,6 +39,7 @@ class GpuCalls:
         self._bindings: dict[tuple[Form, ...], tuple[Gpu, Binding]] = {}
         self._spares: Spares = deque(maxlen=2)
         self._captured: list[object] = []
+        self._turns = Turns()
 
     def predict(self, images: Any, out: Any, bind: Binder) -> Any:
         source, stream, form, context, library, _keeper = view = _view(images, "the images")
@@ -45,6 +47,8 @@ class GpuCalls:
         if context or source % _ALIGNMENT or is_captured:
             return self.predict_all([images], [out], bind)[0]
         gpu, bound = self._bindings.get((form,)) or self._bind((form,), bind)
+        if library and bound.is_queued:
+            self._turns.take()
         size, floats, shape = bound.input_bytes[0], bound.floats[0], bound.output_shapes[0]
         if out is not None:
             target, *_ = filled = _out_view(out, shape)
@@ -86,6 +90,8 @@ class GpuCalls:
         filled = _out_views(outs, views, bound)
         is_alike = all(_place(view) == _place(views[0]) for view in views + filled if view)
         queuer = library if is_alike else None
+        if queuer and bound.is_queued:
+            self._turns.take()
         if is_captured and not queuer:
             raise DataError("in a CUDA graph capture, all arrays must be of one library and GPU")
         rooms = []  # held until the run is queued, or has ended
