@@ -59,7 +59,8 @@ def changing_sizes(place: str, most: int, waits: bool) -> str:
         wait()
 
     net.predict(images)
-    counts = {"changing": np.random.default_rng(0).integers(1, most + 1, CALLS)}
+    sizes = np.linspace(1, most, CALLS).round().astype(int)  # their mean is the fixed size
+    counts = {"changing": np.random.default_rng(0).permutation(sizes)}
     counts["fixed"] = np.full(CALLS, most // 2)
     rivals = {name: partial(calls, [images[:n] for n in each]) for name, each in counts.items()}
     (first,) = wall_times(rivals["changing"])

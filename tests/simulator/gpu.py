@@ -44,7 +44,7 @@ class Graph:
 
 
 class Stream:
-    graph, lone = Graph, LoneCall
+    graph = Graph
 
     def __init__(self):
         self.kept = []

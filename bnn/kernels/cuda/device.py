@@ -14,7 +14,7 @@ from bnn.kernels.cuda.memory import Allocation, pinned_zeros
 from bnn.kernels.cuda.probe import OLDEST_CUDA_13_CARD
 from bnn.kernels.cuda.program import GpuProgram
 from bnn.kernels.cuda.selection import KernelChoice, tensor_core_notices
-from bnn.kernels.cuda.streams import Kernel, KernelCall, Stream
+from bnn.kernels.cuda.streams import Kernel, KernelCall, LoneCall, Stream
 from bnn.kernels.cuda.tensor_specs import CopyKernel, FlipKernel, Spec
 from bnn.kernels.device import HostMemory, Program, Segment
 from bnn.kernels.flipping import Flips
@@ -103,7 +103,7 @@ class Gpu:
     def flip(self, flips: Flips) -> None:
         blocks = ceil_div(flips.words, BLOCK_THREADS), flips.images, 1
         call = KernelCall(self._flip_kernel, Grid(blocks, (BLOCK_THREADS, 1, 1)), Arguments(*flips))
-        self.service_stream.run([self.service_stream.lone(call)])
+        self.service_stream.run([LoneCall(call)])
 
     def stream(self) -> Stream:
         recent = self._driver_version >= _FIRST_OVERLAPPING_DRIVER

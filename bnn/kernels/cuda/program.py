@@ -154,7 +154,7 @@ class GpuRunner:
         arena = captured.get(key) or captured.setdefault(key, self._program.arena(count))
         self._stream.start(self._plain_items(arena.places, addresses, count), stream)
 
-    def _schedule(self, count: int, is_steady: bool) -> Schedule:
+    def _schedule(self, count: int) -> Schedule:
         skipped = {
             launch: pair
             for launch, pair in self._program.shortcuts.items()
@@ -172,7 +172,7 @@ class GpuRunner:
             buffers = [tensor and tensor.buffer for tensor in operands(launch)]
             if uses := [(field, callers[b]) for field, b in enumerate(buffers) if b in callers]:
                 edges[position] = Edge(uses, items[position])
-        return Schedule(self._stream, [sized(count) for sized in items], edges, is_steady)
+        return Schedule(self._stream, [sized(count) for sized in items], edges)
 
     def _plain_items(
         self, own: dict[Buffer, int], addresses: tuple[int, ...], count: int

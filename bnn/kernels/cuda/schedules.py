@@ -4,9 +4,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
-from operator import itemgetter
+from typing import Any
 
-from bnn.kernels.cuda.streams import Edge, Fit, Item, KernelCall, Stream, Transfer, Work
+from bnn.kernels.cuda.streams import Edge, Fit, Item, Stream, Transfer, Work
 
 _BUCKETS_TO_DOUBLE = 8  # so a count is rounded up by an eighth at most
 _REPEATS_WORTH_A_GRAPH = 32  # building one takes as long as several small runs
@@ -17,34 +17,23 @@ _KEPT_EXACT = 8
 class Schedule:
     """Neighbouring calls form one graph. It serves any count whose kernels are those of its items.
 
-    The items between the `edges` keep their own, larger count. What they make of the spare images
-    stays in the runner's memory, and no image's result depends on another image. Unless it
-    `is_steady`, the edges stay out of the graphs: launching one is quicker than patching it.
+    Each run patches the `edges`. The items between them keep their own, larger count: what they
+    make of the spare images stays in the runner's memory, and no image's result depends on another.
     """
 
-    def __init__(
-        self, stream: Stream, items: Sequence[Item], edges: dict[int, Edge], is_steady: bool
-    ) -> None:
+    def __init__(self, stream: Stream, items: Sequence[Item], edges: dict[int, Edge]) -> None:
         self.work: list[Work] = []
         followers: list[Callable[[Edge], Fit]] = []  # for each item
-        joins = [
-            isinstance(item, KernelCall) and (is_steady or position not in edges)
-            for position, item in enumerate(items)
-        ]
-        for in_graph, run in groupby(zip(joins, items, strict=True), itemgetter(0)):
-            group = [item for _, item in run]
-            if in_graph:
-                graph = stream.graph([x for x in group if isinstance(x, KernelCall)])
-                self.work.append(graph)
-                followers += [partial(graph.follow, node) for node in range(len(group))]
-                continue
-            for item in group:
-                if isinstance(item, Transfer):
-                    followers.append(partial(_follow_transfer, self.work, len(self.work)))
-                    self.work.append(item)
-                else:
-                    self.work.append(call := stream.lone(item))
-                    followers.append(call.follow)
+        for kind, run in groupby(items, type):
+            group: list[Any] = list(run)
+            places = range(len(group))
+            if kind is Transfer:
+                first = len(self.work)
+                followers += [partial(_follow_transfer, self.work, first + at) for at in places]
+                self.work += group
+            else:
+                self.work.append(graph := stream.graph(group))
+                followers += [partial(graph.follow, node) for node in places]
         self._fits = [followers[position](edge) for position, edge in edges.items()]
 
     def fit(self, count: int, addresses: tuple[int, ...]) -> None:
@@ -78,7 +67,7 @@ class Schedules:
         self._last_count = self._repeats = 0
 
     def work(
-        self, count: int, addresses: tuple[int, ...], build: Callable[[int, bool], Schedule]
+        self, count: int, addresses: tuple[int, ...], build: Callable[[int], Schedule]
     ) -> list[Work]:
         if schedule := self._exact.get((count, addresses)):
             return schedule.work
@@ -86,12 +75,12 @@ class Schedules:
         self._last_count = count
         if self._repeats < _REPEATS_WORTH_A_GRAPH:
             top = self._tops[bisect_left(self._tops, count)]
-            schedule = self._buckets.get(top) or self._buckets.setdefault(top, build(top, False))
+            schedule = self._buckets.get(top) or self._buckets.setdefault(top, build(top))
             schedule.fit(count, addresses)
             return schedule.work
         alike = [key for key in self._exact if key[0] == count]
         is_full = len(alike) >= _KEPT_FOR_A_COUNT
-        schedule = self._exact.pop(alike[0]) if is_full else build(count, True)
+        schedule = self._exact.pop(alike[0]) if is_full else build(count)
         schedule.fit(count, addresses)
         if len(self._exact) >= _KEPT_EXACT:
             del self._exact[next(iter(self._exact))]

@@ -113,7 +113,6 @@ class LoneCall(_Described):
 
     def __init__(self, call: KernelCall, overlap: bool = False) -> None:
         super().__init__(call, cu.CUlaunchConfig)
-        self._stream: object = None
         if overlap:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -121,8 +120,7 @@ class LoneCall(_Described):
             self.parameters.attrs, self.parameters.numAttrs = [early], 1
 
     def launch(self, stream: Any) -> Any:
-        if (handle := int(stream)) != self._stream:
-            self.parameters.hStream, self._stream = cu.CUstream(handle), handle
+        self.parameters.hStream = cu.CUstream(int(stream))
         return cu.cuLaunchKernelEx(self.parameters, self.kernel.function, self.pointers, 0)
 
 
@@ -209,9 +207,6 @@ class Stream:
 
     def graph(self, calls: Sequence[KernelCall]) -> Graph:
         return Graph(self._context, calls, self._overlap)
-
-    def lone(self, call: KernelCall) -> LoneCall:
-        return LoneCall(call)
 
     def run(self, work: Sequence[Work], instead: int | None = None) -> None:
         """Do the work in order, here or on another stream `instead`, and wait for it."""
