@@ -53,6 +53,17 @@ def with_leaves(expression: Expression, leaf: Callable[[Any], Any]) -> Expressio
     return tuple(fold(expression, leaf, lambda *parts: parts))
 
 
+def without_ones(expression: Expression) -> Expression:
+    """The same, less the inner products with 1. A layer that only shifts has those."""
+
+    def kept(name: str, *arguments: Any) -> Any:
+        factor = arguments[-1]
+        is_one = name == "multiply" and isinstance(factor, np.ndarray) and (factor == 1).all()
+        return arguments[0] if is_one else (name, *arguments)
+
+    return expression[0], *(fold(term, lambda leaf: leaf, kept) for term in expression[1:])
+
+
 def tabulated(expression: Expression, channels: int) -> tuple[Expression, np.ndarray]:
     """The expression with a `Row` for each constant, and those rows. One kernel serves any rows."""
     rows: list[np.ndarray] = []

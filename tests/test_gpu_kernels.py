@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import cases
 import numpy as np
@@ -10,13 +11,14 @@ import pytest
 import token_cases
 from fault_cases import by_reference, fault_case
 
-from bnn import FaultyNet, reference
+from bnn import FaultyNet, layers, reference
 from bnn.errors import DeviceError
 from bnn.kernels import devices
 from bnn.kernels.cuda.hardware import FAMILIES, FAMILY_VARIABLE
 from bnn.network import PixelScale
 from bnn.profiles import PROFILES, Placement
 from bnn.scheduler.net import Net
+from bnn.verification import verify
 
 pytestmark = pytest.mark.gpu
 
@@ -178,6 +180,64 @@ def test_a_ragged_batch_is_updated_in_place_once(path, pretend):
         np.testing.assert_array_equal(net.predict(images), reference.scores(network, images))
 
 
+def squares_case(seed):
+    """Two products fill a concat, whose bits are kept whole and whose values are only pooled."""
+    shape = (2, 4, 8) if TINY else (2 * (seed % 5 + 3), 26, 32)
+    build = cases.Builder(seed, shape, "float32", count=2 if TINY else 37)
+    shortcut, bits = build.last, build.step().last
+    if TINY:
+        joined = build.conv(32, (1, 1)).scale().last
+    else:
+        first = build.conv(32).scale().add(layers.Add, inputs=(shortcut, build.last)).last
+        second = build.conv((32, 64, 128)[seed % 3], (1, 1), source=bits).scale().prelu().last
+        joined = build.add(layers.Concat, inputs=(first, second)).last
+    channels = build.shape()[2]
+    strided = build.step().conv(channels, (2, 2), stride=(2, 2), padding=(0,) * 4).scale().last
+    build.add((layers.AvgPool, layers.MaxPool)[seed % 2], (2, 2), inputs=(joined,))
+    build.conv(channels, (1, 1) if TINY else (1, 3), "float")
+    return build.add(layers.Add, inputs=(strided, build.last)).done()
+
+
+def stem_case(seed, dtype="float32"):
+    """A first convolution, and a max pool whose windows overlap."""
+    height, width = (3, 11) if TINY else (7 + 3 * seed % 20, (13, 27, 40)[seed % 3])
+    channels, stride = 16 if TINY else (64, 20, 48, 144)[seed % 4], 1 + (dtype == "float32")
+    build = cases.Builder(
+        seed, (stride * height, stride * width, 3), dtype, count=2 if TINY else 37
+    )
+    build.conv(channels, kind="float" if dtype == "float32" else "binary", stride=(stride, stride))
+    build.maxpool((3, 3), stride=(2, 2), padding=(0, 0, 2, 2) if seed % 2 else (1, 1, 1, 1))
+    return (build.scale().prelu() if dtype == "float32" else build.step()).done()
+
+
+POOLED = {"squares": squares_case, "pixels": partial(stem_case, dtype="uint8"), "stem": stem_case}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("kind", list(POOLED)[: 2 if TINY else None])
+@pytest.mark.parametrize("family", ["hopper"] if TINY else FAMILIES)
+def test_products_do_the_pools_after_them(family, kind, seed, pretend):
+    network, images = POOLED[kind](seed + list(FAMILIES).index(family) * (not TINY))
+    placements = on_gpu(network, kernel=pretend(family, multiprocessors=0 if TINY else 2))
+    precision = "fp16" if family in ("turing", "blackwell") else "fp32"
+    with Net(network, placements, precision=precision) as net:
+        with closing(net.bind(kind == "pixels")) as bound, bound.borrowed(len(images)) as workspace:
+            assert "merged" in workspace.kernels(len(images))
+        if TINY:
+            expected = reference.scores(network, images)
+            np.testing.assert_allclose(net.predict(images), expected, atol=1e-5)
+        else:  # this also holds `predict` to the very results of the separate kernels
+            assert verify(net, images).mismatch is None
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_depthwise_products_and_large_global_pools(precision):
+    build = cases.Builder(0, (9, 8, 11), "float32", count=1 if TINY else 19)
+    build.conv(11, (2, 3), "float", groups=11, padding=(1, 1, 0, 1), pad_value=1)
+    network, images = build.add(layers.GlobalAvgPool).scale().done()
+    cases.check(network, images, on_gpu(network), precision=precision)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("quantizes", [False, True])
 def test_stages_leave_the_halo_that_they_write_into_alone(quantizes, precision):
@@ -192,8 +252,8 @@ def test_stages_leave_the_halo_that_they_write_into_alone(quantizes, precision):
 def test_sums_past_16_bits(path, pretend):
     kernel = pretend(path)
     build = cases.Builder(5, (24, 24, 3), count=6).conv(130, (5, 5))
-    build.add(cases.layers.Step, np.full(130, -(10**6))).flatten()
-    network, images = build.add(cases.layers.Gemm, np.tile([[1], [-1]], (20, 24 * 24 * 130))).done()
+    build.add(layers.Step, np.full(130, -(10**6))).flatten()
+    network, images = build.add(layers.Gemm, np.tile([[1], [-1]], (20, 24 * 24 * 130))).done()
     assert reference.scores(network, images).max() == 24 * 24 * 130
     cases.check(network, images, on_gpu(network, kernel=kernel))
 
@@ -221,7 +281,7 @@ def test_pairs_of_words_at_every_depth(channels, options, pretend):
 def test_evenly_spaced_levels(own_bounds):
     bounds = 30 * np.arange(-20, 20) + own_bounds * np.arange(11)[:, None]
     build = cases.Builder(0, (3, 3, 2), count=2).conv(11)
-    network, images = build.add(cases.layers.Quantize, bounds, bounds[:, 0] % 2, low=-3).done()
+    network, images = build.add(layers.Quantize, bounds, bounds[:, 0] % 2, low=-3).done()
     assert network.lowered(network.layers[-1]).guess()
     cases.check(network, images, on_gpu(network, "X" if TINY else "XYZ"))
 

@@ -138,7 +138,9 @@ class Backend(ABC):
     most_inputs = 4  # of a launch
     pools_after_stages = False  # whether a Pool may have `source_stages`
     needs_own_host_memory = False  # whether it reaches only what `allocate_on_host` gave
+    splits_pools = False  # whether a large global pool is quicker in two launches
     most_images = 1 << 15  # of a run
+    most_buffer_bytes = 1 << 30  # kernels count a batch's bytes in 32 bits
     # With no batch size given: enough images to fill the device, in a modest amount of memory.
     usual_images: int
     usual_bytes: int

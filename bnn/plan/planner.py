@@ -13,7 +13,7 @@ from bnn.kernels.launch import Buffer, Launch, Tensor
 from bnn.kernels.layout import Element, Layout
 from bnn.layers import Layer
 from bnn.network import Input, Network, TakesBytes
-from bnn.plan import bitplanes, concats, matmuls, storage
+from bnn.plan import bitplanes, concats, matmuls, pools, storage
 from bnn.plan.coalescing import coalesce
 from bnn.plan.flow import Flow
 from bnn.plan.fusion import Group, fuse_layers, in_run_order
@@ -205,6 +205,9 @@ class Planner:
             launch, source = self._all_but_last_plane(launch, source), Value(source.shape, "bits")
         if isinstance(operation, ops.MatMul):
             launch = replace(launch, inputs=(tensor, self._as_weights(head, operation, placement)))
+        if halves := pools.by_columns(launch):
+            self.launches.append(halves[0])
+            launch = halves[1]
         if self._is_reshape(head) and (flat := storage.flat_view(tensor.layout)):
             launch = launch.reading(Tensor(tensor.buffer, flat))
             if placement.fuse and head.name not in self.network.output_shapes:

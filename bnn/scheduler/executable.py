@@ -1,5 +1,6 @@
 """A plan bound to its devices: weights laid out once, and workspaces lent to calls."""
 
+import math
 import os
 import time
 import weakref
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from bnn.batches import Batch
 from bnn.errors import OutOfMemoryError, notices
 from bnn.kernels import devices
+from bnn.kernels.arena import lay_out_arena
 from bnn.kernels.launch import Buffer
 from bnn.kernels.locking import setup_lock
 from bnn.plan.planner import Plan
@@ -17,7 +19,7 @@ from bnn.plan.segments import segments
 from bnn.profiles import CPU
 from bnn.scheduler.workspace import Workspace
 
-_MAX_BUFFER_BYTES = 1 << 30  # kernels count a batch's bytes and windows in 32 bits
+_MAX_PIXELS = 1 << 30  # kernels count a batch's windows in 32 bits
 _MAX_HOST_BYTES = 2 << 30
 _UPLOAD_BYTES = 4 << 20
 
@@ -53,9 +55,17 @@ class Executable:
         held = Counter[str]()
         for buffer in buffers:
             held[buffer.device] += buffer.layout.image_bytes
-        largest, host = max(buffer.layout.image_bytes for buffer in buffers), self.host_bytes
+        for segment in (each for each in self.segments if each.device != CPU):
+            private, shared_bytes = lay_out_arena(segment, 1)  # these take turns in its memory
+            held[segment.device] += shared_bytes - sum(b.layout.image_bytes for b in private)
+        layouts, host = [buffer.layout for buffer in buffers], self.host_bytes
         backends = {each.device: devices.backend(each.device) for each in self.segments}
-        limits = [_MAX_BUFFER_BYTES // largest, _MAX_HOST_BYTES // host]
+        limits = [
+            min(backend.most_buffer_bytes for backend in backends.values())
+            // max(layout.image_bytes for layout in layouts),
+            _MAX_PIXELS // max(math.prod(layout.stored_shape[:2]) for layout in layouts),
+            _MAX_HOST_BYTES // host,
+        ]
         limits += [backend.most_images for backend in backends.values()]
         if batch:
             return max(1, min(batch, *limits))

@@ -17,7 +17,7 @@ from modern_networks import Binarize
 from torch import Tensor, nn
 
 TOKENS, VOCABULARY = 128, 30522
-_HEAD_CHANNELS, _BLOCKS = 64, 12
+HEAD_CHANNELS, _BLOCKS = 64, 12
 
 
 def binary_linear(inputs: int, outputs: int) -> nn.Sequential:
@@ -39,9 +39,9 @@ class Attention(nn.Module):
         )
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        split = (part(x).unflatten(2, (-1, _HEAD_CHANNELS)) for part in self.parts)
+        split = (part(x).unflatten(2, (-1, HEAD_CHANNELS)) for part in self.parts)
         queries, keys, values = (each.transpose(1, 2) for each in split)
-        scores = queries @ keys.transpose(2, 3) / _HEAD_CHANNELS**0.5
+        scores = queries @ keys.transpose(2, 3) / HEAD_CHANNELS**0.5
         weights = self.weigh(scores if mask is None else scores + mask)
         return self.output((weights @ values).transpose(1, 2).flatten(2))
 

@@ -1,6 +1,7 @@
 """Time `predict` on the GPU beside torch.compile fp16 under a CUDA graph.
 
-    python scripts/benchmarks/gpu.py [shipped] [untuned] [residual] [MODEL.onnx ...]
+    python scripts/benchmarks/gpu.py [shipped] [untuned] [residual] [transformers] [MODEL.onnx ...]
+    python scripts/benchmarks/gpu.py --start MODEL.onnx
 
 Several processes compile at once. They then take turns on the GPU, and each row's two sides are
 timed in alternation, by the wall clock, from the same array. Needs the cuda and train extras.
@@ -11,6 +12,7 @@ import os
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -34,7 +36,8 @@ from bnn.stopwatch import in_turns
 ROUNDS, TURN_MS = 5, 15
 LONG_INPUT = 200_000
 RESIDUAL = ("bireal18", "reactnet", "densenet28")
-SECTIONS = ("shipped", "untuned", "residual")
+TRANSFORMERS = ("bert_base", "deit_small")
+SECTIONS = ("shipped", "untuned", "residual", "transformers")
 LARGE_IMAGE = 20_000  # numbers; a file with larger images is timed at batch 256, not 4,096
 INT8_TOPS = 1979  # the H100 SXM's data sheet, dense; one-bit instructions do eight times as much
 
@@ -59,18 +62,18 @@ class Job:
 def jobs(section: str) -> list[Job]:
     gpu, host, blackwell = Row("gpu"), Row("host"), Row("gpu", "blackwell")
     variants = Row("gpu", "ampere"), blackwell, Row("gpu", "popcount")
+    precisions = Row("gpu", "fp32"), Row("gpu", "fp16")
     if section not in SECTIONS:
-        return [Job(section, None, (gpu,))]
-    if section == "residual":
-        rows = Row("gpu", "fp16"), Row("gpu", "fp32")
-        return [Job(name, batch, rows) for name in RESIDUAL for batch in (256, 1)]
+        return [Job(section, None, precisions)]
+    if names := {"residual": RESIDUAL, "transformers": TRANSFORMERS}.get(section):
+        return [Job(name, batch, precisions) for name in names for batch in (256, 1)]
     if section == "untuned":
-        batches = (1, 7, 64, 1000, 4096)
+        batches = (1, 64, 4096)
         return [
-            Job(name, batch, (gpu, blackwell, host) if batch <= 64 else (gpu, blackwell))
+            Job(name, batch, (gpu, host) if batch <= 64 else (gpu, blackwell))
             for name in networks.UNTUNED
             for batch in batches
-        ] + [Job("mlp", 16384, (gpu, blackwell))]
+        ]
     found = []
     for name in ("cifar10", "fashion"):
         found.append(Job(name, 4096, (gpu, Row("long"), *variants)))
@@ -81,17 +84,20 @@ def jobs(section: str) -> list[Job]:
 @cache
 def subject(name: str) -> tuple[bnn.Network, Any]:
     """The network, and the peer's function for it."""
+    import binary_transformers
     import gpu_peer
+    import modern_networks
     import torch
 
     from bnn.onnx import import_model
     from bnn.pytorch.modules import NetworkModule
 
-    if name in RESIDUAL:
-        import modern_networks
-
+    if name in RESIDUAL + TRANSFORMERS:
+        maker = modern_networks if name in RESIDUAL else binary_transformers
         with tempfile.TemporaryDirectory() as folder:
-            network = import_model(modern_networks.write_onnx(name, Path(folder, "model.onnx")))
+            network = import_model(maker.write_onnx(name, Path(folder, "model.onnx")))
+        if name in TRANSFORMERS:
+            return network, gpu_peer.transformer_forward(name)
         return network, gpu_peer.module_forward(modern_networks.build(name))
     if name in networks.SHIPPED:
         network = bnn.load_model(Path(__file__).parents[2] / "models" / name)
@@ -245,7 +251,23 @@ def empty_graph_microseconds(kernels: int = 5) -> float:
     return medians(lambda: stream.run([graph]))[0]
 
 
+def cold_start(path: str) -> str:
+    """The seconds to import a file and to make a first call, with an empty cache."""
+    with tempfile.TemporaryDirectory() as os.environ["BNN_CACHE_DIR"]:
+        started = time.perf_counter()
+        from bnn.onnx import import_model
+
+        network, imported = import_model(path), time.perf_counter()
+        images, ready = images_for(network, None), time.perf_counter()
+        with bnn.load(network, "gpu", fall_back=False) as net:
+            net.predict(images)
+            called = time.perf_counter() - ready
+    return f"Import {imported - started:.1f} s, and a first call of {len(images)}: {called:.1f} s"
+
+
 def main(sections: Sequence[str]) -> None:
+    if sections[0] == "--start" and len(sections) == 2:
+        return print(cold_start(sections[1]))
     if not all(each in SECTIONS or Path(each).is_file() for each in sections):
         sys.exit(__doc__)
     if problem := devices.gpu_problem():

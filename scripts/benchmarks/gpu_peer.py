@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import binary_transformers
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,30 @@ def module_forward(module: nn.Module) -> Forward:
     """A module over float32 NCHW images."""
     module = module.to("cuda", torch.half, memory_format=torch.channels_last)
     return lambda images: module(images.to(torch.half, memory_format=torch.channels_last))
+
+
+class _FusedAttention(nn.Module):
+    """PyTorch's fused kernel can't binarise attention's weights, so here it is spared that work."""
+
+    def __init__(self, binary: binary_transformers.Attention) -> None:
+        super().__init__()
+        self.parts, self.output = binary.parts, binary.output
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        split = (
+            part(x).unflatten(2, (-1, binary_transformers.HEAD_CHANNELS)) for part in self.parts
+        )
+        queries, keys, values = (each.transpose(1, 2) for each in split)
+        mixed = nn.functional.scaled_dot_product_attention(queries, keys, values, mask)
+        return self.output(mixed.transpose(1, 2).flatten(2))
+
+
+def transformer_forward(name: str) -> Forward:
+    module = binary_transformers.NETWORKS[name]().eval()
+    for block in module.blocks:
+        block.attention = _FusedAttention(block.attention)
+    takes_ids = isinstance(module, binary_transformers.Bert)
+    return module.to("cuda", torch.half) if takes_ids else module_forward(module)
 
 
 class Peer:

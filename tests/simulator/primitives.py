@@ -246,6 +246,14 @@ def _warp_step(contribution, combine):
     return results[0][lane]
 
 
+def _pick_lanes(lanes):
+    return lanes[lanes[:, 1], 0].tolist()
+
+
+def from_lane(word, lane):
+    return _warp_step((int32(word), lane), _pick_lanes)
+
+
 def _product(element, rows, columns, by_xor=False):
     """Rows [16, words] by columns [n, words], as each lane's [n / 8, 4] sums."""
     rows, columns = np.ascontiguousarray(rows), np.ascontiguousarray(columns)

@@ -20,6 +20,7 @@ _DLPACK_CUDA = (2, 13)  # device and managed memory, in DLDeviceType
 class Cuda(GpuBackend):
     needs_own_host_memory = True
     usual_images, usual_bytes = 1 << 14, 4 << 30
+    most_buffer_bytes = 2 << 30  # its offsets have no sign
 
     @cache  # noqa: B019  (there is one instance)
     def count(self) -> int:

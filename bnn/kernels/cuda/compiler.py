@@ -16,8 +16,8 @@ from bnn.kernels.cuda.tensor_specs import (
     FlipKernel,
     Spec,
     TensorKernel,
-    block_threads,
     entry_name,
+    launch_bounds,
 )
 from bnn.kernels.gpu.primitives import DeviceFunction, linked
 from bnn.kernels.gpu.profiled import kernel_body
@@ -70,7 +70,7 @@ def to_ptx(spec: Spec, capability: Capability) -> str:
         cc=capability,
         device=False,
         abi="numba",
-        launch_bounds=block_threads(spec),
+        launch_bounds=launch_bounds(spec),
     )[0]
     (mangled,) = re.findall(r"\.entry (\w+)", text)
     text = text.replace(mangled, entry_name(spec))

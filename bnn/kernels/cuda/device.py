@@ -11,6 +11,7 @@ from bnn.kernels.cuda.binaries import cubins
 from bnn.kernels.cuda.driver import Context, checked, cu
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.cuda.memory import Allocation, pinned_zeros
+from bnn.kernels.cuda.merging import Mergers
 from bnn.kernels.cuda.probe import OLDEST_CUDA_13_CARD
 from bnn.kernels.cuda.program import GpuProgram
 from bnn.kernels.cuda.selection import KernelChoice, tensor_core_notices
@@ -79,11 +80,14 @@ class Gpu:
     def precompile(self, launches: Sequence[Launch], counts: Collection[int]) -> list[Kernel]:
         """This only saves time, so a launch that can't be built is left to fail when it runs."""
         specs: list[Spec] = []
+        choices: dict[Launch, KernelChoice] = {}
         for launch in (each for each in launches if not isinstance(each.operation, Copy)):
             with suppress(Exception):
-                choice = KernelChoice(launch, self.hardware)
+                choice = choices[launch] = KernelChoice(launch, self.hardware)
                 specs += [choice.build(wide)[0] for wide in set(map(choice.is_wide, counts))]
         with suppress(Exception):
+            merged = Mergers(launches, choices).choices.values()
+            specs += [each.build(wide=True)[0] for each in merged if any(map(each.is_wide, counts))]
             return self.kernels(specs)
         return []
 

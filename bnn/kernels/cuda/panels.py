@@ -1,12 +1,13 @@
 """Tiling a Dot for the tensor cores, and ordering its weights to match."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from bnn.kernels.cuda.hardware import Engine, Hardware
-from bnn.kernels.cuda.tensor_specs import TensorKernel, Tiling
+from bnn.kernels.cuda.tensor_specs import OverlappingPool, PoolAfter, TensorKernel, Tiling
 from bnn.kernels.gpu.specs import OCTET, Epilogue, Product
 from bnn.kernels.gpu.tables import twice_the_ones
 from bnn.kernels.layout import Layout
@@ -20,7 +21,8 @@ _LONGEST_CHUNK = 9  # k_slices whose words a thread's registers hold at once
 _LONGEST_OF_SEVERAL = 6
 _LONGEST_INT8_CHUNK = 5  # its slices take eight times the instructions, and the time
 _LONGEST_FLOAT32_CHUNK = 4  # the error grows with it: see `engines`
-_DEEP_WORDS = 128
+_DEEP_WORDS, _SHORT_FLOAT32_WORDS = 128, 16
+_USUAL_BLOCKS = 3  # of four warps, on a multiprocessor
 _LARGEST_TF32 = np.uint32(0x7F7FE000).view(np.float32)
 
 
@@ -33,7 +35,9 @@ def wide_kernel(
     is_pooled, is_bits = product.pool != (1, 1), product.element == "bit"
     widest = 128
     if product.element == "float32":
-        widest = 32 if is_pooled else 64  # it holds two parts of each word, and two sets of sums
+        # It holds two parts of each word, and past one chunk two sets of sums.
+        is_short = hardware.family == "hopper" and product.walk.words <= _SHORT_FLOAT32_WORDS
+        widest = 32 if is_pooled and not is_short else 64
     elif not only_bits or engine == "int8":
         widest = 64  # these need registers for the values that they load, or the bytes they unpack
     elif hardware.family == "blackwell" and product.walk.words <= _DEEP_WORDS:
@@ -63,7 +67,48 @@ def wide_kernel(
     tilings.append(
         replace(tilings[0], engine=hardware.engine(product.element, wide=False), staged=False)
     )
-    return next(_fitting(product, epilogue, tilings, hardware))
+    kernel = next(_fitting(product, epilogue, tilings, hardware))
+    return _for_hopper(kernel, hardware) if kernel.tiling.engine == "wgmma" else kernel
+
+
+def _for_hopper(kernel: TensorKernel, hardware: Hardware) -> TensorKernel:
+    """Keep enough warps and loads in flight. Each rule won a race on an H100."""
+    tiling, epilogue, product = kernel.tiling, kernel.epilogue, kernel.product
+    only_bits, is_pooled = not (epilogue.stages or epilogue.value), product.pool != (1, 1)
+    if is_pooled:
+        return kernel
+    if tiling.chunks > 1:
+        tiling = replace(tiling, loads_ahead=not only_bits)
+    elif only_bits and tiling.width == 32 and tiling.k_slices <= 4:
+        tiling = replace(tiling, rows=4)
+    if tiling.warps == 4 and _USUAL_BLOCKS * kernel.shared_bytes > hardware.shared_bytes:
+        tiling = replace(tiling, warps=4 * _USUAL_BLOCKS)  # one block, with one copy of the weights
+    elif tiling.warps == 4 and epilogue.value and epilogue.value.element == "float16":
+        tiling = replace(tiling, blocks=_USUAL_BLOCKS)
+    return replace(kernel, tiling=tiling)
+
+
+def pooling_kernel(
+    product: Product, epilogue: Epilogue, hardware: Hardware, pool: PoolAfter
+) -> TensorKernel:
+    """The wide kernel for a stored value, which adds in the same order, with a pair of rows."""
+    stored = replace(epilogue, value=epilogue.value or epilogue.bits)
+    tiling = wide_kernel(replace(product, short_signs=False), stored, hardware, True).tiling
+    tiling = replace(tiling, rows=2, warps=min(tiling.warps, 12))  # it carries numbers in registers
+    if tiling.engine == "wgmma" and tiling.warps == 4:
+        is_stem = isinstance(pool, OverlappingPool)
+        tiling = replace(tiling, blocks=_USUAL_BLOCKS + is_stem, loads_ahead=False)
+    return TensorKernel(product, tiling, epilogue, pool)
+
+
+def in_runs(product: Product) -> Product:
+    """Floats of few channels load faster if a row of taps counts as one, filled up to vectors."""
+    walk = product.walk
+    vector = math.gcd(4, walk.image, walk.down, walk.across, walk.start, walk.row_step)
+    is_float = product.element.startswith("float")
+    if not (is_float and walk.run > walk.depth and vector > math.gcd(4, walk.depth)):
+        return product
+    return replace(product, walk=replace(walk, columns=1, depth=round_up(walk.run, vector)))
 
 
 def _block_shape(product: Product, epilogue: Epilogue, hardware: Hardware, width: int) -> Pair:
@@ -77,6 +122,8 @@ def _block_shape(product: Product, epilogue: Epilogue, hardware: Hardware, width
             return 4, 12
         if only_bits and width <= 64 and element == "uint8" and words <= 8:
             return 4, 16
+        if element == "float32" and words <= _SHORT_FLOAT32_WORDS:
+            return 4, 12
     elif not is_pooled:
         if element == "float32":
             return 2, 8
@@ -163,6 +210,9 @@ def weight_parts(dot: Dot, source: Layout) -> int:
 def make_panels(kernel: TensorKernel, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
     """One row of words for each tile, from weights [out, words] and bias [classes, channels]."""
     tiling, tiles = kernel.tiling, kernel.channel_tiles
+    walk = kernel.product.walk
+    taps = weights.reshape(len(weights), walk.rows * walk.columns, -1)
+    weights = pad_axis(taps, 2, walk.depth).reshape(len(weights), -1)  # see `in_runs`
     if tiling.engine == "int8":
         bits = np.unpackbits(weights.view(np.uint8), axis=1, bitorder="little")
         weights = np.packbits(bits, axis=1, bitorder="big").view(np.uint32)

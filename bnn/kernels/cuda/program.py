@@ -2,11 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from bnn.errors import RunError
 from bnn.kernels.arena import lay_out_arena
+from bnn.kernels.cuda.merging import Mergers
 from bnn.kernels.cuda.schedules import Edge, Schedule, Schedules
 from bnn.kernels.cuda.selection import KernelChoice, kernel_name
 from bnn.kernels.cuda.streams import Item, Kernel, KernelCall, Transfer, current_capture
@@ -46,11 +48,14 @@ class GpuProgram:
             for launch in segment.launches
             if not isinstance(launch.operation, Copy)
         }
+        self._mergers = Mergers(segment.launches, self.choices, segment.boundary)
+        self.choices = self.choices | self._mergers.choices
         (self.copy_kernel,) = gpu.kernels([CopyKernel()])
-        self.variants = Variants(self.choices, gpu.kernels, gpu.allocate)
+        self._variants = Variants(self.choices, gpu.kernels, gpu.allocate)
         self.shortcuts = dict(_shortcuts(segment))
         self.limits = set(self._limits())
-        self._offsets, self._arena_bytes = lay_out_arena(segment, _BUFFER_ALIGNMENT)
+        whole = replace(segment, launches=tuple(self._mergers.all_launches()))
+        self._offsets, self._arena_bytes = lay_out_arena(whole, _BUFFER_ALIGNMENT)
         # Working memory that the caller's graphs use, by capture, stream and count.
         self.captured: dict[tuple[int, int, int], Arena] = {}
 
@@ -61,18 +66,26 @@ class GpuProgram:
     def _limits(self) -> Iterable[int]:
         """The counts after which a launch takes another kernel, or none."""
         counts = range(1, Backend.most_images + 1)
-        for launch in self.segment.launches:
+        for launch in self._mergers.all_launches():
             if choice := self.choices.get(launch):
                 yield bisect_left(counts, True, key=choice.is_wide)
             else:
                 size = launch.source.layout.image_bytes
                 yield from (_IN_PLACE_BYTES // size, _KERNEL_COPY_BYTES // size)
 
+    def launches(self, count: int) -> list[Launch | None]:
+        """What runs for each of the segment's launches. Earlier kernels may do a pool."""
+        stand_ins = self._mergers.stand_ins(count)
+        return [stand_ins.get(launch, launch) for launch in self.segment.launches]
+
+    def kernels(self, count: int) -> "dict[Launch, tuple[Kernel, Allocation]]":
+        return self._variants.for_count(count, but=self.choices.keys() - self.launches(count))
+
     def items(
         self, launches: Iterable[Launch], places: Mapping[Buffer, int], count: int
     ) -> list[Callable[[int], Item]]:
         """What makes each launch's item, for `count` or for any count with the same kernels."""
-        variants = self.variants.for_count(count)
+        variants = self.kernels(count)
         return [
             partial(
                 self._item,
@@ -107,7 +120,7 @@ class GpuProgram:
         return GpuRunner(self, capacity)
 
     def close(self) -> None:
-        self.variants.clear()
+        self._variants.clear()
         self.captured.clear()
 
 
@@ -125,11 +138,9 @@ class GpuRunner:
         self._places |= places
 
     def kernels(self, count: int) -> list[str]:
-        variants = self._program.variants.for_count(count)
-        return [
-            kernel_name(variants[launch][0].spec) if launch in variants else "copy"
-            for launch in self._segment.launches
-        ]
+        variants = self._program.kernels(count)
+        names = {None: "merged"} | {x: kernel_name(each.spec) for x, (each, _) in variants.items()}
+        return [names.get(launch, "copy") for launch in self._program.launches(count)]
 
     def run(self, addresses: tuple[int, ...], count: int, stream: int | None = None) -> None:
         """A run on the caller's stream is only queued there, unless it uses the host's memory."""
@@ -160,7 +171,7 @@ class GpuRunner:
             for launch, pair in self._program.shortcuts.items()
             if count * launch.source.layout.image_bytes <= _IN_PLACE_BYTES
         }
-        launches = [launch for launch in self._segment.launches if launch not in skipped]
+        launches = [x for x in self._program.launches(count) if x and x not in skipped]
         callers = {b: at for at, b in enumerate(self._segment.boundary) if b not in self._places}
         places = self._places | dict.fromkeys(callers, 0)
         for on_gpu, pinned in skipped.values():
@@ -179,21 +190,24 @@ class GpuRunner:
     ) -> list[Item]:
         """An item for every launch, on exactly `count` images."""
         places = own | dict(zip(self._segment.boundary, addresses, strict=True))
-        return [
-            sized(count) for sized in self._program.items(self._segment.launches, places, count)
-        ]
+        launches = filter(None, self._program.launches(count))
+        return [sized(count) for sized in self._program.items(launches, places, count)]
 
     def time(self, addresses: tuple[int, ...], count: int, repeats: int) -> list[list[float]]:
+        items = iter(self._plain_items(self._places, addresses, count))
+        return [
+            self._samples(next(items), repeats) if launch else [0.0] * repeats
+            for launch in self._program.launches(count)
+        ]
+
+    def _samples(self, item: Item, repeats: int) -> list[float]:
         """A short launch is repeated several times in a row, as events resolve a microsecond."""
-        samples = []
-        for item in self._plain_items(self._places, addresses, count):
-            measure = self._stream.timer(item, 1)
-            times = min(int(_TIMED_MS / max(measure(), 1e-3)), _MOST_TIMED_LAUNCHES)
-            if times > 1:
-                measure = self._stream.timer(item, times)
-                measure()
-            samples.append([measure() for _ in range(repeats)])
-        return samples
+        measure = self._stream.timer(item, 1)
+        times = min(int(_TIMED_MS / max(measure(), 1e-3)), _MOST_TIMED_LAUNCHES)
+        if times > 1:
+            measure = self._stream.timer(item, times)
+            measure()
+        return [measure() for _ in range(repeats)]
 
     def close(self) -> None:
         self._stream.finish()

@@ -168,6 +168,11 @@ def unrolled(typing: Any, count: Any) -> Any:
 _SUBSTITUTES = [
     ((9, 0), r"griddepcontrol\.\w+;", ""),
     (
+        (8, 6),
+        r"min\.xorsign\.abs\.f32 x, (\S+), 0f7F7FE000;",
+        r"min.f32 x, \1, 0f7F7FE000; max.f32 x, x, 0fFF7FE000;",
+    ),
+    (
         (6, 1),
         r"dp4a\.u32\.s32 (\S+), (\S+), (\S+), (\S+);",
         r"{.reg .b32 a, b, sum; mov.b32 sum, \4;"
@@ -214,6 +219,13 @@ def grid_size() -> tuple[int, int, int]:
 sync_block = _instruction("bar.sync 0;")
 sync_warp = _instruction("bar.warp.sync 0xffffffff;")
 
+
+@device_function
+def from_lane(word: int, lane: int) -> int:
+    """That lane's word. The whole warp calls it at once."""
+    return int32(cuda.shfl_sync(int32(-1), int32(word), int32(lane)))
+
+
 # On Hopper a kernel may start while the one before still runs, and prepare until it needs that
 # kernel's results.
 let_next_kernel_start = _instruction("griddepcontrol.launch_dependents;")
@@ -239,7 +251,7 @@ exp, log = device_function(lambda x: math.exp(x)), device_function(lambda x: mat
 tanh, erf = device_function(lambda x: math.tanh(x)), device_function(lambda x: math.erf(x))
 # What `cvt.rna.satfinite.tf32` gives, as a word, in fewer instructions.
 nearest_tf32 = _instruction(
-    "{.reg .f32 x; min.f32 x, $1, 0f7F7FE000; max.f32 x, x, 0fFF7FE000;"
+    "{.reg .f32 x; min.xorsign.abs.f32 x, $1, 0f7F7FE000;"
     " mov.b32 $0, x; add.s32 $0, $0, 0x1000; and.b32 $0, $0, 0xFFFFE000;}",
     "r",
     "f",

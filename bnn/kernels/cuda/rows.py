@@ -6,12 +6,13 @@ from bnn.kernels.cuda.ptx import (
     divide,
     int32,
     loader,
+    maximum,
     minimum,
     prefetch,
     registers,
     unrolled,
 )
-from bnn.kernels.cuda.tensor_specs import TensorKernel
+from bnn.kernels.cuda.tensor_specs import OverlappingPool, TensorKernel
 from bnn.kernels.gpu.epilogue import set_place
 from bnn.kernels.gpu.primitives import DeviceFunction, Registers
 from bnn.kernels.gpu.specs import Arguments
@@ -93,6 +94,21 @@ def gatherer(spec: TensorKernel) -> DeviceFunction:
                 words[row * depth + needed * vector + index] = 0
 
     return gather
+
+
+def window_prefetcher(spec: TensorKernel) -> DeviceFunction:
+    """A warp that goes down a strip meets new rows only in its last chunks, so it asks early."""
+    walk, find_window = spec.product.walk, window_finder(spec.product)
+    last_row, row_bytes = walk.rows - 1, 4 * walk.row_step
+    is_wanted = isinstance(spec.pool_after, OverlappingPool) and spec.tiling.chunks > 1
+
+    @device_function
+    def fetch(call: Arguments, places: Registers, quad: int) -> None:
+        if is_wanted:
+            window = find_window(places[1, 0], places[1, 1], places[1, 2])
+            prefetch(advance(call.source, window + maximum(last_row - quad, 0) * row_bytes))
+
+    return fetch
 
 
 def row_prefetcher(spec: TensorKernel) -> DeviceFunction:

@@ -11,7 +11,16 @@ from bnn import operations
 from bnn.errors import DeviceError
 from bnn.kernels.cuda import panels
 from bnn.kernels.cuda.hardware import MOST_INT8_BITS, Hardware
-from bnn.kernels.cuda.tensor_specs import CopyKernel, FlipKernel, Spec, TensorKernel, block_threads
+from bnn.kernels.cuda.tensor_specs import (
+    CopyKernel,
+    FlipKernel,
+    OverlappingPool,
+    PoolAfter,
+    Spec,
+    SquarePool,
+    TensorKernel,
+    block_threads,
+)
 from bnn.kernels.gpu import choice
 from bnn.kernels.gpu.choice import Grid, ProfileChoice
 from bnn.kernels.gpu.tables import make_epilogue
@@ -20,22 +29,30 @@ from bnn.kernels.operands import pack_weights, slot_weights
 
 _MOST_NAMED = 4
 _SHORTEST_SPLIT_SUM = 16
+_SHORTEST_RUNS = {SquarePool: 12, OverlappingPool: 48}  # pairs of steps, for each multiprocessor
 
 
 class KernelChoice:
     """A `ProfileChoice`, except for the Dots that the tensor cores take."""
 
-    def __init__(self, launch: Launch, hardware: Hardware) -> None:
-        self.launch, self._hardware = launch, hardware
+    def __init__(self, launch: Launch, hardware: Hardware, pool_after: PoolAfter = None) -> None:
+        self.launch, self._hardware, self._pool_after = launch, hardware, pool_after
         self._plain = ProfileChoice(launch, hardware.multiprocessors)
         wanted = _wants_tensor_cores(launch, hardware)
-        self._uses_tensor_cores = wanted and not _obstacle(launch, hardware)
+        self.uses_tensor_cores = wanted and not _obstacle(launch, hardware)
+
+    def merged(self, launch: Launch, pool_after: PoolAfter) -> "KernelChoice":
+        """The choice for this launch joined with a pool. It has only a wide kernel."""
+        return KernelChoice(launch, self._hardware, pool_after)
 
     def is_wide(self, count: int) -> bool:
-        if not self._uses_tensor_cores:
+        if not self.uses_tensor_cores:
             return self._plain.is_wide(count)
         wide = self._wide_tensor_kernel
         blocks = wide.tiles(count) * wide.channel_tiles
+        if self._pool_after:  # some pools repeat two steps of each run, so runs must be long
+            least = _SHORTEST_RUNS[type(self._pool_after)] * self._hardware.multiprocessors
+            return blocks * wide.tiling.warps >= least
         return count >= wide.images_together and 8 * blocks >= self._hardware.multiprocessors
 
     @cached_property
@@ -46,7 +63,9 @@ class KernelChoice:
         dot, source = self.launch.operation, self.launch.source.layout
         assert isinstance(dot, operations.Dot)
         product = replace(self._plain.product, weight_parts=panels.weight_parts(dot, source))
-        given = product, self._plain.epilogue, self._hardware
+        given = panels.in_runs(product), self._plain.epilogue, self._hardware
+        if self._pool_after:
+            return panels.pooling_kernel(*given, self._pool_after)
         if wide:
             return panels.wide_kernel(*given, self.launch.updates_in_place)
         return panels.narrow_kernel(*given)
@@ -54,7 +73,7 @@ class KernelChoice:
     def build(self, wide: bool) -> tuple[Spec, np.ndarray]:
         """A kernel's spec, and the tables that it reads."""
         dot, source = self.launch.operation, self.launch.source.layout
-        if not (isinstance(dot, operations.Dot) and self._uses_tensor_cores):
+        if not (isinstance(dot, operations.Dot) and self.uses_tensor_cores):
             return self._plain.build(wide)
         spec, (_, tables) = self._tensor_kernel(wide), make_epilogue(self.launch)
         weights = pack_weights(slot_weights(dot, source), source)

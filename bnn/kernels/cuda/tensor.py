@@ -8,6 +8,7 @@ octets of channels and whole pools of windows, and needs no other thread's help 
 Only the multiplication differs between cards: see `engines`.
 """
 
+from bnn.kernels.cuda.courses import course
 from bnn.kernels.cuda.engines import multiplier, sum_reader
 from bnn.kernels.cuda.ptx import (
     advance,
@@ -17,7 +18,6 @@ from bnn.kernels.cuda.ptx import (
     divide,
     finish_shared_copies,
     float32,
-    grid_size,
     int32,
     int64,
     let_next_kernel_start,
@@ -32,9 +32,9 @@ from bnn.kernels.cuda.ptx import (
     thread_index,
     unrolled,
 )
-from bnn.kernels.cuda.rows import gatherer, locator, member_finder, row_prefetcher
-from bnn.kernels.cuda.tensor_specs import TensorKernel
-from bnn.kernels.gpu.epilogue import epilogue_function, input_prefetcher
+from bnn.kernels.cuda.rows import gatherer, member_finder, row_prefetcher, window_prefetcher
+from bnn.kernels.cuda.tensor_specs import SquarePool, TensorKernel
+from bnn.kernels.gpu.epilogue import input_prefetcher
 from bnn.kernels.gpu.primitives import DeviceFunction, Registers
 from bnn.kernels.gpu.signs import MOST_MASKS, mask_loader
 from bnn.kernels.gpu.specs import OCTET, WARP, Arguments, Fragment
@@ -44,34 +44,34 @@ _MOST_UNROLLED_CHUNKS = 3  # with many more, the assembler runs short of registe
 
 
 def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
-    tiling, (height, width, _) = spec.tiling, spec.epilogue.shape
+    tiling, held = spec.tiling, spec.row_registers
     splits, is_split = tiling.splits, tiling.splits > 1
-    turns, place_count, together = spec.turns, spec.places, spec.images_together
-    block_windows, warp_windows, tile_width = spec.block_windows, spec.warp_windows, tiling.width
+    turns, place_count, tile_width = spec.turns, spec.places, tiling.width
     thread_channels = tiling.width // 4 if spec.octet_step == OCTET else OCTET
     kind = float32 if spec.epilogue.is_float else int32
     word_count, sum_count = tiling.rows * 2 * tiling.k_slices, spec.sum_count
     number_count = place_count * spec.row_registers
 
     fetch_panel, await_panel = _panel_fetchers(spec)
-    locate, gather = locator(spec), gatherer(spec)
-    start_sums = multiplier(spec, adds=False)
-    add_later_chunks = _chunk_adder(spec, gather, multiplier(spec, adds=True))
+    gather = gatherer(spec)
+    multiply = (_loading_ahead if tiling.loads_ahead else _loading_in_turn)(spec, gather)
     combine, total = _combiner(spec), _totaller(spec)
     fragment = Fragment(place_count, tiling.width // 32, spec.octet_step, tiling.paired)
-    load_masks, finish = (
+    load_masks, (plan, locate, finish) = (
         mask_loader(spec.epilogue, fragment),
-        epilogue_function(spec.epilogue, fragment),
+        course(spec, fragment),
     )
+    carried_kind = float32 if isinstance(spec.pool_after, SquarePool) else kind
     prefetch_rows, prefetch_inputs = (
         row_prefetcher(spec),
         input_prefetcher(spec.epilogue, fragment),
     )
+    prefetch_windows = window_prefetcher(spec)
     prefetches, uses_wgmma = tiling.prefetches, tiling.engine == "wgmma"
 
     def kernel(call: Arguments) -> None:
         let_next_kernel_start()
-        channel_tile, worker, _ = block_index()
+        channel_tile = block_index()[0]
         warp, lane = divide(thread_index()[0], WARP)
         team, split = divide(warp, splits)
         group, quad = divide(lane, 4)
@@ -79,36 +79,37 @@ def tensor_kernel(spec: TensorKernel) -> DeviceFunction:
         words, sums = registers(word_count, int32), registers(sum_count, kind)
         numbers, masks = registers(number_count, kind), registers(MOST_MASKS, int32)
         places, finishing = registers((place_count, 4), int64), registers((place_count, 4), int64)
+        carried = registers(held, carried_kind)
+        for at in unrolled(held):
+            carried[at] = 0
         panel = fetch_panel(call, channel_tile)
         load_masks(call, masks, channel)
 
-        tile, stride = worker * block_windows, grid_size()[1] * block_windows
-        own_window = team * warp_windows + group
-        locate(call, places, tile + own_window)
+        step, stop, stride, own = plan(call, team, group)
+        locate(call, places, step + own)
         await_previous_kernel()
         gather(call, words, places, 0, split, quad)
         await_panel()
-        sets, _ = divide(call.images + together - 1, together)
-        while int32(tile) < int32(sets * height * width):
+        while int32(step) < int32(stop):
             for turn in range(turns):
-                start_sums(sums, words, panel, split, lane)
-                add_later_chunks(call, sums, words, places, turn, panel)
+                multiply(call, sums, words, places, turn, panel)
                 # The next rows arrive while these are finished.
                 is_last = turn == turns - 1
-                locate(call, places, tile + own_window + (stride if is_last else 0))
+                locate(call, places, step + own + (stride if is_last else 0))
                 gather(call, words, places, 0 if is_last else turn + 1, split, quad)
+                prefetch_windows(call, places, quad)
                 prefetch_inputs(call, numbers, places, channel)
                 if prefetches:
-                    prefetch_rows(call, tile + own_window + 2 * stride, quad)
+                    prefetch_rows(call, step + own + 2 * stride, quad)
                 if uses_wgmma:
                     sync_warp()  # or the assembler puts some loads off until they are needed
                 if is_split:
                     combine(sums, split, lane)
-                locate(call, finishing, tile + own_window)
+                locate(call, finishing, step + own)
                 total(numbers, sums, finishing, turn, panel, quad)
             if split == 0:
-                finish(call, numbers, finishing, channel, masks)
-            tile += stride
+                finish(call, numbers, finishing, channel, masks, carried, step, own)
+            step += stride
 
     return kernel
 
@@ -145,6 +146,44 @@ def _panel_fetchers(spec: TensorKernel) -> tuple[DeviceFunction, DeviceFunction]
             sync_block()
 
     return fetch_panel, await_panel
+
+
+def _loading_in_turn(spec: TensorKernel, gather: DeviceFunction) -> DeviceFunction:
+    """Multiply all of a warp's chunks, of which `words` holds the first."""
+    start_sums, splits = multiplier(spec, adds=False), spec.tiling.splits
+    add_later_chunks = _chunk_adder(spec, gather, multiplier(spec, adds=True))
+
+    @device_function
+    def multiply(
+        call: Arguments, sums: Registers, words: Registers, places: Registers, turn: int, panel: int
+    ) -> None:
+        warp, lane = divide(thread_index()[0], WARP)
+        start_sums(sums, words, panel, divide(warp, splits)[1], lane)
+        add_later_chunks(call, sums, words, places, turn, panel)
+
+    return multiply
+
+
+def _loading_ahead(spec: TensorKernel, gather: DeviceFunction) -> DeviceFunction:
+    """The same, for a warp that has all of two or more chunks, and registers for two."""
+    start_sums, add_sums = multiplier(spec, adds=False), multiplier(spec, adds=True)
+    last, word_count = spec.tiling.chunks - 1, spec.tiling.rows * 2 * spec.tiling.k_slices
+
+    @device_function
+    def multiply(
+        call: Arguments, sums: Registers, words: Registers, places: Registers, turn: int, panel: int
+    ) -> None:
+        ahead, (_, lane) = registers(word_count, int32), divide(thread_index()[0], WARP)
+        gather(call, ahead, places, turn, 1, divide(lane, 4)[1])
+        start_sums(sums, words, panel, 0, lane)
+        for chunk in range(1, last):
+            for at in unrolled(word_count):
+                words[at] = ahead[at]
+            gather(call, ahead, places, turn, chunk + 1, divide(lane, 4)[1])
+            add_sums(sums, words, panel, chunk, lane)
+        add_sums(sums, ahead, panel, last, lane)
+
+    return multiply
 
 
 def _chunk_adder(

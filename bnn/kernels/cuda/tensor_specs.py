@@ -6,6 +6,9 @@ from bnn.kernels.cuda.hardware import Engine
 from bnn.kernels.gpu import specs
 from bnn.kernels.gpu.specs import BLOCK_THREADS, OCTET, WARP, Epilogue, Product
 from bnn.packing import ceil_div
+from bnn.values import Pair
+
+STRIP = 7  # overlapping pools that a warp has side by side
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,9 @@ class Tiling:
     `vector` words. `splits` warps share one tile's chunks. `staged` weights are in shared memory.
     With `by_image`, a thread's rows are one window of several images, which share their tables.
     `paired` sums, of which only the signs matter, are finished two to a register.
-    A kernel that `prefetches` draws its windows into the L2 cache two tiles ahead.
+    A kernel that `prefetches` draws its windows into the L2 cache two tiles ahead, and one that
+    `loads_ahead` loads a chunk while it multiplies the one before. The assembler leaves registers
+    for so many `blocks` on a multiprocessor, or chooses for itself.
     """
 
     engine: Engine
@@ -31,15 +36,42 @@ class Tiling:
     by_image: bool = False
     paired: bool = False
     prefetches: bool = False
+    loads_ahead: bool = False
+    blocks: int = 0
+
+
+@dataclass(frozen=True)
+class SquarePool:
+    """Of 2x2 values side by side. `is_half` if they are first rounded to 16 bits."""
+
+    mean: bool
+    is_half: bool
+
+
+@dataclass(frozen=True)
+class OverlappingPool:
+    """The largest of 3x3 sums, at a stride of 2, over this many `windows` of the product."""
+
+    windows: Pair
+    padding: Pair  # above and to the left
+    is_float: bool
+    is_half: bool
+
+
+PoolAfter = SquarePool | OverlappingPool | None
 
 
 @dataclass(frozen=True)
 class TensorKernel:
-    """Each tile of channels has a panel in the tables: its weights, then its border terms."""
+    """Each tile of channels has a panel in the tables: its weights, then its border terms.
+
+    With a `pool_after`, the epilogue's shape is that pool's: see `courses`.
+    """
 
     product: Product
     tiling: Tiling
     epilogue: Epilogue
+    pool_after: PoolAfter = None
     panels: int = 0
 
     @property
@@ -130,9 +162,23 @@ class TensorKernel:
     def block_windows(self) -> int:
         return self.tiling.warps // self.tiling.splits * self.warp_windows
 
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.epilogue.shape[1], STRIP)
+
+    @property
+    def image_squares(self) -> int:
+        """The squares of 2x2 windows that a kernel with a `pool_after` computes of each image."""
+        height, width, _ = self.epilogue.shape
+        if isinstance(self.pool_after, OverlappingPool):
+            return (height + 1) * (STRIP + 1) * self.strips
+        return height * width
+
     def tiles(self, images: int) -> int:
         """How many blocks' worth of rows there are."""
         height, width, _ = self.epilogue.shape
+        if self.pool_after:
+            return ceil_div(images * self.image_squares, 8 * self.tiling.warps)
         return ceil_div(ceil_div(images, self.images_together) * height * width, self.block_windows)
 
     @property
@@ -161,6 +207,11 @@ Spec = specs.Spec | TensorKernel | CopyKernel | FlipKernel
 def block_threads(spec: Spec) -> int:
     """The most threads in a block."""
     return WARP * spec.tiling.warps if isinstance(spec, TensorKernel) else BLOCK_THREADS
+
+
+def launch_bounds(spec: Spec) -> int | tuple[int, int]:
+    blocks = spec.tiling.blocks if isinstance(spec, TensorKernel) else 0
+    return (block_threads(spec), blocks) if blocks else block_threads(spec)
 
 
 def shared_bytes(spec: Spec) -> int:

@@ -10,4 +10,4 @@ class GpuBackend(Backend):
         *(ops.Gather, ops.Lookup, ops.Interpolate, ops.ChannelPool),
     )
     floats = {"fp32": "float32", "fp16": "float16"}  # noqa: RUF012
-    pools_after_stages = True
+    pools_after_stages = splits_pools = True

@@ -17,6 +17,7 @@ from bnn.kernels.gpu.tables import (
     twice_the_ones,
 )
 from bnn.kernels.launch import Launch, Tensor
+from bnn.kernels.layout import Layout
 from bnn.kernels.operands import own_slot_weights, pack_weights
 from bnn.packing import WORD_BITS, ceil_div, pack_bits, pad_axis, round_up
 
@@ -107,6 +108,11 @@ class ProfileChoice:
 
     def _direct_dot(self, dot: operations.Dot, tables: Tables) -> specs.DirectDot:
         source, depth, starts = self.launch.source.layout, self.product.walk.depth, None
+        if _is_depthwise(self.launch):
+            taps = dot.weights.reshape(dot.groups, -1).T.astype(source.element)
+            offsets = tables.add(tables.rows(taps, np.float32)), tables.add(self.bias)
+            pixel = Layout((1, 1, dot.groups), source.element, source.slots)
+            return specs.DirectDot(self.product, *offsets, depth, starts, pixel)
         slots, first_words = own_slot_weights(dot, source, OCTET)
         if dot.groups > 1:
             depth = slots.shape[1] * depth // self.product.walk.words
@@ -151,9 +157,18 @@ def kernel_name(spec: Spec) -> str:
     return "plain"
 
 
+def _is_depthwise(launch: Launch) -> bool:
+    dot, source = launch.operation, launch.source.layout
+    if not (isinstance(dot, operations.Dot) and source.is_float):
+        return False
+    return 1 < dot.groups == len(dot.weights) == source.shape[2]
+
+
 def _images_together(launch: Launch) -> int:
     """A thread's share in a wide kernel. Floats multiply so fast that weights must be used more."""
     has_taps = isinstance(launch.operation, operations.Dot) and launch.operation.window.taps > 1
+    if _is_depthwise(launch):
+        return 2  # it has few weights to share, and waits on memory
     return 8 if has_taps and launch.source.layout.is_float else 4
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from bnn.kernels.gpu.elements import load_octet, load_quad
+from bnn.kernels.gpu.elements import load_octet, load_quad, reader
 from bnn.kernels.gpu.primitives import (
     DeviceFunction,
     Registers,
@@ -72,7 +72,7 @@ def dot(spec: DirectDot, epilogue: Epilogue, together: int) -> DeviceFunction:
     find, classify, add_window = (
         window_finder(product),
         class_finder(product),
-        _adder(spec, epilogue, together),
+        (_depthwise_adder if spec.depthwise else _adder)(spec, epilogue, together),
     )
     pool_rows, pool_columns = product.pool
     kind, size = float32 if epilogue.is_float else int32, together * OCTET
@@ -145,6 +145,32 @@ def _adder(spec: DirectDot, epilogue: Epilogue, together: int) -> DeviceFunction
                 if saves_carries:
                     totals[at] = 2 * totals[at] + popcount(leftovers[together + at])
                 totals[at] = 2 * totals[at] + leftovers[at // OCTET]
+
+    return add_window
+
+
+def _depthwise_adder(spec: DirectDot, epilogue: Epilogue, together: int) -> DeviceFunction:
+    """The weights are a row of channels for each tap."""
+    assert spec.depthwise
+    walk, read, row_bytes = spec.product.walk, reader(spec.depthwise), epilogue.row_bytes
+    rows, columns, row_step, column_step = walk.rows, walk.columns, walk.row_step, walk.column_step
+    image_bytes, weights_table = 4 * walk.image, spec.weights
+    along_row = unrolled if columns <= _LOADS_IN_FLIGHT else range
+
+    @device_function
+    def add_window(call: Arguments, totals: Registers, window: int, channel: int) -> None:
+        seen, weights = registers(OCTET, float32), registers(OCTET, float32)
+        table = call.tables + weights_table + 4 * channel
+        for row in range(rows):
+            for column in along_row(columns):
+                load_octet(weights, table)
+                table += row_bytes
+                tap = advance(call.source, window + 4 * row * row_step) + 4 * column * column_step
+                for at in unrolled(together * OCTET):
+                    index = at % OCTET
+                    if index == 0:
+                        read(seen, 0, tap + at // OCTET * image_bytes, 0, 0, 0, channel)
+                    totals[at] = fused_multiply_add(seen[index], weights[index], totals[at])
 
     return add_window
 

@@ -5,6 +5,7 @@ it is to be stored: a thread with nothing to do repeats a real place. The thread
 `channel`, and lie `octet_step` channels apart.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -74,12 +75,14 @@ def set_place(places: Registers, at: int, image: int, y: int, x: int, is_stored:
     places[at, 0], places[at, 1], places[at, 2], places[at, 3] = image, y, x, is_stored
 
 
-def epilogue_function(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+def epilogue_function(
+    epilogue: Epilogue, fragment: Fragment, own_storer: Callable[..., Any] | None = None
+) -> DeviceFunction:
     """`finish(call, numbers, places, channel, masks)`, with the masks from `signs.mask_loader`."""
     transform = stage_applier(epilogue.stages, epilogue, fragment)
     has_stages, has_bits = bool(epilogue.stages), bool(epilogue.bits)
     store_bits = bit_storer(epilogue, fragment) if has_bits else _nothing
-    store_values = _store_values(epilogue, fragment) if epilogue.value else _nothing
+    store_values = (own_storer or value_storer)(epilogue, fragment) if epilogue.value else _nothing
     size = fragment.places * fragment.octets * OCTET
 
     @device_function
@@ -228,7 +231,7 @@ _STAGES: dict[type, Any] = {ExpressionStage: _elementwise, LevelsStage: _levels}
 _STAGES[specs.EvenLevelsStage] = _even_levels
 
 
-def _store_values(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+def value_storer(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     assert epilogue.value
     write = writer(epilogue.value)
     place_count, octets, octet_step, _ = fragment

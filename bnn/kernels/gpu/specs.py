@@ -135,6 +135,7 @@ class DirectDot:
     bias: int
     depth: int
     starts: int | None
+    depthwise: Layout | None = None  # a pixel of floats, if each channel reads only its own
 
     @property
     def in_pairs(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from bnn import operations
 from bnn.errors import DeviceError
-from bnn.expressions import tabulated
+from bnn.expressions import tabulated, without_ones
 from bnn.kernels.gpu import specs
 from bnn.kernels.gpu.specs import OCTET, Edges, Epilogue, ExpressionStage, LevelsStage, Product
 from bnn.kernels.launch import Launch
@@ -91,7 +91,7 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
 def make_stage(stage: operations.Stage, tables: Tables) -> specs.Stage:
     match stage:
         case operations.Elementwise():
-            expression, rows = tabulated(stage.expression, tables.channels)
+            expression, rows = tabulated(without_ones(stage.expression), tables.channels)
             table = tables.add(tables.rows(rows, np.float32, 1))
             return ExpressionStage(expression, table, len(rows))
         case operations.Levels() if guess := stage.guess():

@@ -1,6 +1,6 @@
 """A segment's narrow and wide kernels, each loaded with its weights when a count first needs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -28,8 +28,10 @@ class Variants[Kernel, Tables: Memory]:
         self._choices, self._load, self._allocate = choices, load, allocate
         self._loaded: dict[tuple[Launch, bool], tuple[Kernel, Tables]] = {}
 
-    def for_count(self, count: int) -> dict[Launch, tuple[Kernel, Tables]]:
-        keys = [(launch, choice.is_wide(count)) for launch, choice in self._choices.items()]
+    def for_count(
+        self, count: int, but: Container[Launch] = ()
+    ) -> dict[Launch, tuple[Kernel, Tables]]:
+        keys = [(x, choice.is_wide(count)) for x, choice in self._choices.items() if x not in but]
         if not all(key in self._loaded for key in keys):
             with setup_lock:
                 self._add([key for key in keys if key not in self._loaded])
