@@ -1,6 +1,6 @@
 """NEON on any processor: what is chosen, its code, and its microkernels' arithmetic, simulated.
 
-`scripts/check_arm.py` runs the real instructions under qemu, which takes too long for this suite.
+`scripts/arm/check.py` runs the real instructions under qemu, which takes too long for this suite.
 """
 
 import ctypes

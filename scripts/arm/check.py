@@ -1,6 +1,6 @@
 """Check the NEON kernels without an ARM processor.
 
-    python scripts/check_arm.py [--only counts verify tests] [--home FOLDER]
+    python scripts/arm/check.py [--only counts verify tests] [--home FOLDER]
 
 `counts` gives the inner loops' instructions, and their cycles by llvm-mca. `verify` runs both
 shipped models under qemu, compiler and all. `tests` runs the CPU's kernel tests there, on kernels
@@ -22,11 +22,12 @@ from pathlib import Path
 
 import arm_compiler
 import arm_loops
-from environment import ROOT
 from tabulate import tabulate
 
 from bnn.kernels.cpu.targets import ISA_VARIABLE
 
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
 WITH_DOT, WITHOUT_DOT = "cortex-a76", "cortex-a72"
 PARTS = ("counts", "verify", "tests")
 _GLIBC = 34  # 2.34
@@ -76,7 +77,7 @@ def emulate(home: Path, core: str, *arguments: str) -> None:
     qemu += ["-L", str(prefix / "aarch64-conda-linux-gnu/sysroot")]
     ours, theirs = multiprocessing.Pipe()
     variables = {
-        "PYTHONPATH": f"{ROOT}:{ROOT / 'scripts'}:{home / 'wheels'}",
+        "PYTHONPATH": f"{ROOT}:{HERE}:{home / 'wheels'}",
         "BNN_CACHE_DIR": str(home / "cache"),
         ISA_VARIABLE: "",
         arm_compiler.PIPE_VARIABLE: str(theirs.fileno()),
