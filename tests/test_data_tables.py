@@ -90,6 +90,8 @@ def changed(rows, line, column, cell):
         (changed(ROWS, 1, 3, "oops"), "line 1, column 3: 'oops'"),
         (changed(ROWS, 1, 21, ""), "column 21 is empty in the first row, but not in line 2"),
         (changed(HEADED, 3, 4, "\uff11"), "line 3, column 4"),
+        (text(ROWS[:1], cell="\u2212{}") + text(ROWS), "line 1, column 1: '\u2212"),
+        (text(ROWS[:1], cell="({})") + text(ROWS), "line 1, column 1: '.*' is not a plain"),
         (changed(HEADED, 3, 9, "1e99"), "line 3, column 9"),
         (changed(HEADED, 3, 1, "hat"), "line 3: the label 'hat' is none of"),
         (changed(HEADED, 3, 1, '"1'), "line 3 has an unclosed quote"),

@@ -57,8 +57,13 @@ def column_headed(header: list[str], choices: Sequence[str]) -> int | None:
     return next((headings.index(choice) for choice in choices if choice in headings), None)
 
 
-def _numbers(row: list[str], delimiter: str) -> list[float]:
-    return [value for cell in row if (value := number(cell, delimiter)) is not None]
+def _is_numeric(cell: str, delimiter: str) -> bool:
+    """Also true of negatives as spreadsheets may show them: in brackets, or with a minus sign."""
+    return number(cell.strip(" ()-\N{MINUS SIGN}"), delimiter) is not None
+
+
+def _count_numeric(row: list[str], delimiter: str) -> int:
+    return sum(_is_numeric(cell, delimiter) for cell in row)
 
 
 def find_columns(path: Path, lines: Iterator[Line], size: int) -> tuple[Columns, Line]:
@@ -66,22 +71,21 @@ def find_columns(path: Path, lines: Iterator[Line], size: int) -> tuple[Columns,
     above: list[Line] = []
     for line in islice(lines, MAX_TITLE_LINES):
         at, text = line
-        delimiter = max(DELIMITERS, key=lambda mark: len(_numbers(cells(text, mark), mark)))
+        delimiter = max(DELIMITERS, key=lambda mark: _count_numeric(cells(text, mark), mark))
         row = cells(text, delimiter)
-        numbers = _numbers(row, delimiter)
+        count = _count_numeric(row, delimiter)
         # The test is loose, so that a damaged first row is reported, and not skipped as a title.
-        is_row = len(numbers) * 2 > size or 1 < len(numbers) == sum(map(bool, row))
-        if is_row and not _numbers_the_columns(path, line, row, numbers, size):
+        is_row = count * 2 > size or 1 < count == sum(map(bool, row))
+        if is_row and not _numbers_the_columns(path, line, row, delimiter, size):
             header = _header(path, above, delimiter, size)
             return _assign(f"{path}, line {at}", row, header, delimiter, size), line
         above.append(line)
     raise DataError(f"{path} has no row of {size:,} numbers in its first {MAX_TITLE_LINES} lines")
 
 
-def _numbers_the_columns(
-    path: Path, line: Line, row: list[str], numbers: list[float], size: int
-) -> bool:
+def _numbers_the_columns(path: Path, line: Line, row: list[str], delimiter: str, size: int) -> bool:
     """pandas heads unnamed columns 0, 1, 2 and so on."""
+    numbers = [value for cell in row if (value := number(cell, delimiter)) is not None]
     counts = bool(numbers) and numbers[0] in (0, 1) and size <= len(numbers) <= size + 1
     if not counts or numbers != [numbers[0] + step for step in range(len(numbers))]:
         return False
@@ -132,7 +136,7 @@ def _assign(
             notices.warning("%s: ignoring the column %s%s", place, ", ".join(others[:3]), hint)
         values = series
     if label is None and len(values) == size + 1:
-        texts = [at for at in (values[0], values[-1]) if number(row[at], delimiter) is None]
+        texts = [at for at in (values[0], values[-1]) if not _is_numeric(row[at], delimiter)]
         if texts:
             values.remove(label := texts[0])
     if len(values) < size and (aside := set(range(len(row))) - {*values, *blank}):
