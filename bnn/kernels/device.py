@@ -79,6 +79,8 @@ class HostMemory:
 class Device(Protocol):
     """One open device. `kernel_choices` are its rivals for XYZ; 'auto' takes the last."""
 
+    shares_host_memory: bool  # if so, its segments take the caller's arrays where they lie
+
     @property
     def kernel_choices(self) -> tuple[str, ...]: ...
 
@@ -135,6 +137,7 @@ class Backend(ABC):
     floats: dict[str, Element]  # how it stores floats, by precision
     most_inputs = 4  # of a launch
     pools_after_stages = False  # whether a Pool may have `source_stages`
+    needs_own_host_memory = False  # whether it reaches only what `allocate_on_host` gave
     most_images = 1 << 15  # of a run
     # With no batch size given: enough images to fill the device, in a modest amount of memory.
     usual_images: int

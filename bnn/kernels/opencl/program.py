@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,9 +9,9 @@ import pyopencl as cl
 
 from bnn.kernels.arena import lay_out_arena
 from bnn.kernels.device import Runner, Segment
-from bnn.kernels.gpu.choice import ProfileChoice, kernel_name, operands
+from bnn.kernels.gpu.choice import kernel_name, operands
+from bnn.kernels.gpu.variants import Variants
 from bnn.kernels.launch import Buffer, Launch
-from bnn.kernels.locking import setup_lock
 from bnn.kernels.opencl.driver import failure, keep_in_forks, reported
 from bnn.kernels.opencl.memory import Allocation
 from bnn.kernels.opencl.source import OFFSET_UNIT
@@ -23,50 +22,30 @@ if TYPE_CHECKING:
     from bnn.kernels.opencl.device import ClDevice, Compiled
 
 Command = Callable[[cl.CommandQueue], cl.Event | None]
+_ALIGNMENT = 16  # kernels load and store this many bytes at once
 
 
-class _Variant(NamedTuple):
-    compiled: "Compiled"
-    tables: Allocation
+class _Loan(NamedTuple):
+    """A buffer on the host that kernels work on in place, and their arguments for it."""
 
-
-@dataclass
-class _Loan:
-    """Host memory that kernels work on in place, and the arguments through which they do."""
-
-    memory: Any
+    on_host: Buffer
     is_written: bool
-    arguments: list[tuple[cl.Kernel, int]] = field(default_factory=list)
+    arguments: list[tuple[cl.Kernel, int]]
 
 
 class ClProgram:
-    """Kernels are built, and their weights uploaded, when a batch size first needs them."""
-
     def __init__(self, device: "ClDevice", segment: Segment) -> None:
         self.device, self.segment = device, segment
         self.choices = device.choices(segment.launches)
-        self.spared = set(_needless_copies(segment) if device.shares_host_memory else ())
-        self._variants: dict[tuple[ProfileChoice, bool], _Variant] = {}
-
-    def variants(self, count: int) -> dict[Launch, _Variant]:
-        keys = [(choice, choice.is_wide(count)) for choice in self.choices.values()]
-        if self._variants.keys() >= {*keys}:
-            return {key[0].launch: self._variants[key] for key in keys}
-        with setup_lock:
-            built = {key: key[0].build(key[1]) for key in keys if key not in self._variants}
-            compiled = self.device.compiled([spec for spec, _ in built.values()])
-            for key, (spec, contents) in built.items():
-                tables = self.device.allocate(contents.nbytes)
-                tables.write(contents)
-                self._variants[key] = _Variant(compiled[spec], tables)
-        return self.variants(count)
+        self.needless = list(_needless_copies(segment) if device.shares_host_memory else ())
+        self.variants = Variants(self.choices, device.compiled, device.allocate)
 
     def runner(self, capacity: int) -> Runner:
         with reported(self.device.name):
             return ClRunner(self, capacity)
 
     def close(self) -> None:
-        self._variants.clear()
+        self.variants.clear()
 
 
 class ClRunner:
@@ -79,15 +58,18 @@ class ClRunner:
         arena = self._device.allocate(capacity * size).buffer
         self._private = {b: (arena, capacity * at // OFFSET_UNIT) for b, at in offsets.items()}
         self._kernels: dict[tuple[Launch, Compiled], cl.Kernel] = {}
-        # All of these are for the last run, whose addresses and count are `_bound`.
-        self._bound: tuple[tuple[int, ...], int] | None = None
-        self._places: dict[Buffer, tuple[Any, int]] = {}
-        self._loans: dict[Buffer, _Loan] = {}
+        self._run: tuple[tuple[int, ...], int] | None = None  # the last one's addresses and count
+        self._on_host: dict[Buffer, Any] = {}  # its bytes
+        # The commands outlast a change of the host's addresses, which callers' arrays bring.
+        self._prepared: object = None
         self._commands: list[Command] = []
+        self._loans: dict[Buffer, _Loan] = {}
+        self._places: dict[Buffer, tuple[cl.Buffer | None, int]] = {}
         keep_in_forks(self)
 
     def kernels(self, count: int) -> list[str]:
-        names = {k: kernel_name(v.compiled.spec) for k, v in self._program.variants(count).items()}
+        variants = self._program.variants.for_count(count)
+        names = {launch: kernel_name(compiled.spec) for launch, (compiled, _) in variants.items()}
         return [names.get(launch, "copy") for launch in self._segment.launches]
 
     def run(self, addresses: tuple[int, ...], count: int, stream: int | None = None) -> None:
@@ -107,15 +89,16 @@ class ClRunner:
         self, queue: cl.CommandQueue, addresses: tuple[int, ...], count: int
     ) -> list[cl.Event | None]:
         """Run every launch, wait, and return their events."""
-        if self._bound != (addresses, count):
+        if self._run != (addresses, count):
             self._bind(addresses, count)
         lent = [(loan, self._lend(loan)) for loan in self._loans.values()]
         try:
             events = [command(queue) for command in self._commands]
             for loan, buffer in lent:
                 if loan.is_written:  # a driver may work on a copy, which mapping brings back
-                    shape = (len(loan.memory),)
-                    view, _ = cl.enqueue_map_buffer(queue, buffer, cl.map_flags.READ, 0, shape, "B")
+                    view, _ = cl.enqueue_map_buffer(
+                        queue, buffer, cl.map_flags.READ, 0, (buffer.size,), "B", is_blocking=False
+                    )
                     view.base.release(queue)
         finally:
             queue.finish()
@@ -125,34 +108,54 @@ class ClRunner:
         """A buffer for one run: others use that memory between runs, and buffers can't overlap."""
         access = cl.mem_flags.READ_WRITE if loan.is_written else cl.mem_flags.READ_ONLY
         flags = access | cl.mem_flags.USE_HOST_PTR
-        buffer = cl.Buffer(self._device.context, flags, hostbuf=loan.memory)
+        buffer = cl.Buffer(self._device.context, flags, hostbuf=self._on_host[loan.on_host])
         for kernel, index in loan.arguments:
             kernel.set_arg(index, buffer)
         return buffer
 
     def _bind(self, addresses: tuple[int, ...], count: int) -> None:
-        self._bound, self._places, self._loans = None, dict(self._private), {}
+        self._run, handles = None, {}
         for buffer, address in zip(self._segment.boundary, addresses, strict=True):
             if buffer.device == CPU:
                 size = count * buffer.layout.image_bytes
-                self._places[buffer] = (ctypes.c_uint8 * size).from_address(address), 0
+                self._on_host[buffer] = (ctypes.c_uint8 * size).from_address(address)
             else:
-                self._places[buffer] = cl.Buffer.from_int_ptr(address), 0
-        for copy in self._program.spared:
+                handles[buffer] = address
+        if self._prepared != (wanted := (handles, list(self._spared()), count)):
+            self._prepared = None
+            self._prepare(*wanted)
+            self._prepared = wanted
+        self._run = addresses, count
+
+    def _spared(self) -> Iterator[Launch]:
+        """A copy is made after all if the caller's array is misaligned, or overlaps another."""
+        lent: list[tuple[int, int]] = []
+        for copy in self._program.needless:
+            memory = self._on_host[_ends(copy)[0]]
+            start = ctypes.addressof(memory)
+            stop = start + len(memory)
+            if not (start % _ALIGNMENT or any(start < high and low < stop for low, high in lent)):
+                lent.append((start, stop))
+                yield copy
+
+    def _prepare(self, handles: dict[Buffer, int], spared: list[Launch], count: int) -> None:
+        self._loans, self._places = {}, dict(self._private)
+        self._places |= {b: (cl.Buffer.from_int_ptr(handle), 0) for b, handle in handles.items()}
+        for copy in spared:
             on_host, on_device = _ends(copy)
-            self._loans[on_device] = _Loan(self._places[on_host][0], not _is_upload(copy))
+            self._loans[on_device] = _Loan(on_host, not _is_upload(copy), [])
             self._places[on_device] = None, 0
-        variants = self._program.variants(count)
+        variants = self._program.variants.for_count(count)
         self._commands = [
-            self._call(launch, variants[launch], count)
+            self._call(launch, *variants[launch], count)
             if launch in variants
             else self._copy(launch)
             for launch in self._segment.launches
         ]
-        self._bound = addresses, count
 
-    def _call(self, launch: Launch, variant: _Variant, count: int) -> Command:
-        compiled, tables = variant
+    def _call(
+        self, launch: Launch, compiled: "Compiled", tables: Allocation, count: int
+    ) -> Command:
         if (kernel := self._kernels.get((launch, compiled))) is None:
             kernel = self._kernels[launch, compiled] = compiled.new_kernel()
         grid = self._program.choices[launch].grid(compiled.spec, count, compiled.limits)
@@ -170,19 +173,22 @@ class ClRunner:
         return lambda queue: cl.enqueue_nd_range_kernel(queue, kernel, total, grid.threads)
 
     def _copy(self, copy: Launch) -> Command:
-        if copy in self._program.spared:
+        (end, on_device), on_host = _ends(copy), self._on_host
+        if on_device in self._loans:
             return lambda queue: None
-        (host, _), (buffer, offset) = (self._places[end] for end in _ends(copy))
+        buffer, offset = self._places[on_device]
         at = offset * OFFSET_UNIT
         if _is_upload(copy):
             return lambda queue: cl.enqueue_copy(
-                queue, buffer, host, dst_offset=at, is_blocking=False
+                queue, buffer, on_host[end], dst_offset=at, is_blocking=False
             )
-        return lambda queue: cl.enqueue_copy(queue, host, buffer, src_offset=at, is_blocking=False)
+        return lambda queue: cl.enqueue_copy(
+            queue, on_host[end], buffer, src_offset=at, is_blocking=False
+        )
 
     def close(self) -> None:
-        self._bound, self._commands = None, []
-        self._private, self._places, self._loans, self._kernels = {}, {}, {}, {}
+        self._run = self._prepared = None
+        self._commands, self._private, self._places, self._loans, self._kernels = [], {}, {}, {}, {}
 
 
 def _milliseconds(event: cl.Event | None) -> float:
