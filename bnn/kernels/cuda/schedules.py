@@ -2,29 +2,16 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
-from bnn.kernels.cuda.streams import Item, KernelCall, Stream, Transfer, Work
+from bnn.kernels.cuda.streams import Edge, Fit, Item, KernelCall, Stream, Transfer, Work
 
 _BUCKETS_TO_DOUBLE = 8  # so a count is rounded up by an eighth at most
 _REPEATS_WORTH_A_GRAPH = 32  # building one takes as long as several small runs
 _KEPT_FOR_A_COUNT = 4  # allocators hand out a few addresses in turn
 _KEPT_EXACT = 8
-_KEPT_SIZES = 64
-
-
-class Edge:
-    """An item that touches the caller's memory, and so must follow each run's count and addresses.
-
-    `uses` pairs its operands with their places in the boundary. `sized` makes it for a count.
-    """
-
-    def __init__(self, uses: Sequence[tuple[int, int]], sized: Callable[[int], Item]) -> None:
-        self.uses, self.sized = uses, lru_cache(_KEPT_SIZES)(sized)
-        self.pick = itemgetter(*(place for _, place in uses))
-        self.fitted: object = None
 
 
 class Schedule:
@@ -39,7 +26,7 @@ class Schedule:
         self, stream: Stream, items: Sequence[Item], edges: dict[int, Edge], is_steady: bool
     ) -> None:
         self.work: list[Work] = []
-        slots: list[tuple[int, int]] = []
+        followers: list[Callable[[Edge], Fit]] = []  # for each item
         joins = [
             isinstance(item, KernelCall) and (is_steady or position not in edges)
             for position, item in enumerate(items)
@@ -47,27 +34,33 @@ class Schedule:
         for in_graph, run in groupby(zip(joins, items, strict=True), itemgetter(0)):
             group = [item for _, item in run]
             if in_graph:
-                slots += [(len(self.work), node) for node in range(len(group))]
-                self.work.append(stream.graph([x for x in group if isinstance(x, KernelCall)]))
-            else:
-                slots += [(len(self.work) + index, 0) for index in range(len(group))]
-                self.work += [x if isinstance(x, Transfer) else stream.lone(x) for x in group]
-        self._edges = [(edge, *slots[position]) for position, edge in edges.items()]
+                graph = stream.graph([x for x in group if isinstance(x, KernelCall)])
+                self.work.append(graph)
+                followers += [partial(graph.follow, node) for node in range(len(group))]
+                continue
+            for item in group:
+                if isinstance(item, Transfer):
+                    followers.append(partial(_follow_transfer, self.work, len(self.work)))
+                    self.work.append(item)
+                else:
+                    self.work.append(call := stream.lone(item))
+                    followers.append(call.follow)
+        self._fits = [followers[position](edge) for position, edge in edges.items()]
 
     def fit(self, count: int, addresses: tuple[int, ...]) -> None:
-        for edge, at, node in self._edges:
-            if (wanted := (count, edge.pick(addresses))) == edge.fitted:
-                continue
-            edge.fitted = None  # in case of an interrupt
-            item, held = edge.sized(count), self.work[at]
-            operands = [*item.arguments]
-            for field, place in edge.uses:
-                operands[field] = addresses[place]
-            if isinstance(item, Transfer):
-                self.work[at] = Transfer(operands[1], operands[0], item.size)
-            elif not isinstance(held, Transfer):
-                held.update(node, item.grid, operands)
-            edge.fitted = wanted
+        for fit in self._fits:
+            fit(count, addresses)
+
+
+def _follow_transfer(work: list[Work], at: int, edge: Edge) -> Fit:
+    def fit(count: int, addresses: tuple[int, ...]) -> None:
+        target, source, size = edge.sized(count)
+        ends = [source, target]  # in the order of a kernel's operands
+        for field, place in edge.uses:
+            ends[field] = addresses[place]
+        work[at] = Transfer(ends[1], ends[0], size)
+
+    return fit
 
 
 class Schedules:
