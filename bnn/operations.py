@@ -72,6 +72,23 @@ class MatMul:
         return (-1, 1, 0) if self.unsigned[1] else (-2, 0, self.depth)
 
 
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Two products of bits, `scores` and `mixing`, with nothing stored between them.
+
+    The first three inputs are the queries, the keys and the values, as their layers wrote them.
+    Each score goes through `logit`, and then perhaps through a softmax over its group. Its bit,
+    the weight of a value, is (that >= bound) XOR flip. These constants are one for each group.
+    """
+
+    scores: MatMul
+    mixing: MatMul
+    logit: Expression
+    softmax: bool
+    bound: np.ndarray
+    flip: np.ndarray
+
+
 @dataclass(frozen=True)
 class Pool:
     """The maximum or the float32 mean of each window. A maximum of bits is stored as bits."""
@@ -146,7 +163,7 @@ class Copy:
 Computation = (
     Dot | MatMul | Pool | Softmax | LayerNorm | Gather | Lookup | Interpolate | ChannelPool
 )
-Operation = Computation | Map | Copy
+Operation = Computation | Attention | Map | Copy
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,6 +37,30 @@ def attention(build, heads, depth, windows=1, kinds=("bits",) * 4, unsigned=(Tru
     return build.add(layers.Add, inputs=(build.last, trunk)).add(layers.LayerNorm)
 
 
+def binary_attention(
+    tokens, heads, depth, width, windows=1, softmax=True, mask=None, flags=(0, 0, 1, 0), count=1
+):
+    """Its constants go by head, as the fused kernel needs. A `mask` is of 'keys' or of 'pairs'."""
+    build, keys = Builder(tokens, (windows, tokens, 32), "float32", count=count), heads * tokens
+    bits, parts = build.step().last, {"groups": heads, "batches": windows}
+    if mask:
+        masks = build.conv(keys, (1, 1)).scale()
+        mask = (masks.add(layers.AvgPool, (windows, tokens) if mask == "keys" else (1, 1))).last
+    queries, others, values = (
+        operand(build, bits, heads * n, "bits") for n in (depth, depth, width)
+    )
+    build.add(layers.MatMul, True, inputs=(queries, others), unsigned=flags[:2], **parts)
+    by_head = build.rng.normal(size=(2, heads)).repeat(tokens, axis=1)
+    build.add(layers.Scale, by_head[0] / depth**0.5, by_head[1])
+    if mask:
+        build.add(layers.Add, inputs=(mask, build.last))
+    if softmax:
+        build.add(layers.Softmax, groups=heads)
+    seen = np.sort(build.outputs[build.last][0, 0, 0].reshape(heads, tokens))
+    build.add(layers.Step, seen[:, tokens // 2].repeat(tokens), np.arange(keys) // tokens == 1)
+    return build.add(layers.MatMul, inputs=(build.last, values), unsigned=flags[2:], **parts).done()
+
+
 def every_kernel(count=3):
     """As few launches as can be, with heads and windows that fill neither words nor octets."""
     build, parts = from_ids(0, (6,), 3 * 35, count), {"groups": 3, "batches": 2}

@@ -70,6 +70,15 @@ class Flow:
                 found += [Use(at, launch, x, None) for x in launch.writes]
         return [use for use in found if use.tensor.buffer is buffer]
 
+    def only_writer(self, tensor: Tensor) -> Use | None:
+        """The launch that writes the tensor, if it is read once and its buffer has no other use."""
+        uses = self.uses(tensor.buffer, but=-1)
+        is_private = [use.writes for use in uses] == [
+            True,
+            False,
+        ] and tensor.buffer not in self.ends
+        return uses[0] if is_private and uses[0].tensor == tensor else None
+
     def relocate(self, buffer: Buffer, moved: Callable[[Tensor], Tensor]) -> None:
         """Let all that use slices of the buffer use those that `moved` gives."""
 

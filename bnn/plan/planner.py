@@ -14,6 +14,7 @@ from bnn.kernels.layout import Element, Layout
 from bnn.layers import Layer
 from bnn.network import Input, Network, TakesBytes
 from bnn.plan import bitplanes, concats, matmuls, storage
+from bnn.plan.attention import fuse_attention
 from bnn.plan.coalescing import coalesce
 from bnn.plan.flow import Flow
 from bnn.plan.fusion import Group, fuse_layers, in_run_order
@@ -56,6 +57,7 @@ def make_plan(
     for remove in (inline_map, coalesce, hoist_map):
         for at, launch in flow.maps():
             remove(flow, at, launch)
+    fuse_attention(flow)
     return replace(draft, launches=tuple(flow.launches.values()), results=flow.results)
 
 

@@ -15,7 +15,7 @@ float32 = np.float32
 unrolled, divide, minimum, maximum = range, divmod, min, max
 
 sqrt, exp, log, tanh, nearest_whole = np.sqrt, np.exp, np.log, np.tanh, np.rint
-erf = math.erf
+erf, quick_power_of_two = math.erf, np.exp2
 
 allocations = weakref.WeakValueDictionary()  # by address
 _lock = threading.Lock()
@@ -135,11 +135,16 @@ def rounded_sum(a, b):
 
 
 def rounded_difference(a, b):
-    return float32(a) - float32(b)
+    difference = float32(a) - float32(b)
+    return float32("nan") if np.isnan(difference) else difference  # a GPU's NaN is positive
 
 
 def rounded_quotient(a, b):
     return float32(a) / float32(b)
+
+
+def reciprocal_root(number):
+    return 1 / np.sqrt(float32(number))
 
 
 def nearest_tf32(number):
@@ -228,22 +233,30 @@ def start_shared_copy(target, source):
     ctypes.memmove(_checked(target, 16), _checked(source, 16), 16)
 
 
-def _warp_step(contribution, combine):
+def _warp_step(contribution, combine, team=32):
     """Every lane contributes, and gets its row of what `combine` makes of all contributions."""
-    warp, lane = divmod(thread_index()[0], 32)
+    (x, y, z), (across, down, _) = thread_index(), block_size()
+    warp, lane = divmod(x + across * (y + down * z), team)
 
     def make():
-        given, results = [None] * 32, [None]
+        given, results = [None] * team, [None]
 
         def action():
             results[0] = combine(np.array(given, np.int32))
 
-        return given, results, threading.Barrier(32, action, timeout=60)
+        return given, results, threading.Barrier(team, action, timeout=60)
 
     given, results, barrier = _block_state(("warp", warp, combine), make)
     given[lane] = contribution
     barrier.wait()
     return results[0][lane]
+
+
+def exchanger(team):
+    def combine(lanes):
+        return lanes[np.arange(team) ^ lanes[:, 1], 0].tolist()
+
+    return lambda word, distance: _warp_step((int32(word), distance), combine, team)
 
 
 def _product(element, rows, columns, by_xor=False):

@@ -20,7 +20,7 @@ _DLPACK_CUDA = (2, 13)  # device and managed memory, in DLDeviceType
 class Cuda(Backend):
     operations = (
         *(ops.Dot, ops.MatMul, ops.Pool, ops.Map, ops.Softmax, ops.LayerNorm, ops.Copy),
-        *(ops.Gather, ops.Lookup, ops.Interpolate, ops.ChannelPool),
+        *(ops.Gather, ops.Lookup, ops.Interpolate, ops.ChannelPool, ops.Attention),
     )
     floats = {"fp32": "float32", "fp16": "float16"}  # noqa: RUF012
     pools_after_stages = True

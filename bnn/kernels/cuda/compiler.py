@@ -7,6 +7,8 @@ import sys
 from importlib.metadata import distributions
 
 from bnn.kernels.cuda import ptx
+from bnn.kernels.cuda.attention import attention_kernel
+from bnn.kernels.cuda.attention_specs import AttentionKernel
 from bnn.kernels.cuda.copying import copy_kernel
 from bnn.kernels.cuda.flips import flip_kernel
 from bnn.kernels.cuda.probe import OLDEST_CUDA_13_CARD
@@ -21,7 +23,7 @@ from bnn.kernels.cuda.tensor_specs import (
 )
 from bnn.kernels.gpu.primitives import DeviceFunction, linked
 from bnn.kernels.gpu.profiled import kernel_body
-from bnn.kernels.gpu.specs import ADDRESS_COUNT, Arguments
+from bnn.kernels.gpu.specs import ADDRESS_COUNT, Arguments, NormKernel
 
 Capability = tuple[int, int]
 # The compiler declares the newest PTX that it knows, which an older assembler refuses, and PyTorch
@@ -44,6 +46,8 @@ def _body(spec: Spec) -> DeviceFunction:
     match spec:
         case TensorKernel():
             return tensor_kernel(spec)
+        case AttentionKernel():
+            return attention_kernel(spec)
         case CopyKernel():
             return copy_kernel()
         case FlipKernel():
@@ -54,6 +58,19 @@ def _body(spec: Spec) -> DeviceFunction:
 def target_name(capability: Capability) -> str:
     """Only code for exactly Hopper, sm_90a, may use wgmma."""
     return f"sm_{capability[0]}{capability[1]}{'a' * (capability == (9, 0))}"
+
+
+def _launch_bounds(spec: Spec) -> int | tuple[int, int]:
+    """The threads of a block, and perhaps how many blocks must fit a multiprocessor.
+
+    Left alone, the assembler spends so many registers on early loads that too few warps fit.
+    """
+    threads = block_threads(spec)
+    if isinstance(spec, NormKernel) and spec.octets > 1:
+        return threads, 3 if spec.octets <= 4 else 2
+    if isinstance(spec, AttentionKernel):
+        return threads, 3 if spec.width <= 64 else 2
+    return threads
 
 
 def to_ptx(spec: Spec, capability: Capability) -> str:
@@ -70,7 +87,7 @@ def to_ptx(spec: Spec, capability: Capability) -> str:
         cc=capability,
         device=False,
         abi="numba",
-        launch_bounds=block_threads(spec),
+        launch_bounds=_launch_bounds(spec),
     )[0]
     (mangled,) = re.findall(r"\.entry (\w+)", text)
     text = text.replace(mangled, entry_name(spec))

@@ -211,6 +211,21 @@ def grid_size() -> tuple[int, int, int]:
     return cuda.gridDim.x, cuda.gridDim.y, cuda.gridDim.z
 
 
+_lane = _instruction("mov.u32 $0, %laneid;", "r")
+
+
+@cache
+def exchanger(team: int) -> DeviceFunction:
+    first_members = (1 << team) - 1
+
+    @device_function
+    def exchange(word: int, distance: int) -> int:
+        members = first_members << (_lane() & 31 & -team)
+        return int32(cuda.shfl_xor_sync(int32(members), int32(word), int32(distance)))
+
+    return exchange
+
+
 sync_block = _instruction("bar.sync 0;")
 sync_warp = _instruction("bar.warp.sync 0xffffffff;")
 
@@ -235,6 +250,8 @@ rounded_difference = _instruction("sub.rn.f32 $0, $1, $2;", "f", "ff")
 rounded_quotient = _instruction("div.rn.f32 $0, $1, $2;", "f", "ff")
 sqrt = _instruction("sqrt.rn.f32 $0, $1;", "f", "f")
 nearest_whole = _instruction("cvt.rni.f32.f32 $0, $1;", "f", "f")
+reciprocal_root = _instruction("rsqrt.approx.f32 $0, $1;", "f", "f")
+quick_power_of_two = _instruction("ex2.approx.ftz.f32 $0, $1;", "f", "f")  # good to 22 bits
 exp, log = device_function(lambda x: math.exp(x)), device_function(lambda x: math.log(x))
 tanh, erf = device_function(lambda x: math.tanh(x)), device_function(lambda x: math.erf(x))
 # What `cvt.rna.satfinite.tf32` gives, as a word, in fewer instructions.

@@ -10,10 +10,12 @@ import numpy as np
 from bnn import operations
 from bnn.errors import DeviceError
 from bnn.kernels.cuda import panels
+from bnn.kernels.cuda.attention_specs import AttentionKernel, attention_grid, make_attention
 from bnn.kernels.cuda.hardware import MOST_INT8_BITS, Hardware
 from bnn.kernels.cuda.tensor_specs import CopyKernel, FlipKernel, Spec, TensorKernel, block_threads
 from bnn.kernels.gpu import choice
 from bnn.kernels.gpu.choice import Grid, ProfileChoice
+from bnn.kernels.gpu.specs import WARP
 from bnn.kernels.gpu.tables import make_epilogue
 from bnn.kernels.launch import Launch
 from bnn.kernels.operands import pack_weights, slot_weights
@@ -23,15 +25,17 @@ _SHORTEST_SPLIT_SUM = 16
 
 
 class KernelChoice:
-    """A `ProfileChoice`, except for the Dots that the tensor cores take."""
+    """A `ProfileChoice`, except for attention and for the Dots that the tensor cores take."""
 
     def __init__(self, launch: Launch, hardware: Hardware) -> None:
         self.launch, self._hardware = launch, hardware
-        self._plain = ProfileChoice(launch, hardware.multiprocessors)
+        self._plain = ProfileChoice(launch, hardware.multiprocessors, WARP)
         wanted = _wants_tensor_cores(launch, hardware)
         self._uses_tensor_cores = wanted and not _obstacle(launch, hardware)
 
     def is_wide(self, count: int) -> bool:
+        if isinstance(self.launch.operation, operations.Attention):
+            return False
         if not self._uses_tensor_cores:
             return self._plain.is_wide(count)
         wide = self._wide_tensor_kernel
@@ -54,6 +58,8 @@ class KernelChoice:
     def build(self, wide: bool) -> tuple[Spec, np.ndarray]:
         """A kernel's spec, and the tables that it reads."""
         dot, source = self.launch.operation, self.launch.source.layout
+        if isinstance(dot, operations.Attention):
+            return make_attention(self.launch, self._hardware)
         if not (isinstance(dot, operations.Dot) and self._uses_tensor_cores):
             return self._plain.build(wide)
         spec, (_, tables) = self._tensor_kernel(wide), make_epilogue(self.launch)
@@ -64,6 +70,8 @@ class KernelChoice:
     def grid(self, spec: Spec, count: int, resident_blocks: int) -> Grid:
         """`resident_blocks` is how many blocks of this kernel a multiprocessor runs at once."""
         assert not isinstance(spec, CopyKernel | FlipKernel)
+        if isinstance(spec, AttentionKernel):
+            return attention_grid(spec, count, self._hardware.multiprocessors)
         if not isinstance(spec, TensorKernel):
             return self._plain.grid(spec, count)
         # Blocks stay, and take tile after tile, so that each fetches its weights once.
@@ -74,6 +82,8 @@ class KernelChoice:
 
 def kernel_name(spec: Spec) -> str:
     assert not isinstance(spec, CopyKernel | FlipKernel)
+    if isinstance(spec, AttentionKernel):
+        return "tensor" if spec.has_mma else "popcount"
     return "tensor" if isinstance(spec, TensorKernel) else choice.kernel_name(spec)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bnn.kernels.cuda.attention_specs import AttentionKernel
 from bnn.kernels.cuda.hardware import Engine
 from bnn.kernels.gpu import specs
 from bnn.kernels.gpu.specs import BLOCK_THREADS, OCTET, WARP, Epilogue, Product
@@ -155,7 +156,7 @@ class FlipKernel:
     """Its first arguments are the fields of `Flips`."""
 
 
-Spec = specs.Spec | TensorKernel | CopyKernel | FlipKernel
+Spec = specs.Spec | TensorKernel | AttentionKernel | CopyKernel | FlipKernel
 
 
 def block_threads(spec: Spec) -> int:
@@ -164,7 +165,7 @@ def block_threads(spec: Spec) -> int:
 
 
 def shared_bytes(spec: Spec) -> int:
-    return spec.shared_bytes if isinstance(spec, TensorKernel) else 0
+    return spec.shared_bytes if isinstance(spec, TensorKernel | AttentionKernel) else 0
 
 
 def entry_name(spec: Spec) -> str:

@@ -1,6 +1,7 @@
 """For each launch, the kernel and the grid that suit a batch size. Nothing here touches a GPU."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ _MOST_IMAGE_LANES = 64  # along a block's third axis
 _FEWEST_WIDE_IMAGES = 16
 _BUSY_THREADS = 1024  # for each multiprocessor
 _FEWEST_SHARERS = 2  # two octets of halves are the 32 bytes that memory moves at once
+_MOST_HELD_OCTETS = 8
 _DIRECT_NAMES = {"bit": "popcount", "uint8": "dp4a", "int32": "integer"}
 
 
@@ -49,10 +51,13 @@ _USUAL_LIMITS = BlockLimits(BLOCK_THREADS, (BLOCK_THREADS,) * 3)
 
 
 class ProfileChoice:
-    """A launch has a narrow kernel, for latency, and a wide one, for batches that fill the GPU."""
+    """A launch has a narrow kernel, for latency, and a wide one, for batches that fill the GPU.
 
-    def __init__(self, launch: Launch, multiprocessors: int) -> None:
-        self.launch, self._multiprocessors = launch, multiprocessors
+    Up to a `warp` of neighbouring threads can exchange numbers.
+    """
+
+    def __init__(self, launch: Launch, multiprocessors: int, warp: int = 1) -> None:
+        self.launch, self._multiprocessors, self._warp = launch, multiprocessors, warp
         self.epilogue, tables = make_epilogue(launch)
         if isinstance(launch.operation, operations.Dot):
             self.product, self.bias = make_product(launch, tables)
@@ -74,10 +79,8 @@ class ProfileChoice:
         epilogue, tables = make_epilogue(self.launch)
         operation, source = self.launch.operation, self.launch.source.layout
         spec: Spec
-        if isinstance(operation, operations.Softmax) and operation.groups == 1:
-            spec = specs.SoftmaxKernel(source, operation.log, epilogue)
-        elif isinstance(operation, operations.Softmax | operations.LayerNorm):
-            spec = specs.NormKernel(source, operation, epilogue)
+        if isinstance(operation, operations.Softmax | operations.LayerNorm):
+            spec = _in_teams(specs.NormKernel(source, operation, epilogue), self._warp)
         else:
             together = _images_together(self.launch) if wide else 1
             spec = specs.ProfileKernel(self._computation(tables), epilogue, together)
@@ -164,6 +167,16 @@ def _mapping(launch: Launch) -> specs.Mapping:
     return specs.Mapping(source, flattens=source.shape != target.shape)
 
 
+def _in_teams(spec: specs.NormKernel, warp: int) -> specs.NormKernel:
+    """The largest team that shares a pixel evenly and at once, or else one that covers a group."""
+    octets = ceil_div(spec.width, OCTET)
+    team = math.gcd(octets, warp)
+    is_even = spec.groups == 1 and spec.width % OCTET == 0 and team * OCTET >= WORD_BITS
+    if is_even and octets <= team * _MOST_HELD_OCTETS:
+        return replace(spec, team=team, octets=octets // team)
+    return replace(spec, team=min(warp, 1 << (octets - 1).bit_length()))
+
+
 def _profile_grid(spec: Spec, profile: str, extent: Triple, limits: BlockLimits) -> Grid:
     """A profile's axes are spread over the blocks; a block's threads share the others."""
     windows, octets, images = extent
@@ -183,21 +196,21 @@ def _profile_grid(spec: Spec, profile: str, extent: Triple, limits: BlockLimits)
         tile_images = together * min(room // tile_windows, _MOST_IMAGE_LANES)
         if has_weights and together == 1:
             tile_images = max(1, tile_images // 8)  # few images are better spread over the GPU
-    octet_lanes = BLOCK_THREADS
-    if not isinstance(spec, specs.ProfileKernel):
-        tile_octets, octet_lanes = octets, WARP  # every lane reads all channels
+    octet_lanes = tile_octets
+    if isinstance(spec, specs.NormKernel):  # every team reads all of a group
+        tile_octets, octet_lanes = octets, spec.team if spec.team > 1 else min(WARP, octets)
     return _tiled((tile_windows, tile_octets, tile_images), octet_lanes, together, extent, limits)
 
 
 def _norm_grid(
     spec: specs.NormKernel, extent: Triple, limits: BlockLimits, multiprocessors: int
 ) -> Grid:
-    """Each thread reads all of its group, so only as many share a pixel as fill the GPU."""
+    """Each team reads all of its group, so only as many share a pixel as fill the GPU."""
     windows, octets, images = extent
     sharers = max(_FEWEST_SHARERS, multiprocessors * _BUSY_THREADS // (windows * images))
-    tiles = min(spec.groups, sharers // _FEWEST_SHARERS)
+    tiles = min(spec.groups, max(1, sharers // max(spec.team, _FEWEST_SHARERS)))
     tile_octets = min(octets, round_up(ceil_div(octets, tiles), WORD_BITS // OCTET))
-    lanes = min(sharers // tiles, WARP, tile_octets)
+    lanes = spec.team if spec.team > 1 else min(sharers // tiles, WARP, tile_octets)
     room = max(1, limits.threads // lanes)
     tile_windows = ceil_div(windows, ceil_div(windows, room))
     tile = tile_windows, tile_octets, min(room // tile_windows, _MOST_IMAGE_LANES)
@@ -207,12 +220,12 @@ def _norm_grid(
 def _tiled(
     tile: Triple, octet_lanes: int, together: int, extent: Triple, limits: BlockLimits
 ) -> Grid:
-    """The blocks for such tiles. At most `octet_lanes` of their threads share a pixel."""
+    """The blocks for such tiles. `octet_lanes` of their threads share a pixel, if they may."""
     (tile_windows, tile_octets, tile_images), (windows, octets, images) = tile, extent
     word = WORD_BITS // OCTET
     tile_octets = max(tile_octets, round_up(ceil_div(octets, _MOST_BLOCKS), min(word, octets)))
 
-    octet_lanes = min(tile_octets, octet_lanes, limits.threads, limits.axes[0])
+    octet_lanes = min(octet_lanes, limits.threads, limits.axes[0])
     window_lanes = min(tile_windows, limits.threads // octet_lanes, limits.axes[1])
     room = min(limits.threads // (octet_lanes * window_lanes), limits.axes[2], _MOST_IMAGE_LANES)
     image_lanes = min(ceil_div(min(tile_images, images), together), room)

@@ -53,7 +53,7 @@ _PRIMITIVES = {
     "tanh": primitives.tanh,
     "erf": primitives.erf,
 }
-_INPUTS = [
+INPUTS = [
     device_function(lambda call: call.source),
     device_function(lambda call: call.input_1),
     device_function(lambda call: call.input_2),
@@ -112,7 +112,7 @@ def input_prefetcher(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     place_count, octets, octet_step, _ = fragment
 
     def prefetcher(index: int, layout: Layout) -> DeviceFunction:
-        address, base, last_channel = addresser(layout), _INPUTS[index], layout.shape[2] - 1
+        address, base, last_channel = addresser(layout), INPUTS[index], layout.shape[2] - 1
 
         @device_function
         def fetch(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
@@ -140,15 +140,15 @@ def _in_turn(functions: list[DeviceFunction]) -> DeviceFunction:
 
 
 @cache
-def _evaluator(expression: Expression) -> DeviceFunction:
+def evaluator(expression: Expression) -> DeviceFunction:
     return device_function(as_function(expression, _PRIMITIVES, f"rows[{OCTET} * {{}} + at]"))
 
 
 def _elementwise(stage: ExpressionStage, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     place_count, octets, octet_step, _ = fragment
     table, rows, row_bytes = stage.table, stage.rows, epilogue.row_bytes
-    evaluate, other = _evaluator(stage.expression), other_input(stage.expression)
-    read, base = reader(epilogue.others[other - 1]) if other else _unread, _INPUTS[other]
+    evaluate, other = evaluator(stage.expression), other_input(stage.expression)
+    read, base = reader(epilogue.others[other - 1]) if other else _unread, INPUTS[other]
     room, held, read_count = max(rows, 1) * OCTET, place_count * OCTET, place_count * bool(other)
 
     @device_function

@@ -17,6 +17,7 @@ from bnn.kernels.gpu.primitives import (
     unrolled,
 )
 from bnn.kernels.gpu.specs import OCTET, Arguments, Epilogue, Multiplying
+from bnn.kernels.layout import Layout
 from bnn.packing import WORD_BITS
 
 _load_word = loader(4)
@@ -79,11 +80,33 @@ def _of_numbers(spec: Multiplying, epilogue: Epilogue) -> tuple[DeviceFunction, 
     return fetch, add_floats if is_float else add_integers
 
 
+def bit_reader(layout: Layout, is_aligned: bool) -> DeviceFunction:
+    """`read(base, image, y, x, start, stop)` gives a word that starts with up to 32 channels.
+
+    Its other bits mean nothing. If `is_aligned`, each start is that of a word.
+    """
+    address = addresser(layout)
+
+    @device_function
+    def read(base: int, image: int, y: int, x: int, start: int, stop: int) -> int:
+        words, shift = registers(2, int32), start & 31
+        _load_word(words, 0, address(base, image, y, x, start & -WORD_BITS))
+        if is_aligned:
+            return words[0]
+        _load_word(words, 1, address(base, image, y, x, stop - 1 & -WORD_BITS))
+        # The later word goes up by 32 - shift, in two moves, since one by 32 is undefined.
+        upper, its_bits = int32(words[1] << 31 - shift << 1), int32(-2 << 31 - shift)
+        return int32(words[0] >> shift & ~its_bits | upper)
+
+    return read
+
+
 def _of_bits(spec: Multiplying) -> tuple[DeviceFunction, DeviceFunction]:
     """The same for bits, of which only the lowest `first_bits` count in the first word."""
-    address, first_bits = addresser(spec.source), spec.product.first_bits
     (count_factor, ones_factor, _), (by_and, _) = spec.product.bit_terms, spec.product.unsigned
+    first_bits = spec.product.first_bits
     is_aligned = first_bits == WORD_BITS
+    read = bit_reader(spec.source, is_aligned)
     first_mask = -1 if is_aligned else (1 << first_bits) - 1
 
     @device_function
@@ -91,14 +114,7 @@ def _of_bits(spec: Multiplying) -> tuple[DeviceFunction, DeviceFunction]:
         seen: Registers, base: int, image: int, y: int, x: int, first: int, word: int
     ) -> None:
         stop = first + first_bits + WORD_BITS * word
-        start = maximum(stop - WORD_BITS, first)
-        _load_word(seen, 0, address(base, image, y, x, start & -WORD_BITS))
-        if not is_aligned:
-            later, shift = registers(1, int32), start & 31
-            _load_word(later, 0, address(base, image, y, x, stop - 1 & -WORD_BITS))
-            # The later word goes up by 32 - shift, in two moves, since one by 32 is undefined.
-            upper, its_bits = int32(later[0] << 31 - shift << 1), int32(-2 << 31 - shift)
-            seen[0] = seen[0] >> shift & ~its_bits | upper
+        seen[0] = read(base, image, y, x, maximum(stop - WORD_BITS, first), stop)
 
     @device_function
     def accumulate(total: int, a: int, b: int, word: int) -> int:

@@ -59,6 +59,14 @@ def storer(size: int) -> DeviceFunction:
     return Primitive("storer", (size,))
 
 
+def exchanger(team: int) -> DeviceFunction:
+    """`exchange(word, distance)` gives the word of the thread whose number is ours XOR `distance`.
+
+    All of a `team` of neighbours call it at once. Only a back end with warps has it.
+    """
+    return Primitive("exchanger", (team,))
+
+
 int32, int64, float32 = map(Primitive, ("int32", "int64", "float32"))  # types, and casts to them
 registers = Primitive("registers")  # (shape, type)
 unrolled = Primitive("unrolled")  # `range(count)`, for a constant count
@@ -89,6 +97,7 @@ rounded_product = Primitive("rounded_product")
 rounded_quotient = Primitive("rounded_quotient")
 nearest_whole = Primitive("nearest_whole")  # halves go to even
 sqrt, exp, log, tanh, erf = map(Primitive, ("sqrt", "exp", "log", "tanh", "erf"))
+reciprocal_root = Primitive("reciprocal_root")  # within two units in the last place
 
 # Indices and addresses
 minimum, maximum = Primitive("minimum"), Primitive("maximum")

@@ -26,14 +26,7 @@ from bnn.kernels.gpu.primitives import (
     unrolled,
 )
 from bnn.kernels.gpu.signs import mask_loader
-from bnn.kernels.gpu.specs import (
-    OCTET,
-    Arguments,
-    Epilogue,
-    Fragment,
-    ProfileKernel,
-    SoftmaxKernel,
-)
+from bnn.kernels.gpu.specs import OCTET, Arguments, Epilogue, Fragment, ProfileKernel
 from bnn.packing import ceil_div
 from bnn.values import Shape
 
@@ -53,18 +46,14 @@ _COMPUTATIONS: dict[type, Any] = {
 def kernel_body(spec: specs.Spec) -> DeviceFunction:
     if isinstance(spec, ProfileKernel):
         return _profile_kernel(spec)
-    finish = _octet_epilogue(spec.epilogue, 1)
-    if isinstance(spec, SoftmaxKernel):
-        visit = reductions.softmax(spec, finish)
-    else:
-        visit = norms.norm(spec, finish)
-    return _over_tiles(visit, spec.epilogue.shape, 1)
+    finish = octet_epilogue(spec.epilogue, Fragment(1, spec.octets, spec.team * OCTET))
+    return _over_tiles(norms.norm(spec, finish), spec.epilogue.shape, 1)
 
 
 def _profile_kernel(spec: ProfileKernel) -> DeviceFunction:
     together = spec.together
     compute = _COMPUTATIONS[type(spec.operation)](spec.operation, spec.epilogue, together)
-    finish = _octet_epilogue(spec.epilogue, together)
+    finish = octet_epilogue(spec.epilogue, Fragment(together))
     kind, size = float32 if spec.epilogue.is_float else int32, together * OCTET
 
     @device_function
@@ -78,15 +67,14 @@ def _profile_kernel(spec: ProfileKernel) -> DeviceFunction:
     return _over_tiles(visit, spec.epilogue.shape, together)
 
 
-def _octet_epilogue(epilogue: Epilogue, together: int) -> DeviceFunction:
-    load_masks, finish = (
-        mask_loader(epilogue, Fragment(together)),
-        epilogue_function(epilogue, Fragment(together)),
-    )
+def octet_epilogue(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+    """`finish(call, numbers, places, channel)`, for a thread whose channels change."""
+    load_masks, finish = mask_loader(epilogue, fragment), epilogue_function(epilogue, fragment)
+    mask_count = fragment.octets
 
     @device_function
     def finish_octet(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
-        masks = registers(1, int32)
+        masks = registers(mask_count, int32)
         load_masks(call, masks, channel)
         finish(call, numbers, places, channel, masks)
 

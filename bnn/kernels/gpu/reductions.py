@@ -1,4 +1,4 @@
-"""Pools over a window or over the channels, and softmax."""
+"""Pools over a window or over the channels."""
 
 import math
 
@@ -18,15 +18,7 @@ from bnn.kernels.gpu.primitives import (
     registers,
     unrolled,
 )
-from bnn.kernels.gpu.specs import (
-    OCTET,
-    Arguments,
-    ChannelPooling,
-    Epilogue,
-    Fragment,
-    Pooling,
-    SoftmaxKernel,
-)
+from bnn.kernels.gpu.specs import OCTET, Arguments, ChannelPooling, Epilogue, Fragment, Pooling
 
 _LONGEST_FLOAT32_SUM = 64
 
@@ -107,32 +99,3 @@ def channel_pool(spec: ChannelPooling, epilogue: Epilogue, together: int) -> Dev
                 numbers[at] = totals[at]
 
     return compute
-
-
-def softmax(spec: SoftmaxKernel, finish: DeviceFunction) -> DeviceFunction:
-    """Each thread finds the peak and the total of all channels, then writes its own octets."""
-    read, channels, is_log = reader(spec.source), spec.source.shape[2], spec.log
-
-    @device_function
-    def visit(call: Arguments, places: Registers, octet: int, stop: int, stride: int) -> None:
-        image, y, x = places[0, 0], places[0, 1], places[0, 2]
-        numbers = registers(OCTET, float32)
-        peak, total = float32(-math.inf), 0.0
-        for channel in range(0, channels, OCTET):
-            read(numbers, 0, call.source, image, y, x, channel)
-            for index in unrolled(OCTET):
-                peak = max(peak, numbers[index]) if channel + index < channels else peak
-        for channel in range(0, channels, OCTET):
-            read(numbers, 0, call.source, image, y, x, channel)
-            for index in unrolled(OCTET):
-                total += math.exp(numbers[index] - peak) if channel + index < channels else 0.0
-        log_total = float32(math.log(total))
-        while octet < stop:
-            read(numbers, 0, call.source, image, y, x, octet * OCTET)
-            for index in unrolled(OCTET):
-                logarithm = numbers[index] - peak - log_total
-                numbers[index] = logarithm if is_log else math.exp(logarithm)
-            finish(call, numbers, places, octet * OCTET)
-            octet += stride
-
-    return visit

@@ -213,26 +213,34 @@ class ProfileKernel:
 
 
 @dataclass(frozen=True)
-class SoftmaxKernel:
-    source: Layout
-    log: bool
-    epilogue: Epilogue
-
-
-@dataclass(frozen=True)
 class NormKernel:
-    """A layer norm, or a softmax over several groups."""
+    """A layer norm or a softmax. A `team` of neighbouring threads measures each group together.
+
+    Each of them then finishes `octets` at once, which lie a team apart.
+    """
 
     source: Layout
     norm: LayerNorm | Softmax
     epilogue: Epilogue
+    team: int = 1
+    octets: int = 1
 
     @property
     def groups(self) -> int:
         return self.norm.groups if isinstance(self.norm, Softmax) else 1
 
+    @property
+    def width(self) -> int:
+        """A group's channels."""
+        return self.source.shape[2] // self.groups
 
-Spec = ProfileKernel | SoftmaxKernel | NormKernel
+    @property
+    def holds_pixel(self) -> bool:
+        """Whether a team's octets are just those of a pixel, which is then read only once."""
+        return self.groups == 1 and self.team * self.octets * OCTET == self.width
+
+
+Spec = ProfileKernel | NormKernel
 
 
 def entry_name(spec: object) -> str:

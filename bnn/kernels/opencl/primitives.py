@@ -224,6 +224,7 @@ rounded_sum = _formula("({} + {})", FLOAT, FLOAT, FLOAT)
 rounded_difference = _formula("({} - {})", FLOAT, FLOAT, FLOAT)
 rounded_product = _formula("rounded_product({}, {})", FLOAT, FLOAT, FLOAT)
 rounded_quotient = _formula("rounded_quotient({}, {})", FLOAT, FLOAT, FLOAT)
+reciprocal_root = _formula("rsqrt({})", FLOAT, FLOAT)
 pair_sum = _formula("pair_sum({}, {})", PAIR, PAIR, PAIR)
 nearest_whole, sqrt, exp, log, tanh, erf = (
     _formula(f"{name}({{}})", FLOAT, FLOAT)
