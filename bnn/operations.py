@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -81,6 +82,7 @@ class Attention:
     the weight of a value, is (that >= bound) XOR flip. These constants are one for each group.
     """
 
+    operands: ClassVar[int] = 3
     scores: MatMul
     mixing: MatMul
     logit: Expression

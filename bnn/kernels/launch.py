@@ -41,11 +41,13 @@ class Threshold:
     """A channel's bit is (x >= bound) XOR flip.
 
     Bounds are int32, within one of the range of x, where x is an integer that met no stage.
-    Otherwise they are float32.
+    Otherwise they are float32. With a `span`, which only a Dot's whole sums may have, x must also
+    be less than bound + span.
     """
 
     bound: np.ndarray
     flip: np.ndarray
+    span: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)

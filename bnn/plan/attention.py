@@ -10,11 +10,10 @@ from bnn import operations as ops
 from bnn.expressions import Expression, Operand, X, with_leaves
 from bnn.kernels.devices import backend
 from bnn.kernels.launch import Launch, Tensor
-from bnn.plan.flow import WHOLE_STORE, Flow, can_join, overlap
+from bnn.plan.flow import WHOLE_STORE, Flow, can_join
 
 # A head's keys and values then fit 48 KiB, and a thread's sums fit its registers.
 _MOST_KEYS, _MOST_DEPTH, _MOST_WIDTH = 1024, 256, 128
-_OPERANDS = 3
 
 
 class _Unfit(Exception):
@@ -36,13 +35,13 @@ def _need(condition: object) -> None:
 
 
 def _fuse(flow: Flow, at: int, last: Launch) -> None:
-    mixing, earlier = _product_of_bits(last), {}
+    mixing, numbers = _product_of_bits(last), {}
 
     def writer(tensor: Tensor) -> Launch:
         use = flow.only_writer(tensor)
         _need(use and len(use.launch.writes) == 1 and can_join(use.launch, last))
         assert use
-        earlier[use.at] = use.launch
+        numbers[use.launch] = use.at
         return use.launch
 
     step = first = writer(last.source)
@@ -56,13 +55,8 @@ def _fuse(flow: Flow, at: int, last: Launch) -> None:
     _need((scores.groups, scores.batches) == (mixing.groups, mixing.batches))
     _need(mixing.depth <= _MOST_KEYS and scores.depth <= _MOST_DEPTH and width <= _MOST_WIDTH)
     _need(mixing.groups == 1 or width % WHOLE_STORE == 0)
-    _need(_OPERANDS + len(extras) <= backend(last.placement.device).most_inputs)
-    # The first product now runs later, and nothing may have replaced its inputs by then.
-    for tensor in first.inputs[2:]:
-        stores = (use for use in flow.uses(tensor.buffer, but=-1) if use.writes)
-        _need(
-            not any(min(earlier) < use.at <= at and overlap(use.tensor, tensor) for use in stores)
-        )
+    _need(ops.Attention.operands + len(extras) <= backend(last.placement.device).most_inputs)
+    _need(not any(flow.is_replaced(x, numbers[first], at) for x in first.inputs[2:]))
 
     threshold = step.comparison(of_floats=True)
     bound, flip = (_by_head(x, scores.groups) for x in (threshold.bound, threshold.flip))
@@ -75,12 +69,10 @@ def _fuse(flow: Flow, at: int, last: Launch) -> None:
         else x
         for x in last.stages
     )
-    for number, launch in earlier.items():
+    for launch, number in numbers.items():
         del flow.launches[number]
         flow.forget(launch.writes[0].buffer)
-    layers = tuple(
-        name for each in (*map(earlier.get, sorted(earlier)), last) if each for name in each.layers
-    )
+    layers = (*first.layers, *step.layers * has_softmax, *last.layers)
     inputs = (first.source, keys, values, *extras)
     flow.put(at, replace(last, operation=attention, inputs=inputs, stages=stages, layers=layers))
 

@@ -79,6 +79,11 @@ class Flow:
         ] and tensor.buffer not in self.ends
         return uses[0] if is_private and uses[0].tensor == tensor else None
 
+    def is_replaced(self, tensor: Tensor, start: int, stop: int) -> bool:
+        """Whether any launch from `start` to `stop` stores to it."""
+        stores = (use for use in self.uses(tensor.buffer, but=-1) if use.writes)
+        return any(start <= use.at <= stop and overlap(use.tensor, tensor) for use in stores)
+
     def relocate(self, buffer: Buffer, moved: Callable[[Tensor], Tensor]) -> None:
         """Let all that use slices of the buffer use those that `moved` gives."""
 

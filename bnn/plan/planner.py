@@ -15,11 +15,13 @@ from bnn.layers import Layer
 from bnn.network import Input, Network, TakesBytes
 from bnn.plan import bitplanes, concats, matmuls, storage
 from bnn.plan.attention import fuse_attention
+from bnn.plan.bands import as_band
 from bnn.plan.coalescing import coalesce
 from bnn.plan.flow import Flow
 from bnn.plan.fusion import Group, fuse_layers, in_run_order
 from bnn.plan.hoisting import hoist_map
 from bnn.plan.inlining import gathers_as_slices, inline_map
+from bnn.plan.projections import join_projections
 from bnn.plan.thresholds import pool_before_step, threshold
 from bnn.profiles import CPU, Placement, device_label
 from bnn.values import Value
@@ -58,7 +60,9 @@ def make_plan(
         for at, launch in flow.maps():
             remove(flow, at, launch)
     fuse_attention(flow)
-    return replace(draft, launches=tuple(flow.launches.values()), results=flow.results)
+    join_projections(flow)
+    launches = tuple(map(as_band, flow.launches.values()))
+    return replace(draft, launches=launches, results=flow.results)
 
 
 class Planner:

@@ -28,8 +28,8 @@ class _RoundsUp(Protocol):
 class Workspace:
     """A runner for each segment, and the buffers between them, for up to `capacity` images.
 
-    The caller's arrays are used where they lie, except that a GPU reaches the host only through
-    pinned memory.
+    The caller's arrays are used where they lie, except that a GPU with memory of its own reaches
+    the host through pinned memory.
     """
 
     def __init__(
@@ -39,10 +39,10 @@ class Workspace:
         self._ends = ends = plan.ends
         self._input_count, self._has_several_ends = len(plan.inputs), len(ends) > 2
         self._memory: dict[Buffer, Memory] = {}
-        # A host buffer that the CPU shares with a GPU must be of the GPU's sort.
-        for segment in sorted(segments, key=lambda segment: segment.device == CPU):
+        for segment in sorted(segments, key=_allocating_order):
+            shares = devices.open_device(segment.device).shares_host_memory
             for buffer in segment.boundary:
-                callers = buffer in ends and buffer.device == segment.device
+                callers = buffer in ends and (shares or buffer.device == segment.device)
                 if not callers and buffer not in self._memory:
                     self._memory[buffer] = devices.allocate(buffer, capacity, segment.device)
         # The addresses of a run start with the caller's; each segment picks its own from them.
@@ -154,6 +154,11 @@ class Workspace:
             runner.close()
         self._runners, self._memory, self._pinned = [], {}, []
         self._staged_input = self._staged_scores = self._short_input = None
+
+
+def _allocating_order(segment: Segment) -> tuple[bool, bool]:
+    """A host buffer that several devices share is allocated by the most particular one."""
+    return not devices.backend(segment.device).needs_own_host_memory, segment.device == CPU
 
 
 def _picker(positions: list[int]) -> Callable[[list[int]], tuple[int, ...]]:

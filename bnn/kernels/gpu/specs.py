@@ -81,6 +81,8 @@ class Epilogue:
     bits: Layout | None
     bounds: int | None
     masks: int
+    # Each channel's `Threshold.span`; then a row of the same, below that of the next octet.
+    spans: int | None = None
 
 
 class Fragment(NamedTuple):
