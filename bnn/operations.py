@@ -141,6 +141,16 @@ class Gather:
     channels: np.ndarray
     fill: float
 
+    @property
+    def unflattens(self) -> bool:
+        """Whether it takes the channels of one pixel in their order."""
+        tables = self.rows, self.columns, self.channels
+        steps = len(self.columns) * len(self.channels), len(self.channels), 1
+        return all(
+            np.array_equal(table, np.outer(np.arange(len(table)), (0, 0, step)))
+            for table, step in zip(tables, steps, strict=True)
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Interpolate:

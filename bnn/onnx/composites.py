@@ -56,8 +56,8 @@ def _standardised(emit: Emit, node: Node, x: Activation, first_axis: int) -> Act
     is_centred = node.op != "RMSNormalization"
     epsilon = node.get("epsilon", 1e-5)
     # A picture's narrow pixels go through the simple layers, which take whole rows at once.
-    is_narrow = rank > 3 and x.index.shape[-1] < _WIDE_PIXEL
-    if node.op in _OF_TOKENS and axes == [rank - 1] and rank > 2 and not is_narrow:
+    is_narrow = rank != 3 and x.index.shape[-1] < _WIDE_PIXEL
+    if node.op in _OF_TOKENS and axes == [rank - 1] and rank > 1 and not is_narrow:
         return emit(STANDARDISE, x, epsilon=epsilon, centred=is_centred)
     centred = emit("Sub", x, emit("ReduceMean", x, axes=axes)) if is_centred else x
     variance = emit("ReduceMean", emit("Mul", centred, centred), axes=axes)

@@ -160,14 +160,16 @@ class Planner:
     def _result(self, name: str, placement: Placement) -> Tensor:
         if name in self.slices:
             self.results[name] = self._in_concat(name, placement)
-            return self.results[name]
+        else:
+            self.results[name] = Tensor.new(placement.device, self._layout(name, placement))
+        return self.results[name]
+
+    def _layout(self, name: str, placement: Placement) -> Layout:
         value, readers = self.network.values[name], self.network.readers[name]
         layout = storage.stored_layout(value, self._floats(placement))
         if not readers and value.kind != "bits":
             layout = Layout.dense(value.shape, "float32")
-        layout = storage.with_halo_for(layout, [*map(self.network.lowered, readers)])
-        self.results[name] = Tensor.new(placement.device, layout)
-        return self.results[name]
+        return storage.with_halo_for(layout, [*map(self.network.lowered, readers)])
 
     def _slice(self, buffer: Buffer, name: str, first: int) -> Tensor:
         shape = self.network.values[name].shape
@@ -216,11 +218,24 @@ class Planner:
             if placement.fuse and head.name not in self.network.output_shapes:
                 self.results[head.name] = launch.source
                 return
+        if isinstance(operation, ops.Gather) and (view := self._as_view(group, operation, tensor)):
+            self.results[head.name] = view
+            return
         for before, layer in zip([None, *group.members], group.members, strict=False):
             launch = self._with_layer(launch, layer, before)
         if isinstance(operation, ops.Dot):
             launch = self._with_operand(launch, source)
         self._add_with_results(launch, group)
+
+    def _as_view(self, group: Group, gather: ops.Gather, source: Tensor) -> Tensor | None:
+        """The result of a gather that only cuts a flat value into pixels, where that lies."""
+        name, placement = group.members[0].name, group.placement
+        is_free = placement.fuse and len(group.members) == 1 and self.network.readers[name]
+        if not is_free or name in self.slices or name in self.network.output_shapes:
+            return None
+        layout = self._layout(name, placement)
+        is_same = source.layout == source.buffer.layout == storage.flat_view(layout)
+        return Tensor(source.buffer, layout) if is_same and gather.unflattens else None
 
     def _main_input(self, layer: Layer) -> str:
         """The one that a launch walks over. A stage's others may repeat to match it."""
