@@ -12,8 +12,8 @@ from bnn.onnx import import_model
 TOKENS, HEADS, DEPTH = 5, 2, 4
 
 
-def embedded(**options):
-    graph = Graph(TOKENS, dtype=np.int64, opset=20, count=6, **options)
+def embedded(opset=20, **options):
+    graph = Graph(TOKENS, dtype=np.int64, opset=opset, count=6, **options)
     graph.images = graph.rng.integers(20, size=graph.images.shape)
     graph.images[:, 0] = 7  # so that no mask hides every token
     return graph.op("Gather", of=[graph.rng.normal(size=(20, HEADS * DEPTH)), "x"])
@@ -86,6 +86,43 @@ def test_masks(mask):
         graph.op("IsNaN").op("Where", 0.0, weights)
 
     assert products(attention(weigh).imported()) == ["bits x bits", "float x bits"]
+
+
+def real_keys(graph):
+    return graph.op("Not", of=[padding(graph).last]).op("Expand", np.array([1, 1, TOKENS, 1])).last
+
+
+@pytest.mark.parametrize(
+    ("mask", "attributes"),
+    [
+        (None, {"is_causal": 1}),
+        (real_keys, {"scale": 0.3}),
+        (real_keys, {"is_causal": 1, "softcap": 2.0}),
+        (lambda g: ~FUTURE, {}),
+        (lambda g: g.rng.normal(size=(HEADS, TOKENS, TOKENS)), {}),
+        (lambda g: g.op("Cast", of=[real_keys(g)], to=TensorProto.FLOAT).last, {}),
+    ],
+)
+def test_the_attention_operator(mask, attributes):
+    graph = embedded(opset=23)
+    bits = graph.compare().last
+    inputs = [heads(graph, bits, [0, 2, 1, 3]) for _ in range(3)] + ([mask(graph)] if mask else [])
+    network = graph.op("Attention", of=inputs, **attributes).imported()
+    assert products(network) == ["bits x bits", "float x bits"]
+
+
+def test_the_attention_operator_splits_and_shares_heads():
+    graph = embedded(opset=23)
+    queries, shared = graph.last, graph.dense(DEPTH).last
+    graph.op(
+        "Attention", of=[queries, shared, shared], q_num_heads=HEADS, kv_num_heads=1
+    ).imported()
+    past = np.ones((1, 1, 2, DEPTH))
+    graph.op(
+        "Attention", of=[queries, shared, shared, "", past, past], q_num_heads=2, kv_num_heads=1
+    )
+    with pytest.raises(ModelError, match="reads a cache of keys"):
+        import_model(graph.model())
 
 
 @pytest.mark.parametrize("equation", ["bhid,bhjd->bhij", "bhid,bhie->bedh", "bhid,bgjd->bhigj"])

@@ -12,6 +12,7 @@ from bnn import layers
 from bnn.errors import ModelError
 from bnn.network import MOST_COLOURS, AxisOrder, Input, InputType
 from bnn.onnx import (
+    attention,
     choices,
     composites,
     contractions,
@@ -65,6 +66,7 @@ _MAKERS: dict[str, Callable[[Builder, Node, list[Any]], Activation]] = {
 _SUPPORTED = {
     "Shape",
     "Size",
+    "Attention",
     *moves.OPERATORS,
     *_COMPOSITES,
     *choices.OPERATORS,
@@ -188,13 +190,16 @@ class _Walk:
                     result = self._shared(name, replace(result, tensor=tensor))
                 self.tensors[name] = result
 
+    def _dtype(self, name: str) -> np.dtype:
+        return self.dtypes[name] if name in self.dtypes else self.tensors[name].dtype
+
     def _note_type(self, node: Node, name: str, x: Activation) -> None:
         """Record a tensor's type. Layers can't overflow or round down, so refuse nodes that do."""
         dtype = [self.dtypes[read] for read in node.inputs if read in self.dtypes][-1]
         if node.op == "Cast":
             dtype = helper.tensor_dtype_to_np_dtype(node.attributes["to"])
-        elif node.op == "Gather" and node.inputs[0] not in self.dtypes:  # a table's rows
-            dtype = np.dtype(np.float32)
+        elif node.op == "Attention" or (node.op == "Gather" and node.inputs[0] not in self.dtypes):
+            dtype = np.dtype(np.float32)  # and not that of the mask, or of the ids
         elif node.op in _RETYPING:
             zeros = np.zeros((1, self.builder.values[x.layer].channels), np.float32)
             dtype = x.formula(zeros).dtype
@@ -224,6 +229,9 @@ class _Walk:
         if any(self.graph.is_used(name) for name in node.outputs[1:] if name):
             raise ModelError("only its first output is supported")
         emit = partial(self._emit, node)
+        if node.op == "Attention":
+            is_boolean = any(self._dtype(name).kind == "b" for name in node.inputs[3:4] if name)
+            return [attention.spelled_out(emit, node, inputs, is_boolean)]
         if node.op in _COMPOSITES:
             return [_COMPOSITES[node.op](emit, node, *inputs)]
         if choices.is_needed(node, inputs):
@@ -248,7 +256,7 @@ class _Walk:
     def _emit(self, node: Node, op: str, *inputs: Any, **attributes: Any) -> Activation:
         """One step of a composite node. The source has no tensor for its result."""
         (result,) = self._results(node.becoming(op, **attributes), list(inputs))
-        return replace(result, tensor=None)
+        return replace(result, tensor=None) if isinstance(result, Activation) else result
 
     def _shared(self, name: str, x: Activation) -> Activation:
         """Make layers now for floats that several nodes read, so that they are computed once.
