@@ -8,7 +8,7 @@ import numpy as np
 
 from bnn.expressions import Expression
 from bnn.packing import WORD_BITS
-from bnn.values import Window
+from bnn.values import Shape, Window
 
 _FEW_BOUNDS = 7  # comparing with this many costs no more than a guess
 
@@ -78,8 +78,9 @@ class Attention:
     """Two products of bits, `scores` and `mixing`, with nothing stored between them.
 
     The first three inputs are the queries, the keys and the values, as their layers wrote them.
-    Each score goes through `logit`, and then perhaps through a softmax over its group. Its bit,
-    the weight of a value, is (that >= bound) XOR flip. These constants are one for each group.
+    Each score goes through `logit`, whose constants are [pixels or 1, channels or 1], and then
+    perhaps through a softmax over its group. Its bit, the weight of a value, is (that >= bound)
+    XOR flip. These two are one for each group.
     """
 
     operands: ClassVar[int] = 3
@@ -143,12 +144,16 @@ class Gather:
 
     @property
     def unflattens(self) -> bool:
-        """Whether it takes the channels of one pixel in their order."""
-        tables = self.rows, self.columns, self.channels
-        steps = len(self.columns) * len(self.channels), len(self.channels), 1
+        """Whether it only cuts the channels of one pixel into pixels."""
+        channels = len(self.channels)
+        return self.has_steps((0, 0, len(self.columns) * channels), (0, 0, channels))
+
+    def has_steps(self, row: Shape, column: Shape, first: int = 0) -> bool:
+        """Whether its rows and columns take these steps, and its channels count up from `first`."""
+        tables = self.rows, self.columns, self.channels - (0, 0, first)
         return all(
-            np.array_equal(table, np.outer(np.arange(len(table)), (0, 0, step)))
-            for table, step in zip(tables, steps, strict=True)
+            np.array_equal(table, np.outer(np.arange(len(table)), step))
+            for table, step in zip(tables, (row, column, (0, 0, 1)), strict=True)
         )
 
 

@@ -19,7 +19,7 @@ from bnn.errors import DeviceError
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.cuda.selection import KernelChoice, tensor_core_notices
 from bnn.kernels.cuda.tensor_specs import CopyKernel, FlipKernel, entry_name
-from bnn.operations import Dot
+from bnn.operations import Attention, Dot
 from bnn.plan.planner import make_plan
 from bnn.profiles import PROFILES
 
@@ -52,7 +52,8 @@ def gpu_steps(network, profile="XYZ", kernel="auto", precision="fp32"):
 
 def test_kernels_in_the_simulator():
     pytest.importorskip("numba_cuda")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulator", "test_gpu_kernels.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "simulator"]
+    command += ["test_gpu_kernels.py", "test_gpu_tokens.py"]
     settings = os.environ | {"NUMBA_ENABLE_CUDASIM": "1", "PYTHONPATH": str(TESTS)}
     done = subprocess.run(command, cwd=TESTS, env=settings, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
@@ -115,6 +116,14 @@ def test_the_kernels_for_tokens_assemble_and_stay_in_registers(disassemble):
     firsts = {entry_name(spec): spec for spec in specs}
     for name in ("bnn_embedding", "bnn_multiplying", "bnn_norm"):
         disassemble(firsts[name], "sm_90a")
+
+
+@pytest.mark.parametrize("target", TARGETS if cases.seeds(0) else ["sm_90a"])
+def test_attention_assembles_and_stays_in_registers(target, disassemble):
+    network, _ = token_cases.binary_attention(70, 2, 64, 64, extras=["softmax"])
+    (launch,) = (x for x in gpu_steps(network) if isinstance(x.operation, Attention))
+    text = disassemble(KernelChoice(launch, TARGETS[target]).build(wide=False)[0], target)
+    assert ("MMA" in text.replace("HFMA2.MMA", "")) == (target != "sm_75")
 
 
 @pytest.mark.parametrize("target", TARGETS)

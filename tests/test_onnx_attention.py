@@ -66,6 +66,13 @@ def test_attention_keeps_its_bits_and_moves_no_head(weigh, weights):
     assert "gather" not in types(network)
 
 
+def test_a_bias_of_each_score_leaves_the_heads_where_they_are():
+    def weigh(graph):
+        rounded(graph.op("Add", graph.rng.normal(size=(HEADS, TOKENS, TOKENS))), 1.0)
+
+    assert "matmul flatten scale gather softmax step conv" in types(attention(weigh).imported())
+
+
 def padding(graph):
     return graph.op("Less", of=["x", np.int64(5)]).op("Unsqueeze", np.array([1, 2]))
 

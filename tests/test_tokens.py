@@ -1,5 +1,7 @@
 """Integer inputs, embeddings, norms and matmuls: on the CPU, in files, and in other frameworks."""
 
+from dataclasses import astuple
+
 import cases
 import numpy as np
 import onnx_graphs
@@ -10,6 +12,8 @@ import bnn
 from bnn import DataError, Input, ModelError, Network, layers, reference
 from bnn.data import open_data
 from bnn.onnx import export_model, import_model
+from bnn.plan.planner import make_plan
+from bnn.profiles import Placement
 
 MODEL = """
 version: 2
@@ -110,3 +114,34 @@ def test_faults_in_a_model_are_named(right, wrong, words, tmp_path):
     (tmp_path / "model.yaml").write_text(MODEL.replace(right, wrong))
     with pytest.raises(ModelError, match=words):
         bnn.load_model(tmp_path, random_weights=True)
+
+
+def gpu_launches(network, **placement):
+    placements = [Placement("gpu:0", **placement)] * len(network.layers)
+    launches = make_plan(network, placements, "gpu:0").launches
+    return " ".join(type(launch.operation).__name__ for launch in launches[1:])
+
+
+@pytest.mark.parametrize(
+    ("extras", "expected"),
+    [
+        (["softmax"], "Dot Attention"),
+        (["split", "bias", "softmax"], "Dot Attention"),
+        (["key mask"], "Dot Pool Dot Attention"),
+    ],
+)
+def test_attention_and_its_projections_are_a_launch_each(extras, expected):
+    network, _ = token_cases.binary_attention(8, 2, 16, 16, extras=extras)
+    assert gpu_launches(network) == expected
+    for apart in ({"fuse": False}, {"kernel": "popcount"}, {"profile": "XY"}):
+        assert gpu_launches(network, **apart).count("MatMul") == 2
+
+
+def test_a_band_takes_the_place_of_a_gelus_stages():
+    network, images = token_cases.banded(50, count=40)
+    _, launch, _ = make_plan(network, cases.everywhere(network, "gpu:0"), "gpu:0").launches
+    bound, flip, span = astuple(launch.threshold)
+    sums = reference.scores(Network(network.input, network.layers[:2]), images).reshape(-1, 50)
+    bits = ((sums >= bound) & (sums < bound + span)) ^ flip
+    assert not launch.stages
+    np.testing.assert_array_equal(bits, reference.scores(network, images).reshape(-1, 50) > 0)

@@ -38,27 +38,45 @@ def attention(build, heads, depth, windows=1, kinds=("bits",) * 4, unsigned=(Tru
 
 
 def binary_attention(
-    tokens, heads, depth, width, windows=1, softmax=True, mask=None, flags=(0, 0, 1, 0), count=1
+    tokens, heads, depth, width, windows=1, extras=(), flags=(0, 0, 1, 0), count=1
 ):
-    """Its constants go by head, as the fused kernel needs. A `mask` is of 'keys' or of 'pairs'."""
-    build, keys = Builder(tokens, (windows, tokens, 32), "float32", count=count), heads * tokens
+    """Attention as the fused kernel takes it. `flags` say which of its four inputs are unsigned."""
+    build, keys = Builder(tokens, (windows, tokens, 8), "float32", count=count), heads * tokens
     bits, parts = build.step().last, {"groups": heads, "batches": windows}
-    if mask:
-        masks = build.conv(keys, (1, 1)).scale()
-        mask = (masks.add(layers.AvgPool, (windows, tokens) if mask == "keys" else (1, 1))).last
-    queries, others, values = (
-        operand(build, bits, heads * n, "bits") for n in (depth, depth, width)
-    )
-    build.add(layers.MatMul, True, inputs=(queries, others), unsigned=flags[:2], **parts)
+    sizes = heads * np.array([depth, depth, width])
+    if "split" in extras:
+        whole, rows = operand(build, bits, sizes.sum(), "bits"), np.arange(windows) * tokens
+        tables = rows * sizes.sum(), np.arange(tokens) * sizes.sum()
+        ranges = np.split(np.arange(sizes.sum()), sizes.cumsum()[:2])
+        operands = [build.add(layers.Gather, *tables, x, inputs=(whole,)).last for x in ranges]
+    else:
+        operands = [operand(build, bits, size, "bits") for size in sizes]
+    build.add(layers.MatMul, True, inputs=operands[:2], unsigned=flags[:2], **parts)
     by_head = build.rng.normal(size=(2, heads)).repeat(tokens, axis=1)
     build.add(layers.Scale, by_head[0] / depth**0.5, by_head[1])
-    if mask:
-        build.add(layers.Add, inputs=(mask, build.last))
-    if softmax:
+    if "bias" in extras:
+        steps = (np.arange(windows) * tokens * keys, np.arange(tokens) * keys, np.arange(keys))
+        build.flatten().scale().add(layers.Gather, *steps)
+    if {"mask", "key mask"} & {*extras}:
+        scores, pool = build.last, (1, 1) if "mask" in extras else (windows, tokens)
+        build.conv(keys, (1, 1), source=bits).scale().add(layers.AvgPool, pool)
+        build.add(layers.Add, inputs=(build.last, scores))
+    if "softmax" in extras:
         build.add(layers.Softmax, groups=heads)
     seen = np.sort(build.outputs[build.last][0, 0, 0].reshape(heads, tokens))
-    build.add(layers.Step, seen[:, tokens // 2].repeat(tokens), np.arange(keys) // tokens == 1)
-    return build.add(layers.MatMul, inputs=(build.last, values), unsigned=flags[2:], **parts).done()
+    bounds = seen[:, tokens // 2] * (1.001 if "softmax" in extras else 1)
+    build.add(layers.Step, bounds.repeat(tokens), np.arange(keys) // tokens == 1)
+    build.add(layers.MatMul, inputs=(build.last, operands[2]), unsigned=flags[2:], **parts)
+    if "shortcuts" in extras:
+        build.scale().add(layers.Add, inputs=(build.last, operands[0]))
+        build.add(layers.Multiply, inputs=(build.last, operands[1]))
+    return build.done()
+
+
+def banded(channels, count):
+    """A GELU before a sign, as it imports: each bit changes twice as its sum rises, or less."""
+    build = Builder(channels, (1, 5, 8), count=count).step().conv(channels, (1, 1)).quantize(2, -1)
+    return build.add(layers.Prelu, -np.ones(channels)).step().done()
 
 
 def every_kernel(count=3):

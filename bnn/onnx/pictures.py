@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bnn import layers
 from bnn.errors import ModelError
 from bnn.onnx import gathers, indices
 from bnn.onnx.builder import Activation, Builder
@@ -120,6 +121,21 @@ def has_heads(builder: Builder, x: Activation) -> bool:
     if not 1 < width < value.channels < value.size or value.channels % width:
         return False
     return is_whole(builder, x) and indices.is_level(x.index, -1, width)
+
+
+def unflattened(builder: Builder, node: Node, x: Activation) -> Activation:
+    """Scores that were flattened to get a bias of each element, back in their product's shape."""
+    maker = builder.layers.get(x.layer)
+    while isinstance(maker, layers.Scale | layers.Flatten):
+        maker = builder.layers.get(maker.inputs[0])
+    if not (isinstance(maker, layers.MatMul) and is_whole(builder, x)):
+        return x
+    shape = builder.values[maker.name].shape
+    if shape == builder.values[x.layer].shape or not indices.is_level(
+        x.index, -1, x.index.shape[-1]
+    ):
+        return x
+    return replace(gathers.gathered(builder, node, x, places(shape)), index=x.index)
 
 
 def settled(builder: Builder, node: Node, x: Activation) -> Activation:

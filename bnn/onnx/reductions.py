@@ -103,6 +103,7 @@ def softmax(builder: Builder, node: Node, inputs: list[Any]) -> Activation:
         raise ModelError("it must span the scores, but spans the batch or a single value")
     fill = None if x.fill is None else _in_rows(x.fill, axes)
     source = replace(builder.computed(x), index=rows, fill=fill, tensor=None)
+    source = pictures.unflattened(builder, node, source)
     if not pictures.has_heads(builder, source):
         source = _as_channels(builder, node, source)
     groups = builder.values[source.layer].channels // rows.shape[-1]

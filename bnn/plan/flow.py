@@ -1,5 +1,6 @@
 """A plan's launches while passes are being removed from it, and who touches which channels."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
@@ -71,13 +72,16 @@ class Flow:
         return [use for use in found if use.tensor.buffer is buffer]
 
     def only_writer(self, tensor: Tensor) -> Use | None:
-        """The launch that writes the tensor, if it is read once and its buffer has no other use."""
-        uses = self.uses(tensor.buffer, but=-1)
-        is_private = [use.writes for use in uses] == [
-            True,
-            False,
-        ] and tensor.buffer not in self.ends
-        return uses[0] if is_private and uses[0].tensor == tensor else None
+        """The launch that fills the tensor's buffer, if all of that is then read just once."""
+        uses, buffer = self.uses(tensor.buffer, but=-1), tensor.buffer
+        sizes = {math.prod(each.layout.shape) for each in (buffer, *(x.tensor for x in uses))}
+        is_private = [use.writes for use in uses] == [True, False] and buffer not in self.ends
+        return uses[0] if is_private and len(sizes) == 1 else None
+
+    def remove(self, writer: Use) -> None:
+        """Drop a launch whose only result is no longer wanted."""
+        del self.launches[writer.at]
+        self.forget(writer.tensor.buffer)
 
     def is_replaced(self, tensor: Tensor, start: int, stop: int) -> bool:
         """Whether any launch from `start` to `stop` stores to it."""
@@ -132,6 +136,17 @@ def sliced(tensor: Tensor, first: int, count: int) -> Tensor:
     layout = tensor.layout
     shape, first_slot = (*layout.shape[:2], count), layout.first_slot + first
     return Tensor(tensor.buffer, replace(layout, shape=shape, first_slot=first_slot))
+
+
+def channel_range(launch: Launch) -> Tensor | None:
+    """The slice of its source that a launch gathers, if it takes a range of channels."""
+    gather, source = launch.operation, launch.source
+    if not (isinstance(gather, ops.Gather) and is_slice(source)):
+        return None
+    first = int(gather.channels[0, 2])
+    part = sliced(source, first, len(gather.channels))
+    is_whole = part.layout.shape[:2] == (len(gather.rows), len(gather.columns))
+    return part if is_whole and gather.has_steps((1, 0, 0), (0, 1, 0), first) else None
 
 
 def overlap(one: Tensor, other: Tensor) -> bool:

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from bnn import operations as ops
 from bnn.expressions import Operand, X, with_leaves
 from bnn.kernels.devices import backend
@@ -14,10 +12,10 @@ from bnn.plan.flow import (
     Flow,
     Use,
     can_join,
+    channel_range,
     is_slice,
     only_moves,
     same_numbers,
-    sliced,
 )
 
 _MOST_STAGES = 4  # a pool repeats them for each tap
@@ -26,18 +24,11 @@ _MOST_STAGES = 4  # a pool repeats them for each tap
 def gathers_as_slices(flow: Flow) -> None:
     """A gather of a range of channels is a Map of that slice."""
     for at, launch in flow.launches.items():
-        gather, source = launch.operation, launch.source
-        if isinstance(gather, ops.Gather) and launch.placement.fuse:
-            first = int(gather.channels[0, 2])
-            if first % WHOLE_STORE or source.layout.element == "bit" or not is_slice(source):
-                continue
-            part = sliced(source, first, len(gather.channels))
-            tables = gather.rows, gather.columns, gather.channels - (0, 0, first)
-            steps = zip(part.layout.shape, np.eye(3, dtype=int), strict=True)
-            unmoved = (np.outer(np.arange(size), step) for size, step in steps)
+        if launch.placement.fuse and (part := channel_range(launch)):
+            first = part.layout.first_slot - launch.source.layout.first_slot
             mapped = replace(launch.reading(part), operation=ops.Map())
             same_kind = mapped.yields_floats == launch.yields_floats
-            if same_kind and all(map(np.array_equal, tables, unmoved)):
+            if same_kind and not first % WHOLE_STORE and part.layout.element != "bit":
                 flow.put(at, mapped)
 
 

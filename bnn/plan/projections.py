@@ -1,4 +1,4 @@
-"""The Dots that make attention's queries, keys and values from one input, as one launch."""
+"""Queries, keys and values as ranges of one value's channels, which attention reads in place."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,27 +6,47 @@ from functools import partial
 import numpy as np
 
 from bnn import operations as ops
-from bnn.kernels.launch import Tensor, Threshold
+from bnn.kernels.launch import Launch, Tensor, Threshold
 from bnn.kernels.layout import Layout
 from bnn.packing import WORD_BITS
-from bnn.plan.flow import Flow, Use, can_join, sliced
+from bnn.plan.flow import Flow, Use, can_join, channel_range, sliced
 
 
 def join_projections(flow: Flow) -> None:
-    """Attention reads ranges of channels where they lie, which other products don't."""
+    """Dots of one input become one Dot, and gathers that split such a Dot's result go."""
     for launch in list(flow.launches.values()):
         if isinstance(launch.operation, ops.Attention):
-            alike: dict[object, list[Use]] = {}
-            for use in filter(None, map(flow.only_writer, launch.inputs[: ops.Attention.operands])):
-                if can_join(use.launch, launch) and (kind := _kind(use)):
-                    alike.setdefault(kind, []).append(use)
-            for uses in alike.values():
-                _join(flow, sorted(uses, key=lambda use: use.at))
+            _join_operands(flow, launch)
 
 
-def _kind(use: Use) -> object:
+def _join_operands(flow: Flow, attention: Launch) -> None:
+    alike: dict[object, list[Use]] = {}
+    for operand in attention.inputs[: ops.Attention.operands]:
+        use = flow.only_writer(operand)
+        if not use or use.launch.shape[2] != operand.layout.shape[2]:
+            continue
+        if not can_join(use.launch, attention):
+            continue
+        if part := _whole_words(use.launch):
+            del flow.launches[use.at]
+            flow.relocate(operand.buffer, partial(_within, part, 0))
+        elif kind := _kind(use.launch):
+            alike.setdefault(kind, []).append(use)
+    for uses in alike.values():
+        _join(flow, sorted(uses, key=lambda use: use.at))
+
+
+def _whole_words(launch: Launch) -> Tensor | None:
+    """The bits that a launch only copies, if they are a range of channels that starts a word."""
+    part = channel_range(launch)
+    if not part or launch.stages or launch.threshold or part.layout.element != "bit":
+        return None
+    return None if part.layout.first_slot % WORD_BITS else part
+
+
+def _kind(launch: Launch) -> object:
     """What Dots must share to be joined, or None for any other launch."""
-    launch, dot = use.launch, use.launch.operation
+    dot = launch.operation
     if not isinstance(dot, ops.Dot) or dot.groups > 1 or launch.shape[2] % WORD_BITS:
         return None
     if launch.stages or launch.value or not launch.threshold:

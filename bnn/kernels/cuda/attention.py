@@ -50,7 +50,7 @@ from bnn.kernels.cuda.ptx import (
     thread_index,
     unrolled,
 )
-from bnn.kernels.gpu.elements import reader
+from bnn.kernels.gpu.elements import load_quad, reader
 from bnn.kernels.gpu.epilogue import INPUTS, evaluator, set_place
 from bnn.kernels.gpu.matmuls import bit_reader
 from bnn.kernels.gpu.norms import larger, plus, team_combiner
@@ -59,7 +59,7 @@ from bnn.kernels.gpu.profiled import octet_epilogue
 from bnn.kernels.gpu.specs import OCTET, WARP, Arguments, Fragment
 from bnn.kernels.layout import Layout
 from bnn.operations import MatMul
-from bnn.packing import WORD_BITS, ceil_div
+from bnn.packing import WORD_BITS, ceil_div, round_up
 
 _QUAD = 4
 _LOG2_E = 1 / math.log(2)
@@ -177,7 +177,11 @@ def _logit_finder(spec: AttentionKernel) -> DeviceFunction:
     other = other_input(spec.logit) if spec.logit else 0
     run = 1 if keys % OCTET else OCTET  # a head's first key may lie anywhere in an octet
     read, base = reader(spec.epilogue.others[other - 1], run), INPUTS[other]
-    reads = TILE_SUMS // run * bool(other)
+    reads, columns = TILE_SUMS // run * bool(other), spec.queries.shape[1]
+    bias_count, head_bytes = len(spec.biases), 4 * round_up(keys, TILE)
+    # A kernel can index a tuple only if it has entries.
+    targets, tables, pixel_bytes = zip(*spec.biases or [(0, 0, 0)], strict=True)
+    room = max(1, bias_count) * TILE_SUMS
 
     @device_function
     def find(
@@ -190,11 +194,18 @@ def _logit_finder(spec: AttentionKernel) -> DeviceFunction:
         tile: int,
     ) -> None:
         sums, ones = registers(TILE_SUMS, int32), registers(4, int32)
-        channel = head * keys + TILE * tile + OCTET * (own_lane() & 3)
+        key = TILE * tile + OCTET * (own_lane() & 3)
         for each in unrolled(reads):
             place, index = divide(each * run, OCTET)
             image, y, x = places[place, 0], places[place, 1], places[place, 2]
-            read(logits, each * run, base(call), image, y, x, channel + index)
+            read(logits, each * run, base(call), image, y, x, head * keys + key + index)
+        biases, within = registers(room, float32), head * head_bytes + 4 * key
+        for each in unrolled(2 * bias_count):
+            bias, place = each // 2, each % 2
+            pixel = places[place, 1] * columns + places[place, 2]
+            address = call.tables + tables[bias] + pixel * pixel_bytes[bias] + within
+            load_quad(biases, OCTET * each, address)
+            load_quad(biases, OCTET * each + 4, address + 16)
         for at in unrolled(TILE_SUMS):
             sums[at], ones[at & 3] = start, 0
         for each in unrolled(slices):
@@ -208,6 +219,8 @@ def _logit_finder(spec: AttentionKernel) -> DeviceFunction:
                 slope = constants[0]
                 logits[each] = fused_multiply_add(as_float(count), slope, slope * float32(-_UNITS))
             else:
+                for bias in unrolled(bias_count):
+                    constants[OCTET * targets[bias]] = biases[TILE_SUMS * bias + each]
                 score = int32(count_factor * count + (ones_factor * ones[each >> 3 << 1] + rest))
                 logits[each] = evaluate(float32(score), logits[each], constants, 0)
 

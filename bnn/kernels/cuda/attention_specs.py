@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bnn.expressions import Expression, Operand, X, tabulated
+from bnn.expressions import Expression, Operand, Row, with_leaves
 from bnn.kernels.cuda.hardware import Hardware
 from bnn.kernels.gpu.choice import Grid
 from bnn.kernels.gpu.specs import BLOCK_THREADS, WARP, Epilogue
@@ -14,7 +14,7 @@ from bnn.kernels.gpu.tables import make_epilogue
 from bnn.kernels.launch import Launch
 from bnn.kernels.layout import Layout
 from bnn.operations import Attention, MatMul
-from bnn.packing import ceil_div
+from bnn.packing import ceil_div, pad_axis
 
 SLICE = 128  # the bits of depth that one instruction takes: a word from each thread of a quad
 TILE = 32  # the columns that a warp multiplies at once: an octet for each thread of a quad
@@ -22,6 +22,14 @@ TILE_BYTES = SLICE * TILE // 8
 WARP_ROWS = 16
 _LARGEST_EXPONENT = 64  # 2**x is then far from overflow, and x is good to 17 bits after the point
 _SCHEDULERS = 4  # of a multiprocessor
+
+
+class Bias(NamedTuple):
+    """A constant that differs within a head. Its table is [pixels or 1, heads, tiles of keys]."""
+
+    constant: int
+    table: int
+    pixel_bytes: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class AttentionKernel:
     softmax: bool
     table: int
     constants: int
+    biases: tuple[Bias, ...]
     epilogue: Epilogue
     has_mma: bool
 
@@ -75,49 +84,57 @@ def make_attention(launch: Launch, hardware: Hardware) -> tuple[AttentionKernel,
     """The kernel's spec, and the tables that it reads."""
     attention, (epilogue, tables) = launch.operation, make_epilogue(launch)
     assert isinstance(attention, Attention)
-    logit: Expression | None
-    logit, constants = tabulated(attention.logit, attention.scores.groups)
+    heads, keys = attention.scores.groups, attention.mixing.depth
+    constants: list[np.ndarray] = []
+    biases: list[Bias] = []
+
+    def numbered(leaf: Any) -> Any:
+        if isinstance(leaf, Operand):
+            return leaf
+        each = np.broadcast_to(leaf, (len(leaf), heads * keys)).reshape(-1, heads, keys)
+        if (each != each[:1, :, :1]).any():
+            padded = pad_axis(each.astype(np.float32), 2, TILE)
+            biases.append(
+                Bias(len(constants), tables.add(padded), padded[0].nbytes * (len(each) > 1))
+            )
+        constants.append(each[0, :, 0])
+        return Row(len(constants) - 1)
+
+    logit: Expression | None = with_leaves(attention.logit, numbered)
     with np.errstate(over="ignore"):
         failing = np.nextafter(attention.bound, np.float32(-np.inf))
     if attention.softmax:
-        failing = np.log(attention.bound)
-        if (exponents := _exponents(attention)) is not None:
-            logit, constants = None, exponents
-    flips = -attention.flip.astype(np.int32)
-    rows = np.vstack([failing, constants], dtype=np.float32).view(np.int32)
+        failing, (slope, shift) = np.log(attention.bound), _line(logit, constants)
+        # A softmax ignores what all its terms share, and small ones need no peak taken off.
+        exponents = np.broadcast_to(slope * attention.scores.bit_terms[0] / math.log(2), heads)
+        largest = np.abs(exponents) * attention.scores.depth + np.abs(shift)
+        if not biases and (largest <= _LARGEST_EXPONENT).all():
+            logit, constants = None, [exponents]
+    rows = np.vstack([failing, *constants], dtype=np.float32).view(np.int32)
     spec = AttentionKernel(
         launch.source.layout,
         attention.scores,
         attention.mixing,
         logit,
         attention.softmax,
-        tables.add(np.insert(rows, 1, flips, axis=0).T),
-        len(rows) - 1,
+        tables.add(np.insert(rows, 1, -attention.flip.astype(np.int32), axis=0).T),
+        len(constants),
+        tuple(biases),
         epilogue,
         has_mma=hardware.family not in (None, "turing"),
     )
     return spec, tables.contents()
 
 
-def _exponents(attention: Attention) -> np.ndarray | None:
-    """A softmax ignores what all its terms share, and small ones need no maximum taken off."""
-    slope, shift = _line(attention.logit)
-    exponents = slope * attention.scores.bit_terms[0] / math.log(2)
-    is_small = np.abs(exponents) * attention.scores.depth + np.abs(shift) <= _LARGEST_EXPONENT
-    return np.broadcast_to(exponents, len(attention.bound)) if is_small.all() else None
-
-
-def _line(term: Any) -> tuple[Any, Any]:
+def _line(term: Any, constants: list[np.ndarray]) -> tuple[Any, Any]:
     """The slope and the shift of a term that only scales and shifts X, or else NaN."""
     match term:
-        case Operand() if term == X:
+        case Operand(0):
             return 1.0, 0.0
-        case (str(name), inner, np.ndarray() as constant):
-            slope, shift = _line(inner)
-            if name == "multiply":
-                return slope * constant.astype(float), shift * constant.astype(float)
-            if name == "add":
-                return slope, shift + constant.astype(float)
+        case ("multiply" | "add" as name, inner, Row(index)):
+            (slope, shift), constant = _line(inner, constants), constants[index].astype(float)
+            is_sum = name == "add"
+            return (slope, shift + constant) if is_sum else (slope * constant, shift * constant)
     return math.nan, math.nan
 
 
