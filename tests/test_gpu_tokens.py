@@ -31,7 +31,7 @@ NORMS = [(96, 0), (26, 2)] + [(40, 0), (384, 0), (1000, 1), (1182, 6), (4100, 0)
 check = check_scores if TINY else cases.check  # the simulator has time for one run
 
 
-@pytest.mark.parametrize("family", ["hopper"] if TINY else ["hopper", "turing"])
+@pytest.mark.parametrize("family", ["hopper"] if TINY else ["hopper", "turing", "blackwell"])
 @pytest.mark.parametrize("case", ATTENTION)
 def test_attention(case, family, pretend):  # noqa: F811
     pretend(family)
@@ -41,6 +41,13 @@ def test_attention(case, family, pretend):  # noqa: F811
     launches = make_plan(network, placements).launches
     assert any(isinstance(launch.operation, Attention) for launch in launches)
     check(network, images, placements)
+
+
+@pytest.mark.skipif(not (TINY and cases.seeds(0)), reason="BNN_TEST_SEEDS simulates such a card")
+def test_attention_without_tensor_cores(pretend):  # noqa: F811
+    pretend("popcount", capability=(7, 0))
+    network, images = token_cases.binary_attention(*ATTENTION[0])
+    check(network, images, on_gpu(network))
 
 
 @pytest.mark.parametrize(("channels", "groups"), NORMS)

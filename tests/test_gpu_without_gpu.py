@@ -123,7 +123,7 @@ def test_attention_assembles_and_stays_in_registers(target, disassemble):
     network, _ = token_cases.binary_attention(70, 2, 64, 64, extras=["softmax"])
     (launch,) = (x for x in gpu_steps(network) if isinstance(x.operation, Attention))
     text = disassemble(KernelChoice(launch, TARGETS[target]).build(wide=False)[0], target)
-    assert ("MMA" in text.replace("HFMA2.MMA", "")) == (target != "sm_75")
+    assert re.search(r"[BI]MMA", text) and not re.search(r"CALL\S* `\((?!\.L_)", text)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -153,10 +153,29 @@ def test_the_class_token_keeps_its_weights_binary():
     assert network.layers[-1].binary and network.input.range == (0, 19)
 
 
-def test_computed_ids_are_refused():
-    graph = Graph(TOKENS, dtype=np.int64).op("Add", np.int64(1))
-    with pytest.raises(ModelError, match="must be an input of integers"):
-        import_model(graph.op("Gather", of=[np.ones((9, 2)), graph.last]).model())
+@pytest.mark.parametrize(("op", "allowed"), [("Add", (0, 6)), ("Sub", (2, 10))])
+def test_a_number_added_to_ids_moves_their_table(op, allowed):
+    graph = Graph(TOKENS, dtype=np.int64).op(op, np.int64(2))
+    graph.images = graph.rng.integers(allowed[0], allowed[1] + 1, graph.images.shape)
+    network = graph.op("Gather", of=[graph.rng.normal(size=(9, 2)), graph.last]).imported()
+    assert (types(network), network.input.range) == ("embedding", allowed)
+
+
+def test_positions_are_counted_as_roberta_counts_them():
+    graph = embedded()
+    words = graph.last
+    real = graph.op("Equal", of=["x", np.int64(1)]).op("Not").op("Cast", to=TensorProto.INT32).last
+    graph.op("CumSum", np.array(1)).op("Cast", to=TensorProto.INT32).op("Add", np.int32(0))
+    graph.op("Mul", real).op("Cast", to=TensorProto.INT64).op("Add", np.int64(1))
+    graph.images[:, 2:4] %= 3
+    graph.op("Gather", of=[graph.rng.normal(size=(514, HEADS * DEPTH)), graph.last])
+    assert types(graph.op("Add", words).imported()).count("embedding") == 2
+
+
+def test_ids_computed_from_floats_must_be_few():
+    graph = Graph(TOKENS).op("Abs").op("Cast", to=TensorProto.INT64)
+    with pytest.raises(ModelError, match="must stay below 256"):
+        import_model(graph.op("Gather", of=[np.ones((999, 2)), graph.last]).model())
 
 
 @pytest.mark.parametrize("centred", [True, False])

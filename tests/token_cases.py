@@ -64,7 +64,7 @@ def binary_attention(
     if "softmax" in extras:
         build.add(layers.Softmax, groups=heads)
     seen = np.sort(build.outputs[build.last][0, 0, 0].reshape(heads, tokens))
-    bounds = seen[:, tokens // 2] * (1.001 if "softmax" in extras else 1)
+    bounds = seen[:, tokens // 2] * (1.001 if extras else 1)  # floats would round either way
     build.add(layers.Step, bounds.repeat(tokens), np.arange(keys) // tokens == 1)
     build.add(layers.MatMul, inputs=(build.last, operands[2]), unsigned=flags[2:], **parts)
     if "shortcuts" in extras:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from bnn.errors import ModelError
 from bnn.onnx.builder import Activation
@@ -14,6 +15,7 @@ Emit = Callable[..., Activation]
 STANDARDISE = "bnn.Standardise"  # a layer norm along the last axis, without its scale and bias
 _OF_TOKENS = "LayerNormalization", "RMSNormalization"
 _WIDE_PIXEL = 128  # channels
+_LONGEST_RUNNING_SUM = 4096
 
 
 def number(x: Any) -> np.ndarray:
@@ -86,6 +88,17 @@ def _mean(emit: Emit, _: Node, *inputs: Any) -> Activation:
     return emit("Div", emit("Sum", *inputs), number(len(inputs)))
 
 
+def _running_sum(emit: Emit, node: Node, x: Activation, axis: Any) -> Activation:
+    """A product with a triangle of ones."""
+    if isinstance(axis, Activation) or axis.item() % x.index.ndim != x.index.ndim - 1:
+        raise ModelError("it must sum along the last axis")
+    if x.index.shape[-1] > _LONGEST_RUNNING_SUM:
+        raise ModelError(f"it may span at most {_LONGEST_RUNNING_SUM:,} values")
+    ones = np.triu(np.ones((x.index.shape[-1],) * 2, np.float32), node.get("exclusive", 0))
+    floats = emit("Cast", x, to=TensorProto.FLOAT)
+    return emit("MatMul", floats, ones.T if node.get("reverse", 0) else ones)
+
+
 def _beyond(emit: Emit, node: Node, x: Activation) -> Activation:
     """ThresholdedRelu keeps what lies above a limit, and Shrink what lies beyond it either way."""
     if node.op == "ThresholdedRelu":
@@ -102,6 +115,7 @@ OPERATORS: dict[str, Callable[..., Activation]] = {
     "LpNormalization": _lp_norm,
     "GlobalLpPool": _norm,
     "Mean": _mean,
+    "CumSum": _running_sum,
     **dict.fromkeys(("ReduceLogSum", "ReduceLogSumExp"), _reduced),
     **dict.fromkeys(("ThresholdedRelu", "Shrink"), _beyond),
 }

@@ -31,6 +31,9 @@ def limits_of(layer: layers.Layer, result: Value, inputs: Sequence[Limits]) -> L
             )
     elif isinstance(layer, layers.Multiply) and len({*layer.inputs}) == 1:  # a square
         return 0, np.inf
+    elif isinstance(layer, layers.Multiply) and len(inputs) == 2:
+        with np.errstate(all="ignore"):
+            ends = np.outer(*inputs).astype(np.float32)
     elif isinstance(layer, _AMONG_THEIR_INPUTS):
         ends = np.array(inputs)
         if isinstance(layer, layers.Gather) and layer.uses_fill:

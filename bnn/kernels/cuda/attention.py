@@ -170,7 +170,7 @@ def _fetcher(spec: AttentionKernel) -> DeviceFunction:
 
 def _logit_finder(spec: AttentionKernel) -> DeviceFunction:
     """`find(call, logits, queries, constants, places, head, tile)` fills logits [2 rows, 8]."""
-    multiply, count_ones = tile_multiplier(spec.scores, spec.has_mma)
+    multiply, count_ones = tile_multiplier(spec.scores, spec.engine)
     count_factor, ones_factor, rest = spec.scores.bit_terms
     slices, keys, is_plain = spec.depth_slices, spec.mixing.depth, spec.logit is None
     start, evaluate = _UNITS_AS_WORD * is_plain, evaluator(spec.logit or ("add", X, X))
@@ -281,7 +281,7 @@ def _softmax(spec: AttentionKernel, find_logits: DeviceFunction) -> DeviceFuncti
 
 def _mixer(spec: AttentionKernel, find_logits: DeviceFunction) -> DeviceFunction:
     """Turn logits into the bits that weigh the values, multiply those, and finish the sums."""
-    multiply, count_ones = tile_multiplier(spec.mixing, spec.has_mma)
+    multiply, count_ones = tile_multiplier(spec.mixing, spec.engine)
     keys, key_slices, key_bytes = spec.mixing.depth, spec.key_slices, spec.key_bytes
     tiles, finish_tiles = ceil_div(spec.width, TILE), _finisher(spec)
     sum_count = tiles * TILE_SUMS
@@ -306,7 +306,7 @@ def _mixer(spec: AttentionKernel, find_logits: DeviceFunction) -> DeviceFunction
         real, left = 0, keys - SLICE * key_slice - OCTET * (own_lane() & 3)
         for byte in unrolled(4):
             real |= (_low_bits(left - TILE * byte) & 0xFF) << OCTET * byte
-        return real
+        return int32(real)
 
     @device_function
     def mix(

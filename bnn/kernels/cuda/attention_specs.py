@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bnn.expressions import Expression, Operand, Row, with_leaves
-from bnn.kernels.cuda.hardware import Hardware
+from bnn.kernels.cuda.hardware import Engine, Hardware
 from bnn.kernels.gpu.choice import Grid
 from bnn.kernels.gpu.specs import BLOCK_THREADS, WARP, Epilogue
 from bnn.kernels.gpu.tables import make_epilogue
@@ -50,7 +50,7 @@ class AttentionKernel:
     constants: int
     biases: tuple[Bias, ...]
     epilogue: Epilogue
-    has_mma: bool
+    engine: Engine | None  # None without tensor cores
 
     @property
     def rows(self) -> int:
@@ -121,7 +121,7 @@ def make_attention(launch: Launch, hardware: Hardware) -> tuple[AttentionKernel,
         len(constants),
         tuple(biases),
         epilogue,
-        has_mma=hardware.family not in (None, "turing"),
+        hardware.engine("bit", wide=False) if hardware.family else None,
     )
     return spec, tables.contents()
 

@@ -4,6 +4,7 @@ Lane 4g + q holds word q of a slice of rows g and g + 8, and gets octet q of the
 lies in shared memory as four words for each lane, which `tile_column` explains.
 """
 
+from bnn.kernels.cuda.hardware import Engine
 from bnn.kernels.cuda.ptx import (
     device_function,
     divide,
@@ -14,6 +15,7 @@ from bnn.kernels.cuda.ptx import (
     popcount,
     registers,
     thread_index,
+    turing_mma,
     unrolled,
 )
 from bnn.kernels.gpu.primitives import DeviceFunction, Registers
@@ -62,13 +64,15 @@ def transposed(word: int) -> int:
     return word
 
 
-def tile_multiplier(product: MatMul, has_mma: bool) -> tuple[DeviceFunction, DeviceFunction]:
+def tile_multiplier(
+    product: MatMul, engine: Engine | None
+) -> tuple[DeviceFunction, DeviceFunction]:
     """`multiply(sums, at, upper, lower, tile)` adds the count of `MatMul.bit_terms` to sums[at:].
 
     `count_ones(ones, upper, lower)` adds the rows' own set bits to ones[0] and ones[2], if those
     matter. Bits beyond the depth must be clear, in the rows and in the tile.
     """
-    add_counts = mma("bit") if has_mma else _mma_by_popcounts
+    add_counts = _bit_mma(engine)
     by_and, needs_ones = product.unsigned[0], product.bit_terms[1] != 0
 
     @device_function
@@ -90,11 +94,32 @@ def tile_multiplier(product: MatMul, has_mma: bool) -> tuple[DeviceFunction, Dev
     return multiply, count_ones
 
 
+def _bit_mma(engine: Engine | None) -> DeviceFunction:
+    """`mma("bit")`, or what does the same on cards that lack it."""
+    if engine in (None, "mma"):
+        return mma("bit") if engine else _by_popcounts
+    multiply = (turing_mma if engine == "turing" else mma)("unsigned")
+
+    @device_function
+    def by_bytes(
+        sums: Registers, at: int, a0: int, a1: int, a2: int, a3: int, b0: int, b1: int
+    ) -> None:
+        for bit in unrolled(OCTET):
+            c0, c1, c2, c3 = _bytes(a0, bit), _bytes(a1, bit), _bytes(a2, bit), _bytes(a3, bit)
+            multiply(sums, at, c0, c1, c2, c3, _bytes(b0, bit), _bytes(b1, bit))
+
+    return by_bytes
+
+
 @device_function
-def _mma_by_popcounts(
+def _bytes(word: int, bit: int) -> int:
+    return int32(word) >> bit & 0x01010101
+
+
+@device_function
+def _by_popcounts(
     sums: Registers, at: int, a0: int, a1: int, a2: int, a3: int, b0: int, b1: int
 ) -> None:
-    """`mma("bit")`, for cards that lack it."""
     lane = own_lane()
     for turn in unrolled(4):
         upper, lower = _exchange(a0, turn), _exchange(a1, turn)

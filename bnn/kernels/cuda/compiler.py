@@ -68,7 +68,7 @@ def _launch_bounds(spec: Spec) -> int | tuple[int, int]:
     threads = block_threads(spec)
     if isinstance(spec, NormKernel) and spec.octets > 1:
         return threads, 3 if spec.octets <= 4 else 2
-    if isinstance(spec, AttentionKernel) and spec.has_mma:
+    if isinstance(spec, AttentionKernel) and spec.engine == "mma":
         return threads, 3 if spec.width <= 64 else 2
     return threads
 

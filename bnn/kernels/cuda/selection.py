@@ -83,7 +83,7 @@ class KernelChoice:
 def kernel_name(spec: Spec) -> str:
     assert not isinstance(spec, CopyKernel | FlipKernel)
     if isinstance(spec, AttentionKernel):
-        return "tensor" if spec.has_mma else "popcount"
+        return "tensor" if spec.engine else "popcount"
     return "tensor" if isinstance(spec, TensorKernel) else choice.kernel_name(spec)
 
 
