@@ -33,7 +33,7 @@ def limits_of(layer: layers.Layer, result: Value, inputs: Sequence[Limits]) -> L
         return 0, np.inf
     elif isinstance(layer, layers.Multiply) and len(inputs) == 2:
         with np.errstate(all="ignore"):
-            ends = np.outer(*inputs).astype(np.float32)
+            ends = np.outer(inputs[0], inputs[1]).astype(np.float32)
     elif isinstance(layer, _AMONG_THEIR_INPUTS):
         ends = np.array(inputs)
         if isinstance(layer, layers.Gather) and layer.uses_fill:

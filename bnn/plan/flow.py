@@ -74,7 +74,9 @@ class Flow:
     def only_writer(self, tensor: Tensor) -> Use | None:
         """The launch that fills the tensor's buffer, if all of that is then read just once."""
         uses, buffer = self.uses(tensor.buffer, but=-1), tensor.buffer
-        sizes = {math.prod(each.layout.shape) for each in (buffer, *(x.tensor for x in uses))}
+        sizes = {
+            math.prod(x) for x in (buffer.layout.shape, *(use.tensor.layout.shape for use in uses))
+        }
         is_private = [use.writes for use in uses] == [True, False] and buffer not in self.ends
         return uses[0] if is_private and len(sizes) == 1 else None
 

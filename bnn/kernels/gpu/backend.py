@@ -5,7 +5,7 @@ from bnn.kernels.device import Backend
 
 
 class GpuBackend(Backend):
-    operations = (
+    operations: tuple[type, ...] = (
         *(ops.Dot, ops.MatMul, ops.Pool, ops.Map, ops.Softmax, ops.LayerNorm, ops.Copy),
         *(ops.Gather, ops.Lookup, ops.Interpolate, ops.ChannelPool),
     )
