@@ -45,7 +45,8 @@ def as_band(launch: Launch) -> Launch:
         return launch
     found = np.where(changes, sums[1:], high + 1).astype(np.int32)
     start, stop = np.sort(np.insert(found, 0, high + 1, axis=0), axis=0)[:2]
-    return replace(launch, stages=(), threshold=Threshold(start, bits[0], stop - start))
+    span = stop - start if (stop <= high).any() else None
+    return replace(launch, stages=(), threshold=Threshold(start, bits[0], span))
 
 
 def _after(x: np.ndarray, stage: ops.Stage) -> np.ndarray:
