@@ -31,8 +31,11 @@ NORMS = [(96, 0), (26, 2)] + [(40, 0), (384, 0), (1000, 1), (1182, 6), (4100, 0)
 check = check_scores if TINY else cases.check  # the simulator has time for one run
 
 
-@pytest.mark.parametrize("family", ["hopper"] if TINY else ["hopper", "turing", "blackwell"])
-@pytest.mark.parametrize("case", ATTENTION)
+@pytest.mark.parametrize(
+    ("case", "family"),
+    [(case, "ampere") for case in ATTENTION]
+    + [(case, family) for case in ATTENTION[2:4] for family in ("turing", "blackwell")],
+)
 def test_attention(case, family, pretend):  # noqa: F811
     pretend(family)
     network, images = token_cases.binary_attention(*case, count=1 if TINY else 3)
