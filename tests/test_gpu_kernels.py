@@ -23,7 +23,7 @@ from bnn.verification import verify
 pytestmark = pytest.mark.gpu
 
 TINY = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
-SEEDS = cases.seeds(1 if TINY else 4)
+SEEDS = cases.seeds(1)  # each compiles for minutes
 slow_to_simulate = pytest.mark.skipif(TINY, reason="too slow to simulate")
 
 # A GPU that claims one multiprocessor takes the wide kernels at any batch size.

@@ -37,6 +37,48 @@ def attention(build, heads, depth, windows=1, kinds=("bits",) * 4, unsigned=(Tru
     return build.add(layers.Add, inputs=(build.last, trunk)).add(layers.LayerNorm)
 
 
+def binary_attention(
+    tokens, heads, depth, width, windows=1, extras=(), flags=(0, 0, 1, 0), count=1
+):
+    """Attention as the fused kernel takes it. `flags` say which of its four inputs are unsigned."""
+    build, keys = Builder(tokens, (windows, tokens, 8), "float32", count=count), heads * tokens
+    bits, parts = build.step().last, {"groups": heads, "batches": windows}
+    sizes = heads * np.array([depth, depth, width])
+    if "split" in extras:
+        whole, rows = operand(build, bits, sizes.sum(), "bits"), np.arange(windows) * tokens
+        tables = rows * sizes.sum(), np.arange(tokens) * sizes.sum()
+        ranges = np.split(np.arange(sizes.sum()), sizes.cumsum()[:2])
+        operands = [build.add(layers.Gather, *tables, x, inputs=(whole,)).last for x in ranges]
+    else:
+        operands = [operand(build, bits, size, "bits") for size in sizes]
+    build.add(layers.MatMul, True, inputs=operands[:2], unsigned=flags[:2], **parts)
+    by_head = build.rng.normal(size=(2, heads)).repeat(tokens, axis=1)
+    build.add(layers.Scale, by_head[0] / depth**0.5, by_head[1])
+    if "bias" in extras:
+        steps = (np.arange(windows) * tokens * keys, np.arange(tokens) * keys, np.arange(keys))
+        build.flatten().scale().add(layers.Gather, *steps)
+    if {"mask", "key mask"} & {*extras}:
+        scores, pool = build.last, (1, 1) if "mask" in extras else (windows, tokens)
+        build.conv(keys, (1, 1), source=bits).scale().add(layers.AvgPool, pool)
+        build.add(layers.Add, inputs=(build.last, scores))
+    if "softmax" in extras:
+        build.add(layers.Softmax, groups=heads)
+    seen = np.sort(build.outputs[build.last][0, 0, 0].reshape(heads, tokens))
+    bounds = seen[:, tokens // 2] * (1.001 if extras else 1)  # floats would round either way
+    build.add(layers.Step, bounds.repeat(tokens), np.arange(keys) // tokens == 1)
+    build.add(layers.MatMul, inputs=(build.last, operands[2]), unsigned=flags[2:], **parts)
+    if "shortcuts" in extras:
+        build.scale().add(layers.Add, inputs=(build.last, operands[0]))
+        build.add(layers.Multiply, inputs=(build.last, operands[1]))
+    return build.done()
+
+
+def banded(channels, count):
+    """A GELU before a sign, as it imports: each bit changes twice as its sum rises, or less."""
+    build = Builder(channels, (1, 5, 8), count=count).step().conv(channels, (1, 1)).quantize(2, -1)
+    return build.add(layers.Prelu, -np.ones(channels)).step().done()
+
+
 def every_kernel(count=3):
     """As few launches as can be, with heads and windows that fill neither words nor octets."""
     build, parts = from_ids(0, (6,), 3 * 35, count), {"groups": 3, "batches": 2}

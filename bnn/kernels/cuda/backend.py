@@ -10,6 +10,7 @@ from bnn.files import install_command
 from bnn.kernels.cuda import probe
 from bnn.kernels.device import ArrayCalls
 from bnn.kernels.gpu.backend import GpuBackend
+from bnn.operations import Attention
 
 if TYPE_CHECKING:
     from bnn.kernels.cuda.device import Gpu
@@ -18,6 +19,7 @@ _DLPACK_CUDA = (2, 13)  # device and managed memory, in DLDeviceType
 
 
 class Cuda(GpuBackend):
+    operations = (*GpuBackend.operations, Attention)
     needs_own_host_memory = True
     usual_images, usual_bytes = 1 << 14, 4 << 30
     most_buffer_bytes = 2 << 30  # its offsets have no sign

@@ -10,6 +10,7 @@ import numpy as np
 from bnn import operations
 from bnn.errors import DeviceError
 from bnn.kernels.cuda import panels
+from bnn.kernels.cuda.attention_specs import AttentionKernel, attention_grid, make_attention
 from bnn.kernels.cuda.hardware import MOST_INT8_BITS, Hardware
 from bnn.kernels.cuda.tensor_specs import (
     CopyKernel,
@@ -23,6 +24,7 @@ from bnn.kernels.cuda.tensor_specs import (
 )
 from bnn.kernels.gpu import choice
 from bnn.kernels.gpu.choice import Grid, ProfileChoice
+from bnn.kernels.gpu.specs import WARP
 from bnn.kernels.gpu.tables import make_epilogue
 from bnn.kernels.launch import Launch
 from bnn.kernels.operands import pack_weights, slot_weights
@@ -33,11 +35,11 @@ _SHORTEST_RUNS = {SquarePool: 12, OverlappingPool: 48}  # pairs of steps, for ea
 
 
 class KernelChoice:
-    """A `ProfileChoice`, except for the Dots that the tensor cores take."""
+    """A `ProfileChoice`, except for attention and for the Dots that the tensor cores take."""
 
     def __init__(self, launch: Launch, hardware: Hardware, pool_after: PoolAfter = None) -> None:
         self.launch, self._hardware, self._pool_after = launch, hardware, pool_after
-        self._plain = ProfileChoice(launch, hardware.multiprocessors)
+        self._plain = ProfileChoice(launch, hardware.multiprocessors, WARP)
         wanted = _wants_tensor_cores(launch, hardware)
         self.uses_tensor_cores = wanted and not _obstacle(launch, hardware)
 
@@ -46,6 +48,8 @@ class KernelChoice:
         return KernelChoice(launch, self._hardware, pool_after)
 
     def is_wide(self, count: int) -> bool:
+        if isinstance(self.launch.operation, operations.Attention):
+            return False
         if not self.uses_tensor_cores:
             return self._plain.is_wide(count)
         wide = self._wide_tensor_kernel
@@ -73,6 +77,8 @@ class KernelChoice:
     def build(self, wide: bool) -> tuple[Spec, np.ndarray]:
         """A kernel's spec, and the tables that it reads."""
         dot, source = self.launch.operation, self.launch.source.layout
+        if isinstance(dot, operations.Attention):
+            return make_attention(self.launch, self._hardware)
         if not (isinstance(dot, operations.Dot) and self.uses_tensor_cores):
             return self._plain.build(wide)
         spec, (_, tables) = self._tensor_kernel(wide), make_epilogue(self.launch)
@@ -83,6 +89,8 @@ class KernelChoice:
     def grid(self, spec: Spec, count: int, resident_blocks: int) -> Grid:
         """`resident_blocks` is how many blocks of this kernel a multiprocessor runs at once."""
         assert not isinstance(spec, CopyKernel | FlipKernel)
+        if isinstance(spec, AttentionKernel):
+            return attention_grid(spec, count, self._hardware.multiprocessors)
         if not isinstance(spec, TensorKernel):
             return self._plain.grid(spec, count)
         # Blocks stay, and take tile after tile, so that each fetches its weights once.
@@ -93,6 +101,8 @@ class KernelChoice:
 
 def kernel_name(spec: Spec) -> str:
     assert not isinstance(spec, CopyKernel | FlipKernel)
+    if isinstance(spec, AttentionKernel):
+        return "tensor" if spec.engine else "popcount"
     return "tensor" if isinstance(spec, TensorKernel) else choice.kernel_name(spec)
 
 

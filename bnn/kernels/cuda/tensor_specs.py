@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bnn.kernels.cuda.attention_specs import AttentionKernel
 from bnn.kernels.cuda.hardware import Engine
 from bnn.kernels.gpu import specs
 from bnn.kernels.gpu.specs import BLOCK_THREADS, OCTET, WARP, Epilogue, Product
@@ -201,7 +202,7 @@ class FlipKernel:
     """Its first arguments are the fields of `Flips`."""
 
 
-Spec = specs.Spec | TensorKernel | CopyKernel | FlipKernel
+Spec = specs.Spec | TensorKernel | AttentionKernel | CopyKernel | FlipKernel
 
 
 def block_threads(spec: Spec) -> int:
@@ -209,13 +210,8 @@ def block_threads(spec: Spec) -> int:
     return WARP * spec.tiling.warps if isinstance(spec, TensorKernel) else BLOCK_THREADS
 
 
-def launch_bounds(spec: Spec) -> int | tuple[int, int]:
-    blocks = spec.tiling.blocks if isinstance(spec, TensorKernel) else 0
-    return (block_threads(spec), blocks) if blocks else block_threads(spec)
-
-
 def shared_bytes(spec: Spec) -> int:
-    return spec.shared_bytes if isinstance(spec, TensorKernel) else 0
+    return spec.shared_bytes if isinstance(spec, TensorKernel | AttentionKernel) else 0
 
 
 def entry_name(spec: Spec) -> str:

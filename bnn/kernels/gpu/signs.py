@@ -40,6 +40,7 @@ def bit_storer(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     assert epilogue.bits
     address, slots, store_word = addresser(epilogue.bits), epilogue.bits.slots, storer(fragment.run)
     collect = _pair_collector(fragment) if fragment.paired else _collector(epilogue, fragment)
+    collect = collect if epilogue.spans is None else _in_bands(collect, epilogue, fragment)
     runs, octet_step = fragment.octets // fragment.run, fragment.octet_step
     word_count = fragment.places * runs
     always_fits = fragment.octets == 1 or slots % (4 * OCTET * fragment.octets) == 0
@@ -107,3 +108,29 @@ def _pair_collector(fragment: Fragment) -> DeviceFunction:
             words[place] = ~(passed | passed >> 16) if is_short else ~passed
 
     return collect
+
+
+def _in_bands(collect: DeviceFunction, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+    """Make the numbers that are past their span miss too, and then `collect` them."""
+    place_count, octets, octet_step, is_paired = fragment
+    table = (epilogue.spans or 0) + epilogue.row_bytes * is_paired
+    loads = octets // 2 if is_paired else octets
+    held = loads * OCTET
+
+    @device_function
+    def collect_bands(call: Arguments, words: Registers, numbers: Registers, channel: int) -> None:
+        spans = registers(OCTET, int32)
+        for load in unrolled(loads):
+            first = load * octet_step * (1 + is_paired)
+            load_octet(spans, advance(call.tables, 4 * channel) + table + 4 * first)
+            for each in unrolled(place_count * OCTET):
+                start, index = each // OCTET * held, each % OCTET
+                if is_paired:  # in the order in which `_pair_collector` takes them
+                    at = start + (2 * index + load if loads > 1 else index % 4 * 2 + index // 4)
+                    numbers[at] &= ~(numbers[at] - spans[index])
+                else:
+                    at = start + load * OCTET + index
+                    numbers[at] |= ~(numbers[at] - spans[index])
+        collect(call, words, numbers, channel)
+
+    return collect_bands

@@ -66,7 +66,7 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
     shape = value.shape if value else launch.shape
     tables = Tables(shape[2])
     stages = tuple(make_stage(stage, tables) for stage in launch.stages)
-    bounds, masks = None, 0
+    bounds, masks, spans = None, 0, None
     if launch.bits:
         is_float = launch.yields_floats or bool(stages)
         threshold = launch.comparison(is_float)
@@ -74,6 +74,9 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
         if not folds_threshold(launch):
             kind, spare = (np.float32, np.nan) if is_float else (np.int32, _NEVER)
             bounds = tables.add(tables.rows(threshold.bound, kind, spare))
+        if threshold.span is not None:
+            row = tables.rows(threshold.span, np.int32)
+            spans = tables.add(np.vstack([row, row | np.roll(row, -OCTET) << 16]))
     epilogue = Epilogue(
         shape=shape,
         is_float=launch.yields_floats,
@@ -84,6 +87,7 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
         bits=launch.bits.layout if launch.bits else None,
         bounds=bounds,
         masks=masks,
+        spans=spans,
     )
     return epilogue, tables
 
