@@ -15,7 +15,8 @@ from bnn import FaultyNet, layers, reference
 from bnn.errors import DeviceError
 from bnn.kernels import devices
 from bnn.kernels.cuda.hardware import FAMILIES, FAMILY_VARIABLE
-from bnn.network import PixelScale
+from bnn.network import INPUT, PixelScale
+from bnn.plan.planner import make_plan
 from bnn.profiles import PROFILES, Placement
 from bnn.scheduler.net import Net
 from bnn.verification import verify
@@ -164,9 +165,9 @@ def test_mixed_placements(kind, seed):
     cases.check(network, images, placements)
 
 
-@pytest.mark.parametrize("seed", range(0, 7, 3 if TINY else 1))
-@pytest.mark.parametrize("path", ["popcount"] if TINY else ["popcount", *STAGED_PATHS[:2]])
-def test_plans_with_maps_removed(path, seed, pretend):
+@pytest.mark.parametrize("seed", range(0, 7, 3) if TINY else range(7 * len(SEEDS)))
+def test_plans_with_maps_removed(seed, pretend):
+    path = "popcount" if TINY else ("hopper-wide", "popcount", "hopper-narrow")[seed % 3]
     network, images = cases.passing_case(seed, TINY, count=1 if TINY else 37)
     precision = ("fp32", "fp16")[seed % 2]
     cases.check(network, images, on_gpu(network, kernel=pretend(path)), precision=precision)
@@ -234,8 +235,11 @@ def test_products_do_the_pools_after_them(family, kind, seed, pretend):
 def test_depthwise_products_and_large_global_pools(precision):
     build = cases.Builder(0, (9, 8, 11), "float32", count=1 if TINY else 19)
     build.conv(11, (2, 3), "float", groups=11, padding=(1, 1, 0, 1), pad_value=1)
+    build.add(layers.Add, inputs=(build.last, INPUT))
     network, images = build.add(layers.GlobalAvgPool).scale().done()
     cases.check(network, images, on_gpu(network), precision=precision)
+    pools = make_plan(network, on_gpu(network), "gpu:0", precision).launches[2:]
+    assert [(len(x.inputs), x.shape) for x in pools] == [(2, (1, 8, 11)), (1, (1, 1, 11))]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

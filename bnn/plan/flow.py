@@ -59,7 +59,7 @@ class Flow:
         """Each Map that may be fused, as it is when its turn comes."""
         for at in list(self.launches):
             launch = self.launches[at]
-            if is_map(launch) and launch.placement.fuse and len(launch.inputs) == 1:
+            if is_map(launch) and launch.placement.fuse:
                 yield at, launch
 
     def uses(self, buffer: Buffer, but: int) -> list[Use]:

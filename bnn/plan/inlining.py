@@ -56,7 +56,9 @@ def _doing(mapping: Launch, use: Use) -> Launch | None:
     expressions = [x.expression for x in mapping.stages if isinstance(x, ops.Elementwise)]
     if not can_join(mapping, reader) or not len(expressions) == len(mapping.stages) <= _MOST_STAGES:
         return None
-    inputs = (*reader.inputs[:position], mapping.source, *reader.inputs[position + 1 :])
+    if mapping.inputs[1:] and reader.inputs[1:]:
+        return None  # each numbers its own further inputs
+    inputs = (*reader.inputs[:position], *mapping.inputs, *reader.inputs[position + 1 :])
     head = isinstance(reader.operation, ops.Dot)  # notices call a Dot by its first layer
     layers = (*reader.layers[:head], *mapping.layers, *reader.layers[head:])
     reader = replace(reader, inputs=inputs, layers=layers)

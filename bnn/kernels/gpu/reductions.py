@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from bnn.kernels.gpu.elements import reader
-from bnn.kernels.gpu.epilogue import stage_applier
+from bnn.kernels.gpu.epilogue import set_place, stage_applier
 from bnn.kernels.gpu.primitives import (
     DeviceFunction,
     Registers,
@@ -13,6 +13,7 @@ from bnn.kernels.gpu.primitives import (
     divide,
     float32,
     int32,
+    int64,
     maximum,
     minimum,
     registers,
@@ -39,6 +40,7 @@ def pool(spec: Pooling, epilogue: Epilogue, together: int) -> DeviceFunction:
         totals, seen = registers(size, total_kind), registers(size, kind)
         for at in unrolled(size):
             totals[at] = start
+        taps_at = registers((together, 4), int64)
         first_y, first_x = places[0, 1] * down - top, places[0, 2] * across - left
         counted = 0
         for tap in taps(rows * columns):
@@ -51,7 +53,8 @@ def pool(spec: Pooling, epilogue: Epilogue, together: int) -> DeviceFunction:
             counted += inside | counts_padding
             for place in unrolled(together):
                 read(seen, place * OCTET, call.source, places[place, 0], y, x, channel)
-            transform(call, seen, places, channel)
+                set_place(taps_at, place, places[place, 0], y, x, False)
+            transform(call, seen, taps_at, channel)
             for at in unrolled(size):
                 if is_mean:
                     totals[at] += seen[at] if inside else kind(0)
