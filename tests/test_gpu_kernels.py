@@ -235,10 +235,11 @@ def test_products_do_the_pools_after_them(family, kind, seed, pretend):
 def test_depthwise_products_and_large_global_pools(precision):
     build = cases.Builder(0, (9, 8, 11), "float32", count=1 if TINY else 19)
     build.conv(11, (2, 3), "float", groups=11, padding=(1, 1, 0, 1), pad_value=1)
-    build.add(layers.Add, inputs=(build.last, INPUT))
-    network, images = build.add(layers.GlobalAvgPool).scale().done()
+    gated = build.last
+    build.add(layers.Add, inputs=(gated, INPUT)).add(layers.GlobalAvgPool).scale()
+    network, images = build.add(layers.Multiply, inputs=(gated, build.last)).done()
     cases.check(network, images, on_gpu(network), precision=precision)
-    pools = make_plan(network, on_gpu(network), "gpu:0", precision).launches[2:]
+    pools = make_plan(network, on_gpu(network), "gpu:0", precision).launches[2:4]
     assert [(len(x.inputs), x.shape) for x in pools] == [(2, (1, 8, 11)), (1, (1, 1, 11))]
 
 

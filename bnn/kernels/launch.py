@@ -55,7 +55,8 @@ class Launch:
     """The operation reads the first of the `inputs`, or a MatMul two. Stages may read the others.
 
     `layers` are the network's layers that it computes: none for a copy or a repack.
-    A Pool passes each element that it reads through the `source_stages`, which have no other input.
+    A Pool passes each element that it reads through the `source_stages`. If those read other
+    inputs, its `stages` read none.
     """
 
     operation: ops.Operation
