@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
 from bnn.expressions import Expression
 from bnn.packing import WORD_BITS
-from bnn.values import Window
+from bnn.values import Shape, Window
 
 _FEW_BOUNDS = 7  # comparing with this many costs no more than a guess
 
@@ -72,6 +73,25 @@ class MatMul:
         return (-1, 1, 0) if self.unsigned[1] else (-2, 0, self.depth)
 
 
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Two products of bits, `scores` and `mixing`, with nothing stored between them.
+
+    The first three inputs are the queries, the keys and the values, as their layers wrote them.
+    Each score goes through `logit`, whose constants are [pixels or 1, channels or 1], and then
+    perhaps through a softmax over its group. Its bit, the weight of a value, is (that >= bound)
+    XOR flip. These two are one for each group.
+    """
+
+    operands: ClassVar[int] = 3
+    scores: MatMul
+    mixing: MatMul
+    logit: Expression
+    softmax: bool
+    bound: np.ndarray
+    flip: np.ndarray
+
+
 @dataclass(frozen=True)
 class Pool:
     """The maximum or the float32 mean of each window. A maximum of bits is stored as bits."""
@@ -122,6 +142,20 @@ class Gather:
     channels: np.ndarray
     fill: float
 
+    @property
+    def unflattens(self) -> bool:
+        """Whether it only cuts the channels of one pixel into pixels."""
+        channels = len(self.channels)
+        return self.has_steps((0, 0, len(self.columns) * channels), (0, 0, channels))
+
+    def has_steps(self, row: Shape, column: Shape, first: int = 0) -> bool:
+        """Whether its rows and columns take these steps, and its channels count up from `first`."""
+        tables = self.rows, self.columns, self.channels - (0, 0, first)
+        return all(
+            np.array_equal(table, np.outer(np.arange(len(table)), step))
+            for table, step in zip(tables, (row, column, (0, 0, 1)), strict=True)
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Interpolate:
@@ -146,7 +180,7 @@ class Copy:
 Computation = (
     Dot | MatMul | Pool | Softmax | LayerNorm | Gather | Lookup | Interpolate | ChannelPool
 )
-Operation = Computation | Map | Copy
+Operation = Computation | Attention | Map | Copy
 
 
 @dataclass(frozen=True, eq=False)

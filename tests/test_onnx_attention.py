@@ -12,8 +12,8 @@ from bnn.onnx import import_model
 TOKENS, HEADS, DEPTH = 5, 2, 4
 
 
-def embedded(**options):
-    graph = Graph(TOKENS, dtype=np.int64, opset=20, count=6, **options)
+def embedded(opset=20, **options):
+    graph = Graph(TOKENS, dtype=np.int64, opset=opset, count=6, **options)
     graph.images = graph.rng.integers(20, size=graph.images.shape)
     graph.images[:, 0] = 7  # so that no mask hides every token
     return graph.op("Gather", of=[graph.rng.normal(size=(20, HEADS * DEPTH)), "x"])
@@ -66,6 +66,13 @@ def test_attention_keeps_its_bits_and_moves_no_head(weigh, weights):
     assert "gather" not in types(network)
 
 
+def test_a_bias_of_each_score_leaves_the_heads_where_they_are():
+    def weigh(graph):
+        rounded(graph.op("Add", graph.rng.normal(size=(HEADS, TOKENS, TOKENS))), 1.0)
+
+    assert "matmul flatten scale gather softmax step conv" in types(attention(weigh).imported())
+
+
 def padding(graph):
     return graph.op("Less", of=["x", np.int64(5)]).op("Unsqueeze", np.array([1, 2]))
 
@@ -86,6 +93,43 @@ def test_masks(mask):
         graph.op("IsNaN").op("Where", 0.0, weights)
 
     assert products(attention(weigh).imported()) == ["bits x bits", "float x bits"]
+
+
+def real_keys(graph):
+    return graph.op("Not", of=[padding(graph).last]).op("Expand", np.array([1, 1, TOKENS, 1])).last
+
+
+@pytest.mark.parametrize(
+    ("mask", "attributes"),
+    [
+        (None, {"is_causal": 1}),
+        (real_keys, {"scale": 0.3}),
+        (real_keys, {"is_causal": 1, "softcap": 2.0}),
+        (lambda g: ~FUTURE, {}),
+        (lambda g: g.rng.normal(size=(HEADS, TOKENS, TOKENS)), {}),
+        (lambda g: g.op("Cast", of=[real_keys(g)], to=TensorProto.FLOAT).last, {}),
+    ],
+)
+def test_the_attention_operator(mask, attributes):
+    graph = embedded(opset=23)
+    bits = graph.compare().last
+    inputs = [heads(graph, bits, [0, 2, 1, 3]) for _ in range(3)] + ([mask(graph)] if mask else [])
+    network = graph.op("Attention", of=inputs, **attributes).imported()
+    assert products(network) == ["bits x bits", "float x bits"]
+
+
+def test_the_attention_operator_splits_and_shares_heads():
+    graph = embedded(opset=23)
+    queries, shared = graph.last, graph.dense(DEPTH).last
+    graph.op(
+        "Attention", of=[queries, shared, shared], q_num_heads=HEADS, kv_num_heads=1
+    ).imported()
+    past = np.ones((1, 1, 2, DEPTH))
+    graph.op(
+        "Attention", of=[queries, shared, shared, "", past, past], q_num_heads=2, kv_num_heads=1
+    )
+    with pytest.raises(ModelError, match="reads a cache of keys"):
+        import_model(graph.model())
 
 
 @pytest.mark.parametrize("equation", ["bhid,bhjd->bhij", "bhid,bhie->bedh", "bhid,bgjd->bhigj"])
@@ -109,10 +153,29 @@ def test_the_class_token_keeps_its_weights_binary():
     assert network.layers[-1].binary and network.input.range == (0, 19)
 
 
-def test_computed_ids_are_refused():
-    graph = Graph(TOKENS, dtype=np.int64).op("Add", np.int64(1))
-    with pytest.raises(ModelError, match="must be an input of integers"):
-        import_model(graph.op("Gather", of=[np.ones((9, 2)), graph.last]).model())
+@pytest.mark.parametrize(("op", "allowed"), [("Add", (0, 6)), ("Sub", (2, 10))])
+def test_a_number_added_to_ids_moves_their_table(op, allowed):
+    graph = Graph(TOKENS, dtype=np.int64).op(op, np.int64(2))
+    graph.images = graph.rng.integers(allowed[0], allowed[1] + 1, graph.images.shape)
+    network = graph.op("Gather", of=[graph.rng.normal(size=(9, 2)), graph.last]).imported()
+    assert (types(network), network.input.range) == ("embedding", allowed)
+
+
+def test_positions_are_counted_as_roberta_counts_them():
+    graph = embedded()
+    words = graph.last
+    real = graph.op("Equal", of=["x", np.int64(1)]).op("Not").op("Cast", to=TensorProto.INT32).last
+    graph.op("CumSum", np.array(1)).op("Cast", to=TensorProto.INT32).op("Add", np.int32(0))
+    graph.op("Mul", real).op("Cast", to=TensorProto.INT64).op("Add", np.int64(1))
+    graph.images[:, 2:4] %= 3
+    graph.op("Gather", of=[graph.rng.normal(size=(514, HEADS * DEPTH)), graph.last])
+    assert types(graph.op("Add", words).imported()).count("embedding") == 2
+
+
+def test_ids_computed_from_floats_must_be_few():
+    graph = Graph(TOKENS).op("Abs").op("Cast", to=TensorProto.INT64)
+    with pytest.raises(ModelError, match="must stay below 256"):
+        import_model(graph.op("Gather", of=[np.ones((999, 2)), graph.last]).model())
 
 
 @pytest.mark.parametrize("centred", [True, False])

@@ -168,6 +168,11 @@ def unrolled(typing: Any, count: Any) -> Any:
 _SUBSTITUTES = [
     ((9, 0), r"griddepcontrol\.\w+;", ""),
     (
+        (8, 6),
+        r"min\.xorsign\.abs\.f32 x, (\S+), 0f7F7FE000;",
+        r"min.f32 x, \1, 0f7F7FE000; max.f32 x, x, 0fFF7FE000;",
+    ),
+    (
         (6, 1),
         r"dp4a\.u32\.s32 (\S+), (\S+), (\S+), (\S+);",
         r"{.reg .b32 a, b, sum; mov.b32 sum, \4;"
@@ -211,8 +216,30 @@ def grid_size() -> tuple[int, int, int]:
     return cuda.gridDim.x, cuda.gridDim.y, cuda.gridDim.z
 
 
+_lane = _instruction("mov.u32 $0, %laneid;", "r")
+
+
+@cache
+def exchanger(team: int) -> DeviceFunction:
+    first_members = (1 << team) - 1
+
+    @device_function
+    def exchange(word: int, distance: int) -> int:
+        members = first_members << (_lane() & 31 & -team)
+        return int32(cuda.shfl_xor_sync(int32(members), int32(word), int32(distance)))
+
+    return exchange
+
+
 sync_block = _instruction("bar.sync 0;")
 sync_warp = _instruction("bar.warp.sync 0xffffffff;")
+
+
+@device_function
+def from_lane(word: int, lane: int) -> int:
+    """That lane's word. The whole warp calls it at once."""
+    return int32(cuda.shfl_sync(int32(-1), int32(word), int32(lane)))
+
 
 # On Hopper a kernel may start while the one before still runs, and prepare until it needs that
 # kernel's results.
@@ -235,11 +262,13 @@ rounded_difference = _instruction("sub.rn.f32 $0, $1, $2;", "f", "ff")
 rounded_quotient = _instruction("div.rn.f32 $0, $1, $2;", "f", "ff")
 sqrt = _instruction("sqrt.rn.f32 $0, $1;", "f", "f")
 nearest_whole = _instruction("cvt.rni.f32.f32 $0, $1;", "f", "f")
+reciprocal_root = _instruction("rsqrt.approx.f32 $0, $1;", "f", "f")
+quick_power_of_two = _instruction("ex2.approx.ftz.f32 $0, $1;", "f", "f")  # good to 22 bits
 exp, log = device_function(lambda x: math.exp(x)), device_function(lambda x: math.log(x))
 tanh, erf = device_function(lambda x: math.tanh(x)), device_function(lambda x: math.erf(x))
 # What `cvt.rna.satfinite.tf32` gives, as a word, in fewer instructions.
 nearest_tf32 = _instruction(
-    "{.reg .f32 x; min.f32 x, $1, 0f7F7FE000; max.f32 x, x, 0fFF7FE000;"
+    "{.reg .f32 x; min.xorsign.abs.f32 x, $1, 0f7F7FE000;"
     " mov.b32 $0, x; add.s32 $0, $0, 0x1000; and.b32 $0, $0, 0xFFFFE000;}",
     "r",
     "f",

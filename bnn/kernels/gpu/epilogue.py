@@ -5,6 +5,7 @@ it is to be stored: a thread with nothing to do repeats a real place. The thread
 `channel`, and lie `octet_step` channels apart.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -53,7 +54,7 @@ _PRIMITIVES = {
     "tanh": primitives.tanh,
     "erf": primitives.erf,
 }
-_INPUTS = [
+INPUTS = [
     device_function(lambda call: call.source),
     device_function(lambda call: call.input_1),
     device_function(lambda call: call.input_2),
@@ -74,12 +75,14 @@ def set_place(places: Registers, at: int, image: int, y: int, x: int, is_stored:
     places[at, 0], places[at, 1], places[at, 2], places[at, 3] = image, y, x, is_stored
 
 
-def epilogue_function(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+def epilogue_function(
+    epilogue: Epilogue, fragment: Fragment, own_storer: Callable[..., Any] | None = None
+) -> DeviceFunction:
     """`finish(call, numbers, places, channel, masks)`, with the masks from `signs.mask_loader`."""
     transform = stage_applier(epilogue.stages, epilogue, fragment)
     has_stages, has_bits = bool(epilogue.stages), bool(epilogue.bits)
     store_bits = bit_storer(epilogue, fragment) if has_bits else _nothing
-    store_values = _store_values(epilogue, fragment) if epilogue.value else _nothing
+    store_values = (own_storer or value_storer)(epilogue, fragment) if epilogue.value else _nothing
     size = fragment.places * fragment.octets * OCTET
 
     @device_function
@@ -112,7 +115,7 @@ def input_prefetcher(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     place_count, octets, octet_step, _ = fragment
 
     def prefetcher(index: int, layout: Layout) -> DeviceFunction:
-        address, base, last_channel = addresser(layout), _INPUTS[index], layout.shape[2] - 1
+        address, base, last_channel = addresser(layout), INPUTS[index], layout.shape[2] - 1
 
         @device_function
         def fetch(call: Arguments, numbers: Registers, places: Registers, channel: int) -> None:
@@ -140,15 +143,15 @@ def _in_turn(functions: list[DeviceFunction]) -> DeviceFunction:
 
 
 @cache
-def _evaluator(expression: Expression) -> DeviceFunction:
+def evaluator(expression: Expression) -> DeviceFunction:
     return device_function(as_function(expression, _PRIMITIVES, f"rows[{OCTET} * {{}} + at]"))
 
 
 def _elementwise(stage: ExpressionStage, epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     place_count, octets, octet_step, _ = fragment
     table, rows, row_bytes = stage.table, stage.rows, epilogue.row_bytes
-    evaluate, other = _evaluator(stage.expression), other_input(stage.expression)
-    read, base = reader(epilogue.others[other - 1]) if other else _unread, _INPUTS[other]
+    evaluate, other = evaluator(stage.expression), other_input(stage.expression)
+    read, base = reader(epilogue.others[other - 1]) if other else _unread, INPUTS[other]
     room, held, read_count = max(rows, 1) * OCTET, place_count * OCTET, place_count * bool(other)
 
     @device_function
@@ -228,7 +231,7 @@ _STAGES: dict[type, Any] = {ExpressionStage: _elementwise, LevelsStage: _levels}
 _STAGES[specs.EvenLevelsStage] = _even_levels
 
 
-def _store_values(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
+def value_storer(epilogue: Epilogue, fragment: Fragment) -> DeviceFunction:
     assert epilogue.value
     write = writer(epilogue.value)
     place_count, octets, octet_step, _ = fragment

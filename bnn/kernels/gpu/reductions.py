@@ -1,11 +1,11 @@
-"""Pools over a window or over the channels, and softmax."""
+"""Pools over a window or over the channels."""
 
 import math
 
 import numpy as np
 
 from bnn.kernels.gpu.elements import reader
-from bnn.kernels.gpu.epilogue import stage_applier
+from bnn.kernels.gpu.epilogue import set_place, stage_applier
 from bnn.kernels.gpu.primitives import (
     DeviceFunction,
     Registers,
@@ -13,20 +13,13 @@ from bnn.kernels.gpu.primitives import (
     divide,
     float32,
     int32,
+    int64,
     maximum,
     minimum,
     registers,
     unrolled,
 )
-from bnn.kernels.gpu.specs import (
-    OCTET,
-    Arguments,
-    ChannelPooling,
-    Epilogue,
-    Fragment,
-    Pooling,
-    SoftmaxKernel,
-)
+from bnn.kernels.gpu.specs import OCTET, Arguments, ChannelPooling, Epilogue, Fragment, Pooling
 
 _LONGEST_FLOAT32_SUM = 64
 
@@ -47,6 +40,7 @@ def pool(spec: Pooling, epilogue: Epilogue, together: int) -> DeviceFunction:
         totals, seen = registers(size, total_kind), registers(size, kind)
         for at in unrolled(size):
             totals[at] = start
+        taps_at = registers((together, 4), int64)
         first_y, first_x = places[0, 1] * down - top, places[0, 2] * across - left
         counted = 0
         for tap in taps(rows * columns):
@@ -59,7 +53,8 @@ def pool(spec: Pooling, epilogue: Epilogue, together: int) -> DeviceFunction:
             counted += inside | counts_padding
             for place in unrolled(together):
                 read(seen, place * OCTET, call.source, places[place, 0], y, x, channel)
-            transform(call, seen, places, channel)
+                set_place(taps_at, place, places[place, 0], y, x, False)
+            transform(call, seen, taps_at, channel)
             for at in unrolled(size):
                 if is_mean:
                     totals[at] += seen[at] if inside else kind(0)
@@ -107,32 +102,3 @@ def channel_pool(spec: ChannelPooling, epilogue: Epilogue, together: int) -> Dev
                 numbers[at] = totals[at]
 
     return compute
-
-
-def softmax(spec: SoftmaxKernel, finish: DeviceFunction) -> DeviceFunction:
-    """Each thread finds the peak and the total of all channels, then writes its own octets."""
-    read, channels, is_log = reader(spec.source), spec.source.shape[2], spec.log
-
-    @device_function
-    def visit(call: Arguments, places: Registers, octet: int, stop: int, stride: int) -> None:
-        image, y, x = places[0, 0], places[0, 1], places[0, 2]
-        numbers = registers(OCTET, float32)
-        peak, total = float32(-math.inf), 0.0
-        for channel in range(0, channels, OCTET):
-            read(numbers, 0, call.source, image, y, x, channel)
-            for index in unrolled(OCTET):
-                peak = max(peak, numbers[index]) if channel + index < channels else peak
-        for channel in range(0, channels, OCTET):
-            read(numbers, 0, call.source, image, y, x, channel)
-            for index in unrolled(OCTET):
-                total += math.exp(numbers[index] - peak) if channel + index < channels else 0.0
-        log_total = float32(math.log(total))
-        while octet < stop:
-            read(numbers, 0, call.source, image, y, x, octet * OCTET)
-            for index in unrolled(OCTET):
-                logarithm = numbers[index] - peak - log_total
-                numbers[index] = logarithm if is_log else math.exp(logarithm)
-            finish(call, numbers, places, octet * OCTET)
-            octet += stride
-
-    return visit

@@ -7,7 +7,7 @@ import numpy as np
 
 from bnn import operations
 from bnn.errors import DeviceError
-from bnn.expressions import tabulated
+from bnn.expressions import tabulated, without_ones
 from bnn.kernels.gpu import specs
 from bnn.kernels.gpu.specs import OCTET, Edges, Epilogue, ExpressionStage, LevelsStage, Product
 from bnn.kernels.launch import Launch
@@ -66,7 +66,7 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
     shape = value.shape if value else launch.shape
     tables = Tables(shape[2])
     stages = tuple(make_stage(stage, tables) for stage in launch.stages)
-    bounds, masks = None, 0
+    bounds, masks, spans = None, 0, None
     if launch.bits:
         is_float = launch.yields_floats or bool(stages)
         threshold = launch.comparison(is_float)
@@ -74,6 +74,9 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
         if not folds_threshold(launch):
             kind, spare = (np.float32, np.nan) if is_float else (np.int32, _NEVER)
             bounds = tables.add(tables.rows(threshold.bound, kind, spare))
+        if threshold.span is not None:
+            row = tables.rows(threshold.span, np.int32)
+            spans = tables.add(np.vstack([row, row | np.roll(row, -OCTET) << 16]))
     epilogue = Epilogue(
         shape=shape,
         is_float=launch.yields_floats,
@@ -84,6 +87,7 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
         bits=launch.bits.layout if launch.bits else None,
         bounds=bounds,
         masks=masks,
+        spans=spans,
     )
     return epilogue, tables
 
@@ -91,7 +95,7 @@ def make_epilogue(launch: Launch) -> tuple[Epilogue, Tables]:
 def make_stage(stage: operations.Stage, tables: Tables) -> specs.Stage:
     match stage:
         case operations.Elementwise():
-            expression, rows = tabulated(stage.expression, tables.channels)
+            expression, rows = tabulated(without_ones(stage.expression), tables.channels)
             table = tables.add(tables.rows(rows, np.float32, 1))
             return ExpressionStage(expression, table, len(rows))
         case operations.Levels() if guess := stage.guess():
