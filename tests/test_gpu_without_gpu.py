@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections import deque
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ import token_cases
 from bnn import layers
 from bnn.errors import DeviceError
 from bnn.kernels.cuda.hardware import Hardware
+from bnn.kernels.cuda.merging import Mergers
 from bnn.kernels.cuda.selection import KernelChoice, tensor_core_notices
 from bnn.kernels.cuda.tensor_specs import CopyKernel, FlipKernel, entry_name
 from bnn.operations import Attention, Dot
@@ -194,6 +196,18 @@ def test_a_row_of_zeros_never_shares_its_register_with_a_sum():
     products = re.findall(r"xor.popc {(\S+), (\S+)}, {(\S+)}", compiler.to_ptx(spec, (7, 5)))
     assert len(products) == 32
     assert not {row for *_, row in products} & {each for *sums, _ in products for each in sums}
+
+
+def test_a_product_that_does_a_pool_keeps_its_own_kernel():
+    build = cases.Builder(0, (28, 28, 8), count=1).step().conv(32)
+    network, _ = build.maxpool((3, 3), stride=(2, 2), padding=(1, 1, 1, 1)).done()
+    placements = cases.everywhere(network, "gpu:0")
+    placements[2] = replace(placements[2], kernel="popcount")
+    launches = make_plan(network, placements, "gpu:0").launches
+    mergers = Mergers(launches, {x: KernelChoice(x, TARGETS["sm_90a"]) for x in launches})
+    (merged,) = mergers.choices.values()
+    assert merged.build(wide=True)[0].pool_after
+    assert not mergers.stand_ins(1) and mergers.stand_ins(4096)[launches[-1]] is None
 
 
 def test_tensor_kernels_are_refused_before_turing():

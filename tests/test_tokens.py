@@ -35,6 +35,21 @@ def test_random_transformers(seed):
     cases.check(network, images, cases.everywhere(network))
 
 
+@pytest.mark.parametrize("joined", range(3))
+def test_a_concat_of_bits_may_be_the_queries_keys_or_values(joined):
+    build = cases.Builder(0, (1, 5, 8), "float32")
+    bits, parts = build.step().last, []
+    for part in range(3):
+        sizes = (16, 16) if part == joined else (32,)
+        names = [build.conv(size, (1, 1), source=bits).step().last for size in sizes]
+        parts.append(build.add(layers.Concat, inputs=names).last if part == joined else names[0])
+    build.add(layers.MatMul, True, inputs=parts[:2]).add(layers.Step, np.zeros(5))
+    network, images = build.add(layers.MatMul, inputs=(build.last, parts[2])).done()
+    cases.check(network, images, cases.everywhere(network))
+    attention = make_plan(network, cases.everywhere(network, "gpu:0"), "gpu:0").launches[-1]
+    assert {tensor.layout.element for tensor in attention.inputs} == {"bit"}
+
+
 @pytest.mark.parametrize("unsigned", [*np.ndindex(2, 2)])
 def test_the_reference_multiplies_each_head_of_each_window(unsigned):
     a, b = np.random.default_rng(0).choice([-1, 1], (2, 1, 2, 3, 8))

@@ -213,7 +213,7 @@ class Planner:
         if isinstance(operation, ops.Dot) and bitplanes.needs_planes(operation, source):
             launch, source = self._all_but_last_plane(launch, source), Value(source.shape, "bits")
         if isinstance(operation, ops.MatMul):
-            launch = replace(launch, inputs=(tensor, self._as_weights(head, operation, placement)))
+            launch = replace(launch, inputs=self._factors(head, operation, placement))
         if halves := pools.by_columns(launch):
             self.launches.append(halves[0])
             launch = halves[1]
@@ -247,17 +247,26 @@ class Planner:
             return layer.inputs[0]
         return max(layer.inputs, key=lambda name: self.network.values[name].size)
 
-    def _as_weights(self, layer: Layer, product: ops.MatMul, placement: Placement) -> Tensor:
-        """A MatMul's second input, laid out for its kernel."""
+    def _factors(
+        self, layer: Layer, product: ops.MatMul, placement: Placement
+    ) -> tuple[Tensor, Tensor]:
+        """A MatMul's inputs, laid out for its kernel."""
         first, second, result = (self.network.values[x] for x in (*layer.inputs, layer.name))
         gather, layout = matmuls.as_weights(product, first, second, result.channels)
-        held = self._fetched(layer.inputs[1], placement)
+        rows, held = (self._fetched(name, placement) for name in layer.inputs)
+        if layout.element == "bit":  # a concat holds its bits as bytes
+            rows, held = (self._packed(each, placement) for each in (rows, held))
         dense = Layout.dense(second.shape, held.layout.element, held.layout.offset)
         in_a_row = replace(dense, shape=(1, second.size // second.channels, second.channels))
         source = Tensor(self._repacked(held, dense, placement).buffer, in_a_row)
         target = Tensor.new(placement.device, layout)
         self.launches.append(_writing(Launch(gather, placement, (source,)), target))
-        return target
+        return rows, target
+
+    def _packed(self, bits: Tensor, placement: Placement) -> Tensor:
+        if bits.layout.element == "bit":
+            return bits
+        return self._repacked(bits, Layout.dense(bits.layout.shape, "bit"), placement)
 
     def _is_reshape(self, layer: Layer) -> bool:
         return isinstance(self.network.lowered(layer), ops.Reshape)

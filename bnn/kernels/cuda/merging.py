@@ -101,7 +101,9 @@ def _with_pool(choice: KernelChoice, pool: Launch) -> KernelChoice | None:
         is_bare = not (dot.stages or dot.bits) and held.is_float == dot.yields_floats
         is_full = round_up(pool.shape[1], STRIP) <= _MOST_SPARE_WORK * pool.shape[1]
         if is_bare and is_whole and is_full and not operation.mean:
-            both = replace(pool, operation=dot.operation, inputs=dot.inputs)
+            both = replace(
+                pool, operation=dot.operation, placement=dot.placement, inputs=dot.inputs
+            )
             sizes = (height, width), window.padding[:2]
             return choice.merged(both, OverlappingPool(*sizes, held.is_float, is_half))
     elif window == _SQUARE and pool.value and not (pool.stages or pool.bits):
