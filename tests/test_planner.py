@@ -293,3 +293,15 @@ def test_removing_maps_changes_no_result(seed):
     apart = [replace(each, fuse=False) for each in placements]
     with Net(network, placements) as fused, Net(network, apart) as unfused:
         np.testing.assert_array_equal(fused.predict(images), unfused.predict(images))
+
+
+def test_a_pool_never_overwrites_what_its_windows_read():
+    build, pool = cases.Builder(0, (4, 4, 2)), {"stride": (1, 1), "padding": (1, 1, 1, 1)}
+    trunk = build.conv(64, (1, 1)).scale().last
+    kept, changed = (cases.channel_range(build, trunk, first, first + 32) for first in (0, 32))
+    peaks, bits = build.maxpool((3, 3), **pool).last, build.step().last
+    build.add(layers.Subtract, inputs=(peaks, changed)).maxpool((3, 3), **pool)
+    build.add(layers.Concat, inputs=(kept, build.last)).maxpool((3, 3), **pool).conv(32)
+    network, _ = build.add(layers.Add, inputs=(build.last, bits)).done()
+    launches = make_plan(network, cases.everywhere(network, "gpu:0")).launches
+    assert [x.updates_in_place for x in launches if x.source_stages] == [False]

@@ -69,5 +69,6 @@ def _can_move(use: Use, target: Tensor) -> bool:
 
 def _spoils(store: Use, use: Use) -> bool:
     """Whether the store comes too soon. A stage may read the very element that it replaces."""
-    in_place = store.at == use.at and bool(use.position) and store.tensor == use.tensor
+    is_stage = bool(use.position) and not use.launch.source_stages  # those read a whole window
+    in_place = store.at == use.at and is_stage and store.tensor == use.tensor
     return store.at <= use.at and overlap(store.tensor, use.tensor) and not in_place
