@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from bnn.expressions import Expression
-from bnn.packing import WORD_BITS
+from bnn.packing import WORD_BITS, are_signs
 from bnn.values import Shape, Window
 
 _FEW_BOUNDS = 7  # comparing with this many costs no more than a guess
@@ -30,8 +30,7 @@ class Dot:
 
     @cached_property
     def binary(self) -> bool:
-        """Whether every weight is +1 or -1."""
-        return bool((np.abs(self.weights) == 1).all())
+        return are_signs(self.weights)
 
     @cached_property
     def heaviest(self) -> float:

@@ -26,6 +26,11 @@ def pad_axis(array: np.ndarray, axis: int, multiple: int) -> np.ndarray:
     return np.pad(array, widths)
 
 
+def are_signs(numbers: np.ndarray) -> bool:
+    """Whether each is +1 or -1, so that packing loses nothing."""
+    return bool((np.abs(numbers) == 1).all())
+
+
 def pack_bits(signs: np.ndarray) -> np.ndarray:
     """Pack the last axis into uint32 words; a positive value sets its bit."""
     packed = np.packbits(signs > 0, axis=-1, bitorder="little")

@@ -11,6 +11,7 @@ from bnn import operations
 from bnn.errors import ModelError
 from bnn.layers.base import Layer, shapes_text
 from bnn.layers.keys import Array, Count, LayerKeys, Padding, Sizes, repeated
+from bnn.packing import are_signs
 from bnn.values import NO_MARGINS, Margins, Pair, Shape, Value, Window, shape_text
 from bnn.yaml_files import one_of
 
@@ -61,7 +62,7 @@ class Weighted(Layer):
 
     @property
     def binary(self) -> bool:
-        return self.weights.dtype == np.int8 and bool((np.abs(self.weights) == 1).all())
+        return self.weights.dtype == np.int8 and are_signs(self.weights)
 
     def _sums(self, source: Value, positions: Pair) -> Value:
         shape = (*positions, len(self.weights))
