@@ -224,7 +224,7 @@ def _is_finite(spelling: Expression | None) -> bool:
     return bool(
         fold(
             spelling,
-            lambda leaf: isinstance(leaf, Operand) or np.isfinite(np.float64(leaf)).all(),
+            lambda leaf: isinstance(leaf, Operand) or np.isfinite(np.asarray(leaf, float)).all(),
             lambda _, *parts: all(parts),
         )
     )
