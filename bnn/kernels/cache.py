@@ -22,7 +22,7 @@ class Usage:
 
     found: set[str] = field(default_factory=set)
     compiled: set[str] = field(default_factory=set)
-    unwritable: str = ""  # the cause
+    unwritable: str = ""  # why the cache can't be written, if so
     misfits: dict[str, str] = field(default_factory=dict)  # notices that wait for the next miss
 
 

@@ -194,7 +194,7 @@ def as_valley(stairs: Staircase) -> tuple[layers.Quantize, np.ndarray, np.ndarra
     if np.isin(levels, (-1, 1)).all():  # as bits, they lie two apart
         levels, scale = levels / 2, 2 * scale
     moves = np.diff(levels, axis=0, prepend=levels[:1])
-    # The first move leads to the turn. A channel that never moves is all turn.
+    # The turn is the furthest level in the direction of the first move, or step 0 if none moves.
     towards = np.sign(np.take_along_axis(moves, (moves != 0).argmax(axis=0)[None], axis=0))[0]
     turn = (towards * levels).argmax(axis=0)
     at_turn = np.take_along_axis(levels, turn[None], axis=0)[0]

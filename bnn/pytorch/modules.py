@@ -34,7 +34,8 @@ class NetModule(nn.Module):
         given = [(x.float() if x.is_floating_point() else x).contiguous() for x in tensors]
         for place, taken in enumerate(self.net.network.inputs):
             if taken.range and given[place].is_cuda and not given[place].is_floating_point():
-                given[place] = given[place].long().clamp(*_INT32).int()  # strays stay strays
+                # Clamped first, so that an id out of range can't wrap into it.
+                given[place] = given[place].long().clamp(*_INT32).int()
         named = dict(zip(self.input_names, given, strict=True))
         found = self.net.predict(named if given[1:] else given[0])
         if isinstance(found, dict):

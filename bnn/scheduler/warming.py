@@ -33,7 +33,7 @@ class Warmed:
 
 def warm(net: Net, progress: Callable[[int], object] | None = None) -> Warmed:
     """Compile the net's kernels for every batch size, or raise RunError if they can't be kept."""
-    cache.usage.misfits.clear()  # this is the cure that they ask for
+    cache.usage.misfits.clear()  # these notices only advise warming the cache
     for make in variants(net):
         _check_kept()
         with setup_lock:
