@@ -37,6 +37,7 @@ SAVED = {
     "padded": text(HEADED, ", ", " \n\n"),
     "quoted": text(HEADED, cell='"{}"'),
     "title": "Scans, 12 March 2024\n\nby Zoë\n" + text(HEADED).upper(),
+    "units": text([HEADED[0], ["", *["lux"] * 20], *ROWS]),
     "title, no header": "Scans\n" + text(ROWS),
     "savetxt": "# " + text(HEADED[:1], " ") + text(ROWS, " ", cell="{:.18e}"),
     "decimal commas": text(ROWS, ";", cell="{},0"),
@@ -98,6 +99,7 @@ def changed(rows, line, column, cell):
         (changed(HEADED, 3, 2, 256), "holds 256"),
         (text([*HEADED, ROWS[0][:9]]), "line 9 ends at column 9"),
         (text([HEADED[0], ["a", "b"], *ROWS]), "line 2 follows the header"),
+        (text([["", *["scan"] * 20], *HEADED]), "line 2 follows the header"),
         (text([ROWS[0][:3], *ROWS]), "line 1 has 3 values, but the model takes 20"),
         (text([*row[:-1], row[0]] for row in ROWS), "add a header row"),
         (text(HEADED[:1]), "no row of 20 numbers"),
@@ -126,6 +128,19 @@ def test_classes_that_are_numbers_are_names_with_a_header_and_without(tmp_path):
     rows, model = np.c_[LABELS + 1, VALUES], network(classes=("1", "2", "3"))
     for content in (text(rows), text([HEADED[0], *rows])):
         assert read(put(tmp_path, "a.csv", content), model)[1] == LABELS.tolist()
+
+
+@pytest.mark.parametrize("units", ["-,cm,kg,-", ",cm,kg,", ",cm,,"])
+def test_units_under_a_small_header_are_passed_over(tmp_path, caplog, units):
+    path = put(tmp_path, "a.csv", f"id,a,b,label\n{units}\n1,5,1,2\n2,6,0,1\n")
+    images, labels = read(path, network((2,)))
+    assert (images.tolist(), labels) == ([[5, 1], [6, 0]], [2, 1])
+    assert "passing over line 2" in caplog.text
+
+
+def test_missing_values_under_a_small_header_are_not_units(tmp_path):
+    with pytest.raises(DataError, match="line 2 follows the header"):
+        read(put(tmp_path, "a.csv", "a,b,label\nNA,NA,NA\n5,1,2\n"), network((2,)))
 
 
 def test_beside_a_label_y_is_a_value(tmp_path):

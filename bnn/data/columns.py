@@ -17,7 +17,9 @@ MAX_EXTRA_COLUMNS = 64
 NAME_HEADINGS = ("filename", "file", "path", "name", "image", "id", "imageid")
 _INDEX_HEADINGS = ("index", "unnamed0", "")
 _SURE_LABEL_HEADINGS = [each for each in HEADINGS if each != "y"]  # y may be a coordinate
+_TELLING_HEADINGS = (*_SURE_LABEL_HEADINGS, *NAME_HEADINGS, "index")  # no unit is spelled so
 _SMALLEST_PLAIN_HEADER = 8  # with fewer values, a title or a row could look like a header
+_MISSING_VALUES = ("na", "n/a", "#n/a", "null", "none", "?")
 
 Line = tuple[int, str]  # its number, and its text
 
@@ -97,19 +99,44 @@ def _numbers_the_columns(path: Path, line: Line, row: list[str], delimiter: str,
 
 
 def _header(path: Path, above: list[Line], delimiter: str, size: int) -> list[str] | None:
-    """The line with a heading for each value. Those above it are titles."""
+    """The line with a heading for each value. Those above it are titles; units may follow it."""
     rows = [(at, cells(text.lstrip("#"), delimiter)) for at, text in above]  # from np.savetxt
     least = size - (size >= _SMALLEST_PLAIN_HEADER)  # a header that lacks a value must be noticed
     full = [index for index, (_, row) in enumerate(rows) if sum(map(bool, row)) >= least]
     if not full:
         return None
     index = full[0] if size >= _SMALLEST_PLAIN_HEADER else full[-1]
-    if index + 1 < len(rows):
+    if index - 1 in full and _heads_better(rows[index - 1][1], rows[index][1], size):
+        index -= 1
+    if index + 2 == len(rows) and _may_be_units(rows[-1][1], rows[index][1], delimiter, size):
+        notices.warning("%s: passing over line %d, as the columns' units", path, rows[-1][0])
+    elif index + 1 < len(rows):
         raise DataError(
             f"{path}, line {rows[index + 1][0]} follows the header but isn't a row of numbers; "
             "remove it, and keep each image on one line"
         )
     return rows[index][1]
+
+
+def _heads_better(upper: list[str], lower: list[str], size: int) -> bool:
+    """Whether two lines are a header and its units, and not a title and a header.
+
+    That matters only if there is a column beside the values.
+    """
+    return size < len(upper) == len(lower) and _tells(upper) and not _tells(lower)
+
+
+def _tells(row: list[str]) -> bool:
+    return column_headed(row, _TELLING_HEADINGS) is not None
+
+
+def _may_be_units(row: list[str], header: list[str], delimiter: str, size: int) -> bool:
+    """A second header must be reported, and so must an image with numbers or missing values."""
+    if len(row) != len(header) or _tells(row) or _numbered_series(dict(enumerate(row)), size):
+        return False
+    return not any(
+        _is_numeric(cell, delimiter) or cell.strip().lower() in _MISSING_VALUES for cell in row
+    )
 
 
 def _assign(
