@@ -132,8 +132,8 @@ def test_verify_takes_random_images_where_the_configs_cant_be_had(command, monke
         raise bnn.DataError("cifar10 isn't on this machine")
 
     monkeypatch.setattr("bnn.data.named.cifar10", offline)
-    done = command("verify cifar10_cpu --limit 1")
-    assert done.status == 0 and "random images" in done.out and "isn't on this" in done.err
+    done = command("verify cifar10_cpu --limit 2")
+    assert done.status == 0 and "on 2 random images" in done.out and "isn't on this" in done.err
     assert command("verify cifar10_cpu --data cifar10").status == 2
 
 

@@ -44,6 +44,10 @@ def test_import_writes_a_model_and_says_what_stayed_float(command, graph):
         np.testing.assert_array_equal(net.predict(graph.images), graph.values())
 
 
+def test_random_data_is_called_seeded(command, graph):
+    assert "on 2 seeded inputs" in command("import m.onnx --output out --data random --limit 2").out
+
+
 def test_many_float_layers_are_counted(command):
     graph = Graph(4).dense(3)
     for _ in range(5):

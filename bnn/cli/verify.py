@@ -67,5 +67,6 @@ def verify(
             done += len(chunk)
     verdict = replace(verdict, images=len(images))
     about = verdict_json(net, images.title, loaded, verdict) | {"random_weights": random_weights}
-    print_text(json_text(about) if as_json else verdict_text(about, loaded, verdict))
+    text = verdict_text(about, loaded, verdict, images.is_random)
+    print_text(json_text(about) if as_json else text)
     raise typer.Exit(1 if verdict.mismatch else 0)

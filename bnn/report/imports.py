@@ -115,7 +115,7 @@ def import_text(about: dict[str, Any], all_layers: bool = False) -> str:
     ]
     check = about["check"]
     agreed = f"agrees with the source on {check['images']} {about['noun']}s of {check['data']}"
-    if check["data"] is None:
+    if check["data"] is None or check["data"].lower() == "random":
         agreed = f"agrees with the source on {check['images']} seeded inputs"
     if check["accuracy"] is not None:
         agreed += f", of which {check['accuracy']:.1%} are classed right"

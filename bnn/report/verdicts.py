@@ -25,13 +25,15 @@ def verdict_json(name: str, data: str, net: Net, verdict: Verdict) -> dict[str, 
     }
 
 
-def verdict_text(about: dict[str, Any], net: Net, verdict: Verdict) -> str:
+def verdict_text(about: dict[str, Any], net: Net, verdict: Verdict, is_random: bool) -> str:
     weights = " with random weights" if about["random_weights"] else ""
     subject, data = f"{about['net']}{weights} on {' and '.join(about['devices'])}", about["data"]
     if verdict.mismatch:
         return f"MISMATCH: {subject}, with {data}: {verdict.mismatch}"
     agreement = "are identical to" if verdict.exact else f"are within {verdict.tolerance:g} of"
+    nouns = f"{net.network.noun}s"
+    checked = f"random {nouns}" if is_random else f"{nouns} of {data}"
     return (
         f"OK: {subject}: all {len(net.network.layers)} layers, unfused and fused, {agreement} the "
-        f"reference on {verdict.images:,} {net.network.noun}s of {data}"
+        f"reference on {verdict.images:,} {checked}"
     )
