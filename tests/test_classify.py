@@ -60,9 +60,11 @@ def test_every_kind_of_input_gives_the_same(net, folder):
     assert tops(net.classify(folder)) == tops(net.classify(list(IMAGES))) == expected
     assert tops(net.classify(folder.glob("5.png"))) == expected[5:6]
     assert net.classify([]) == []
-    for images, top in ((IMAGES, 0), (IMAGES, 1.5), ([opened, IMAGES[0]], 1), ("nothing.png", 1)):
+    for images, top in ((IMAGES, 0), (IMAGES, 1.5), ([opened, IMAGES[0]], 1)):
         with pytest.raises(bnn.DataError):
             net.classify(images, top)
+    with pytest.raises(bnn.DataError, match="add skip_bad=True"):
+        net.classify("nothing.png")
 
 
 def test_a_folder_is_walked_once(net, folder, monkeypatch):

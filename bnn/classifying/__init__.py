@@ -86,7 +86,8 @@ def classify(
         images = list(images)
     parts: Iterable[Rows]
     if isinstance(images, list | tuple) and any(isinstance(x, _ITEM_TYPES) for x in images):
-        job = Job(images, Reading(network, hints or NO_HINTS, skip_bad), PICTURES_IN_A_PART)
+        reading = Reading(network, hints or NO_HINTS, skip_bad, "skip_bad=True")
+        job = Job(images, reading, PICTURES_IN_A_PART)
         parts = score_here(job, predict)
     else:
         scores = predict(images).reshape(-1, network.score_count)

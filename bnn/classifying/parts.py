@@ -22,11 +22,12 @@ class Reading:
     network: Network
     hints: Hints
     skip_bad: bool
+    skip_option: str = "--skip-bad"  # as the caller would spell it
 
     def skip(self, origin: "Origin", error: DataError) -> tuple["Origin", str]:
         """An entry for `Rows.skipped`, if the run may go on."""
         if not self.skip_bad:
-            raise DataError(f"{error}. To go on without it, add --skip-bad") from None
+            raise DataError(f"{error}. To go on without it, add {self.skip_option}") from None
         return origin, str(error)
 
     def fitted(self, title: str, images: np.ndarray, are_pictures: bool = False) -> np.ndarray:
