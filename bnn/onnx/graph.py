@@ -97,7 +97,10 @@ class Node:
         except ModelError as error:
             raise self.refusal(str(error)) from None
         except _MALFORMED as error:
-            raise self.refusal(f"its inputs or attributes are malformed ({error})") from error
+            reason = f"its inputs or attributes are malformed ({error})"
+            if isinstance(error, IndexError):  # exporters write indices that span a fixed batch
+                reason += "; if the batch is fixed, export for one image, or for any number"
+            raise self.refusal(reason) from error
         except MemoryError:
             raise self.refusal("its result doesn't fit in memory") from None
 

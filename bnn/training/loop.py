@@ -40,7 +40,7 @@ class Schedule:
     compiled: bool
 
     def __str__(self) -> str:
-        limits = {"epochs": self.epochs, "s": self.seconds}
+        limits = {"epoch" if self.epochs == 1 else "epochs": self.epochs, "s": self.seconds}
         return ", or at most ".join(f"{x:g} {unit}" for unit, x in limits.items() if x < math.inf)
 
 

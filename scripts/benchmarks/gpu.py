@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -195,24 +196,32 @@ all_compiled: Any = None
 turn: Any = None
 
 
+@contextmanager
+def reported(job: Job) -> Iterator[None]:
+    """A job that fails prints its error, and the others still run."""
+    try:
+        yield
+    except Exception:
+        print(f"{job.network} failed:\n{traceback.format_exc()}", file=sys.stderr)
+
+
 def work(share: Sequence[Job]) -> list[tuple[Job, list[object]]]:
     import gpu_peer
     import torch
 
-    try:
-        ready = []
-        for job in share:
+    ready, results = [], []
+    for job in share:
+        with reported(job):
             network, forward = subject(job.network)
             # cuDNN remembers its choices by thread, so this one's, made on a busy GPU, are dropped.
             with ThreadPoolExecutor(1) as apart:
                 peer = apart.submit(gpu_peer.Peer, forward, images_for(network, job.batch)).result()
             ready += [(job, row, peer, *prepare(job, row)) for row in job.rows]
-    finally:
-        all_compiled.wait()
+    all_compiled.wait()
     with turn:
-        results = []
         for entry in ready:
-            results.append((entry[0], measure(*entry)))
+            with reported(entry[0]):
+                results.append((entry[0], measure(*entry)))
             torch.cuda.empty_cache()
         return results
 
@@ -280,7 +289,8 @@ def main(sections: Sequence[str]) -> None:
     results = sorted((row for share in shares for row in share), key=lambda r: wanted.index(r[0]))
     print(devices.describe_gpus()[0], end="\n\n")
     headers = ["Network", "Variant", "Images", "Data", "bnn us", "Peer us", "img/s", "Ratio"]
-    print(tabulate([row for _, row in results], headers, "github", floatfmt=",.1f", intfmt=","))
+    formats = (*[",.1f"] * 7, ".2f")
+    print(tabulate([row for _, row in results], headers, "github", floatfmt=formats, intfmt=","))
     if "shipped" in sections:
         print(f"\nA graph of five empty kernels takes {empty_graph_microseconds():.1f} us.")
         for name in ("cifar10", "fashion"):
