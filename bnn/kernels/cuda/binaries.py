@@ -23,6 +23,7 @@ def cubins(specs: Sequence[Spec], capability: tuple[int, int]) -> list[bytes]:
     keys = {spec: repr((spec, capability)) for spec in specs}
     found = {spec: _cache().get(key) for spec, key in keys.items()}
     missing = [spec for spec, code in found.items() if code is None]
+    missing.sort(key=lambda spec: type(spec).__name__)  # so that processes get like shares
     for spec, code in zip(missing, _compile([(spec, capability) for spec in missing]), strict=True):
         _cache().put(keys[spec], code)
         found[spec] = code

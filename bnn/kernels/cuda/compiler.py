@@ -1,6 +1,7 @@
 """From a spec to machine code. This needs no GPU."""
 
 import ctypes
+import gc
 import pickle
 import re
 import sys
@@ -120,6 +121,7 @@ def _load_cuda_12() -> None:
 
 if __name__ == "__main__":
     # A helper process of `binaries`, which is its only caller.
+    gc.set_threshold(100_000)  # the compiler makes many small objects, and few cycles
     jobs = pickle.load(sys.stdin.buffer)
     if jobs[0][1] < OLDEST_CUDA_13_CARD:
         _load_cuda_12()
