@@ -130,6 +130,8 @@ def test_attention_assembles_and_stays_in_registers(target, disassemble):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_card_multiplies_by_its_native_instructions(target, disassemble):
+    if target == "sm_100" and not cases.seeds(0):
+        pytest.skip("much like sm_120, and slow to build; BNN_TEST_SEEDS asks for it")
     build = cases.Builder(0, (8, 8, 3)).conv(128).step().conv(256).maxpool().step().conv(512).step()
     network, _ = build.conv(64).scale().conv(64, kind="float").done()
     products = [x for x in gpu_steps(network, precision="fp16") if isinstance(x.operation, Dot)]
@@ -139,7 +141,8 @@ def test_each_card_multiplies_by_its_native_instructions(target, disassemble):
         text = disassemble(spec, target)
         assert spec.tiling.staged and spec.shared_bytes <= TARGETS[target].shared_bytes
         assert NATIVE_INSTRUCTIONS[target][launch.source.layout.element] in text
-        assert not re.search(r"CALL\S* `\((?!\.L_)", text)  # an emulated one calls a function
+        # An emulated one calls a function, as a shuffle does only if its warp has diverged.
+        assert not re.search(r"CALL\S* `\((?!\.L_|\S*shflsync)", text)
 
 
 @pytest.mark.parametrize(("target", "name"), [("sm_90a", "HGMMA"), ("sm_100", "HMMA")])

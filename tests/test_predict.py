@@ -261,3 +261,12 @@ def test_a_host_array_that_offers_only_dlpack(case, net):
     images = case[1]
     given = SimpleNamespace(__dlpack__=images.__dlpack__, __dlpack_device__=lambda: (1, 0))
     np.testing.assert_array_equal(net.predict(given), case[2])
+
+
+@pytest.mark.parametrize("stray", [np.nan, -np.inf])
+def test_a_large_array_is_checked_whole(stray):
+    network, _ = cases.Builder(0, (1024,), "float32").step().gemm(2).done()
+    images = np.ones((5000, 1024), np.float32)
+    images[4321, 7] = stray
+    with bnn.load(network, "cpu") as net, pytest.raises(DataError, match="NaN or infinity"):
+        net.predict(images)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import combinations
 from typing import Any
@@ -12,10 +13,13 @@ from bnn import pixels
 from bnn.batches import Arrays, Batch, batch_of, parts_of
 from bnn.errors import DataError
 from bnn.kernels import devices
+from bnn.kernels.cores import available_cores
 from bnn.network import INPUT, SCORES, Input, Network
 from bnn.values import counted, shape_text
 
 _CHECK_ELEMENTS = 1 << 18
+_SCANNED_BYTES = 1 << 20  # at a time, so that the second look at them finds them in the cache
+_BYTES_FOR_A_THREAD = 8 << 20
 
 
 def in_order(given: Any, names: Sequence[str], role: str) -> Sequence[Any]:
@@ -58,13 +62,15 @@ def common_count(network: Network, counts: Sequence[int]) -> int:
     return counts[0]
 
 
-def host_batch(given: Any, network: Network, floats: Sequence[pixels.FloatRange] = ()) -> Batch:
+def host_batch(
+    given: Any, network: Network, floats: Sequence[pixels.FloatRange] = (), threads: int | None = 1
+) -> Batch:
     """Each input's images, checked as by `host_images`."""
     arrays = in_order(given, [taken.name for taken in network.inputs], f"the {network.noun}s")
     ranges, parts = floats or map(pixels.range_of, network.inputs), []
     for array, taken, its_floats in zip(arrays, network.inputs, ranges, strict=True):
         with naming(taken):
-            parts.append(host_images(array, taken, its_floats))
+            parts.append(host_images(array, taken, its_floats, threads))
     common_count(network, [len(part) for part in parts])
     return batch_of(parts)
 
@@ -112,7 +118,9 @@ def _shape_fix(shape: tuple[int, ...], wanted: Input) -> str:
     return f"resize them to {shape_text(wanted.shape)}"
 
 
-def host_images(given: Any, wanted: Input, floats: pixels.FloatRange) -> np.ndarray:
+def host_images(
+    given: Any, wanted: Input, floats: pixels.FloatRange, threads: int | None
+) -> np.ndarray:
     """Images [N, *shape]: uint8, or values that all survive a cast to the model's type."""
     images = given if type(given) is np.ndarray else _as_array(given, wanted)
     if images.shape[1:] != wanted.shape:
@@ -120,12 +128,12 @@ def host_images(given: Any, wanted: Input, floats: pixels.FloatRange) -> np.ndar
     if wanted.range:
         if images.size:
             numbers = images.view(np.uint8) if images.dtype.kind == "b" else images
-            floats.check(numbers, *_span(numbers, wanted), "the array")
+            floats.check(numbers, *_span(numbers, wanted, threads), "the array")
         return images.astype(np.int32, copy=False)
     if images.dtype.char != "B" and images.size:
         if images.dtype.kind == "b" and wanted.holds_features:
             return pixels.bit_values(images, wanted)
-        _check_values(images, wanted, floats)
+        _check_values(images, wanted, floats, *_span(images, wanted, threads))
         if floats.is_known and images.dtype.kind != "f":
             return images.astype(np.uint8)
     return images
@@ -148,13 +156,24 @@ def _as_array(given: Any, wanted: Input) -> np.ndarray:
         raise DataError(f"the {wanted.noun}s must form one array of numbers: {error}") from None
 
 
-def _span(images: np.ndarray, wanted: Input) -> tuple[float, float]:
+def _extremes(images: np.ndarray, threads: int | None) -> tuple[float, float]:
+    """On one thread, this scan of large float images would take longer than a GPU's whole run."""
+    if images.nbytes < 2 * _BYTES_FOR_A_THREAD:
+        return float(images.min()), float(images.max())
+    parts = np.array_split(images, min(len(images), images.nbytes // _SCANNED_BYTES))
+    workers = min(threads or available_cores(), images.nbytes // _BYTES_FOR_A_THREAD)
+    with ThreadPoolExecutor(workers) as pool:
+        found = np.array(list(pool.map(lambda part: (part.min(), part.max()), parts)))
+    return float(found.min()), float(found.max())
+
+
+def _span(images: np.ndarray, wanted: Input, threads: int | None) -> tuple[float, float]:
     """The least and the greatest of what must be finite numbers."""
     if images.dtype.kind not in "iuf":
         raise DataError(
             f"the {wanted.noun}s must be numbers, not {images.dtype}; convert to {wanted.dtype}"
         )
-    low, high = float(images.min()), float(images.max())
+    low, high = _extremes(images, threads)
     if not max(-low, high) <= float(np.finfo(np.float32).max):
         raise DataError(
             f"the {wanted.noun}s hold NaN or infinity; replace them, as numpy.nan_to_num does"
@@ -162,8 +181,9 @@ def _span(images: np.ndarray, wanted: Input) -> tuple[float, float]:
     return low, high
 
 
-def _check_values(images: np.ndarray, wanted: Input, floats: pixels.FloatRange) -> None:
-    low, high = _span(images, wanted)
+def _check_values(
+    images: np.ndarray, wanted: Input, floats: pixels.FloatRange, low: float, high: float
+) -> None:
     if wanted.dtype == "float32" and (images.dtype.kind == "f" or not floats.is_known):
         return floats.check(images, low, high, "the array")
     if floats.is_known and (low, high) == (0, 1):

@@ -88,7 +88,7 @@ class Net:
                     return calls.predict(images, out, self._binding)
                 if isinstance(images, Mapping):
                     return self._predict_all(images, out)
-            images = inputs.host_images(images, self.network.input, self._floats[0])
+            images = inputs.host_images(images, self.network.input, self._floats[0], self.threads)
             shape = (len(images),) + self._shape  # noqa: RUF005  (unpacking is slower)
             scores = np.empty(shape, "f") if out is None else inputs.host_scores(out, shape, images)
             is_bytes = images.dtype.char == "B"
@@ -161,7 +161,7 @@ class Net:
 
     def prepared(self, images: Any) -> tuple[Batch, tuple[bool, ...]]:
         """Checked images on the host, and whether each input's are uint8."""
-        batch = inputs.host_batch(images, self.network, self._floats)
+        batch = inputs.host_batch(images, self.network, self._floats, self.threads)
         return batch, tuple(part.dtype == np.uint8 for part in parts_of(batch))
 
     def _start_calls(self, backend: Backend) -> ArrayCalls:

@@ -30,6 +30,10 @@ class Loop:
         """The instructions on vector registers, copies included, but not loads and stores."""
         return sum(bool(re.match(r"(?!ld|st).*\bv\d+\.", each)) for each in self.instructions)
 
+    @property
+    def spills(self) -> bool:
+        return any("[sp" in each for each in self.instructions)
+
     def cycles(self, mca: Path, core: str) -> float:
         """For one turn of the loop, by llvm-mca's model of that core."""
         command = [str(mca), "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={_ITERATIONS}"]
