@@ -268,5 +268,5 @@ def test_a_large_array_is_checked_whole(stray):
     network, _ = cases.Builder(0, (1024,), "float32").step().gemm(2).done()
     images = np.ones((5000, 1024), np.float32)
     images[4321, 7] = stray
-    with bnn.load(network, "cpu") as net, pytest.raises(DataError, match="NaN or infinity"):
+    with bnn.load(network, "cpu") as net, pytest.raises(bnn.DataError, match="NaN or infinity"):
         net.predict(images)
