@@ -18,8 +18,7 @@ from bnn.network import INPUT, SCORES, Input, Network
 from bnn.values import counted, shape_text
 
 _CHECK_ELEMENTS = 1 << 18
-_SCANNED_BYTES = 1 << 20  # at a time, so that the second look at them finds them in the cache
-_BYTES_FOR_A_THREAD = 8 << 20
+_BYTES_FOR_A_THREAD, _MOST_SCANNING_THREADS = 8 << 20, 8
 
 
 def in_order(given: Any, names: Sequence[str], role: str) -> Sequence[Any]:
@@ -160,9 +159,9 @@ def _extremes(images: np.ndarray, threads: int | None) -> tuple[float, float]:
     """On one thread, this scan of large float images would take longer than a GPU's whole run."""
     if images.nbytes < 2 * _BYTES_FOR_A_THREAD:
         return float(images.min()), float(images.max())
-    parts = np.array_split(images, min(len(images), images.nbytes // _SCANNED_BYTES))
-    workers = min(threads or available_cores(), images.nbytes // _BYTES_FOR_A_THREAD)
-    with ThreadPoolExecutor(workers) as pool:
+    shares = min(len(images), images.nbytes // _BYTES_FOR_A_THREAD, _MOST_SCANNING_THREADS)
+    parts = np.array_split(images, min(threads or available_cores(), shares))
+    with ThreadPoolExecutor(len(parts)) as pool:
         found = np.array(list(pool.map(lambda part: (part.min(), part.max()), parts)))
     return float(found.min()), float(found.max())
 

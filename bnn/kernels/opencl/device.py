@@ -13,6 +13,7 @@ from bnn.kernels.flipping import Flips
 from bnn.kernels.gpu.choice import BlockLimits, ProfileChoice
 from bnn.kernels.gpu.specs import BLOCK_THREADS, Spec, entry_name
 from bnn.kernels.launch import Launch
+from bnn.kernels.locking import setup_lock
 from bnn.kernels.opencl.compiler import Compiler
 from bnn.kernels.opencl.driver import keep_in_forks, reported
 from bnn.kernels.opencl.listing import describe, shares_host_memory
@@ -34,7 +35,8 @@ class Compiled:
         keep_in_forks(self)
 
     def new_kernel(self) -> cl.Kernel:
-        return cl.Kernel(self._program, entry_name(self.spec))
+        with setup_lock:  # pyopencl generates code here, and warns if two threads do so at once
+            return cl.Kernel(self._program, entry_name(self.spec))
 
 
 class ClDevice:
