@@ -263,10 +263,11 @@ def test_a_host_array_that_offers_only_dlpack(case, net):
     np.testing.assert_array_equal(net.predict(given), case[2])
 
 
+@pytest.mark.parametrize("count", [3, 100, 5000])
 @pytest.mark.parametrize("stray", [np.nan, -np.inf])
-def test_a_large_array_is_checked_whole(stray):
+def test_an_array_of_any_size_is_checked_whole(stray, count):
     network, _ = cases.Builder(0, (1024,), "float32").step().gemm(2).done()
-    images = np.ones((5000, 1024), np.float32)
-    images[4321, 7] = stray
+    images = np.ones((count, 1024), np.float32)
+    images[-2, 7] = stray
     with bnn.load(network, "cpu") as net, pytest.raises(bnn.DataError, match="NaN or infinity"):
         net.predict(images)

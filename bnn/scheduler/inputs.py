@@ -18,6 +18,7 @@ from bnn.network import INPUT, SCORES, Input, Network
 from bnn.values import counted, shape_text
 
 _CHECK_ELEMENTS = 1 << 18
+_LARGEST_FLOAT, _FEW_VALUES = float(np.finfo(np.float32).max), 4096
 _BYTES_FOR_A_THREAD, _MOST_SCANNING_THREADS = 8 << 20, 8
 
 
@@ -157,6 +158,8 @@ def _as_array(given: Any, wanted: Input) -> np.ndarray:
 
 def _extremes(images: np.ndarray, threads: int | None) -> tuple[float, float]:
     """On one thread, this scan of large float images would take longer than a GPU's whole run."""
+    if images.size <= _FEW_VALUES:  # these start sooner than a reduction, and also stop at NaN
+        return float(images.item(images.argmin())), float(images.item(images.argmax()))
     if images.nbytes < 2 * _BYTES_FOR_A_THREAD:
         return float(images.min()), float(images.max())
     shares = min(len(images), images.nbytes // _BYTES_FOR_A_THREAD, _MOST_SCANNING_THREADS)
@@ -173,7 +176,7 @@ def _span(images: np.ndarray, wanted: Input, threads: int | None) -> tuple[float
             f"the {wanted.noun}s must be numbers, not {images.dtype}; convert to {wanted.dtype}"
         )
     low, high = _extremes(images, threads)
-    if not max(-low, high) <= float(np.finfo(np.float32).max):
+    if not max(-low, high) <= _LARGEST_FLOAT:
         raise DataError(
             f"the {wanted.noun}s hold NaN or infinity; replace them, as numpy.nan_to_num does"
         )
