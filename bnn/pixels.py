@@ -83,8 +83,10 @@ class FloatRange:
 
     def excludes(self, values: np.ndarray, least: float, most: float) -> bool:
         """Whether values from `least` to `most` are plainly on another scale."""
+        if not self.is_known:
+            return False
         faint = self._high > _WIDE_RANGE and least >= 0 and most <= 1 and (values % 1).any()
-        return self.is_known and bool(faint or not self._lowest <= least <= most <= self._highest)
+        return bool(faint or not self._lowest <= least <= most <= self._highest)
 
     def excludes_on_device(self, array: Any, sampled: int) -> Any:
         """The same as a boolean of the array's own library, judged mostly by the first values."""
