@@ -295,6 +295,8 @@ def main(sections: Sequence[str]) -> None:
         print(f"\nA graph of five empty kernels takes {empty_graph_microseconds():.1f} us.")
         for name in ("cifar10", "fashion"):
             print("\n" + layer_table(name))
+    if missing := sum(len(job.rows) for job in wanted) - len(results):
+        sys.exit(f"{missing} of the rows failed; their errors are above.")
 
 
 if __name__ == "__main__":
