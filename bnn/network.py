@@ -15,12 +15,19 @@ from bnn.errors import LayerError, ModelError, OutputError, TemperatureError
 from bnn.layers import Layer, Softmax
 from bnn.operations import Lowered
 from bnn.ordering import fusing_order
-from bnn.values import INPUT, MAX_OPERATIONS, Shape, Value, shape_text, whole_numbers
+from bnn.values import (
+    INPUT,
+    MAX_OPERATIONS,
+    MAX_WHOLE_FLOAT,
+    Shape,
+    Value,
+    shape_text,
+    whole_numbers,
+)
 
 MAX_LAYERS = 4096
 _MOST_AXES = 8  # of an output
 _MOST_RESIZE = 1 << 16
-_MOST_WHOLE = 1 << 24  # float32 holds every whole number up to here
 MOST_COLOURS = 4  # an axis that is longer is not a picture's channels
 WHITE = (255, 255, 255)
 SCORES = "scores"  # the output of a network that names none
@@ -100,9 +107,9 @@ class Input:
 
     def _check_integers(self) -> None:
         ends = whole_numbers(self.range, "the input's range")
-        if len(ends) != 2 or not -_MOST_WHOLE <= ends[0] <= ends[1] <= _MOST_WHOLE:
+        if len(ends) != 2 or not -MAX_WHOLE_FLOAT <= ends[0] <= ends[1] <= MAX_WHOLE_FLOAT:
             raise ModelError(
-                f"the input's range must be [low, high], within {_MOST_WHOLE:,} of zero, "
+                f"the input's range must be [low, high], within {MAX_WHOLE_FLOAT:,} of zero, "
                 f"not {list(ends)}"
             )
         if self.pixels:

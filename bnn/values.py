@@ -17,6 +17,7 @@ INPUT = "input"  # the name by which a layer reads the network's input
 # Kernels index within one image, and hold sums, in 32 bits. These limits leave them room to spare.
 MAX_ELEMENTS = 1 << 27
 MAX_SUM = 1 << 29
+MAX_WHOLE_FLOAT = 1 << 24  # float32 holds every whole number up to here
 MAX_REACH = 1 << 12
 MAX_OPERATIONS = 1 << 40  # of a layer for one image, which nothing can interrupt
 

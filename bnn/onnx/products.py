@@ -16,9 +16,8 @@ from bnn.onnx.graph import Node
 from bnn.onnx.indices import PADDING
 from bnn.onnx.multiples import whole_weights
 from bnn.onnx.rewrites import xnor_as_product
-from bnn.values import MAX_SUM
+from bnn.values import MAX_SUM, MAX_WHOLE_FLOAT
 
-_EXACT_IN_FLOAT32 = 1 << 24
 _ONE = np.ones((1, 1, 1, 1), np.int8)  # stands in for the weights of a conv that is only a geometry
 
 
@@ -164,7 +163,7 @@ def _product(
 def note_if_exact(builder: Builder, name: str, unrounded: bool) -> None:
     """The source's sums are exact too, if its terms are `unrounded` and float32 holds them all."""
     sums = builder.values[name]
-    fits = sums.kind != "float" and sums.magnitude < _EXACT_IN_FLOAT32
+    fits = sums.kind != "float" and sums.magnitude < MAX_WHOLE_FLOAT
     if fits and unrounded and builder.exact.issuperset(builder.layers[name].inputs):
         builder.exact.add(name)
 

@@ -13,13 +13,13 @@ from bnn import operations as ops
 from bnn.expressions import Operand, fold
 from bnn.kernels.devices import backend
 from bnn.kernels.launch import Launch, Threshold
+from bnn.values import MAX_WHOLE_FLOAT
 
 _EXACT: dict[str, Any] = {
     "add": np.add,
     "multiply": np.multiply,
     "prelu": lambda x, slope: np.where(x > 0, x, x * slope),
 }
-_LARGEST_WHOLE_FLOAT = 1 << 24
 
 
 def as_band(launch: Launch) -> Launch:
@@ -29,7 +29,7 @@ def as_band(launch: Launch) -> Launch:
     if not (is_plain and isinstance(levels, ops.Levels) and levels.whole) or launch.value:
         return launch
     low, high = levels.whole
-    if not backend(launch.placement.device).compares_bands or high - low > _LARGEST_WHOLE_FLOAT:
+    if not backend(launch.placement.device).compares_bands or high - low > MAX_WHOLE_FLOAT:
         return launch
     # The least sum of each level, in rising order.
     edges = np.where(levels.sign > 0, np.ceil(levels.bounds.T), np.floor(-levels.bounds.T) + 1)
