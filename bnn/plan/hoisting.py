@@ -19,7 +19,7 @@ _AS_FLOAT = ops.Elementwise(("multiply", X, 1))
 def hoist_map(flow: Flow, at: int, launch: Launch) -> None:
     """Hand out the channels from the last on. The Map keeps those before the first refusal."""
     source = launch.source
-    if only_moves(launch) or not (source.layout.is_float and is_slice(source)):
+    if only_moves(launch) or launch.inputs[1:] or not (source.layout.is_float and is_slice(source)):
         return
     if source.buffer in flow.ends or not _can_write_in_parts(flow, at, launch):
         return

@@ -58,8 +58,7 @@ def make_plan(
     gathers_as_slices(flow)
     for remove in (inline_map, coalesce, hoist_map):
         for at, launch in flow.maps():
-            if remove is inline_map or len(launch.inputs) == 1:
-                remove(flow, at, launch)
+            remove(flow, at, launch)
     fuse_attention(flow)
     join_projections(flow)
     launches = tuple(map(as_band, flow.launches.values()))

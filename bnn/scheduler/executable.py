@@ -52,12 +52,13 @@ class Executable:
         self.setup_seconds = time.perf_counter() - started
 
     def _limit(self, buffers: Collection[Buffer], batch: int | None) -> int:
-        held = Counter[str]()
-        for buffer in buffers:
-            held[buffer.device] += buffer.layout.image_bytes
+        held, apart = Counter[str](), set(buffers)
         for segment in (each for each in self.segments if each.device != CPU):
-            private, shared_bytes = lay_out_arena(segment, 1)  # these take turns in its memory
-            held[segment.device] += shared_bytes - sum(b.layout.image_bytes for b in private)
+            in_arena, arena_bytes = lay_out_arena(segment, 1)
+            held[segment.device] += arena_bytes
+            apart -= in_arena.keys()
+        for buffer in apart:
+            held[buffer.device] += buffer.layout.image_bytes
         layouts, host = [buffer.layout for buffer in buffers], self.host_bytes
         backends = {each.device: devices.backend(each.device) for each in self.segments}
         limits = [

@@ -37,6 +37,8 @@ class Mergers:
                 users[buffer].append(at)
         self._by_pool: dict[Launch, Merger] = {}
         for at, pool in enumerate(launches):
+            if not isinstance(pool.operation, ops.Pool) or pool.source_stages or pool.inputs[1:]:
+                continue
             *earlier, last = users[pool.source.buffer]
             if not earlier or last != at or pool.source.buffer in boundary:
                 continue
@@ -68,8 +70,6 @@ class Mergers:
 
 
 def _merger(pool: Launch, writers: Sequence[KernelChoice | None]) -> Merger:
-    if not isinstance(pool.operation, ops.Pool) or pool.source_stages or pool.inputs[1:]:
-        return {}
     merger = {
         choice.launch: both
         for choice in writers
